@@ -1,0 +1,36 @@
+// The module univfast._C: one submodule for each backend that this build and this CPU can run.
+#include "common/python.h"
+
+namespace univfast {
+
+// clang-format off
+namespace baseline { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+namespace cuda_kernels { extern const Kernels kernels; }
+// clang-format on
+
+PYBIND11_MODULE(_C, module) {
+  py::dict instruction_sets;  // slowest first
+  const auto add = [&](const char* name, const Kernels& kernels) {
+    instruction_sets[name] = bind_backend(module, name, kernels);
+  };
+  add("baseline", baseline::kernels);
+#ifdef UNIVFAST_WITH_X86
+  // These checks cover the operating system's support for the registers as well.
+  if (__builtin_cpu_supports("x86-64-v3")) add("avx2", avx2::kernels);
+  if (__builtin_cpu_supports("x86-64-v4") && __builtin_cpu_supports("avx512vnni")) {
+    add("avx512", avx512::kernels);
+  }
+#endif
+  module.attr("instruction_sets") = instruction_sets;
+
+  module.attr("max_cuda_selection") = kMaxCudaSelection;
+#ifdef UNIVFAST_WITH_CUDA
+  bind_backend(module, "cuda", cuda_kernels::kernels);
+#else
+  module.attr("cuda") = py::none();
+#endif
+}
+
+}  // namespace univfast

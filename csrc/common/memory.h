@@ -1,0 +1,43 @@
+// Scratch memory for the CPU kernels.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <memory>
+#include <new>
+
+#include "common/scalars.h"
+
+namespace univfast::UNIVFAST_BACKEND {
+
+// Page faults on a fresh, large block can cost more than the kernel that fills it.
+inline void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(block);
+  const uintptr_t first = round_up(start, kHugePage), last = (start + bytes) & ~(kHugePage - 1);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+// Uninitialised elements that start on a cache line.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count)
+      : elements_(static_cast<T*>(::operator new(count * sizeof(T), kCacheLine))) {
+    prefer_huge_pages(data(), count * sizeof(T));
+  }
+
+  T* data() const { return elements_.get(); }
+  T& operator[](int64_t index) const { return data()[index]; }
+
+ private:
+  static constexpr std::align_val_t kCacheLine{64};
+  struct Free {
+    void operator()(T* elements) const { ::operator delete(elements, kCacheLine); }
+  };
+  std::unique_ptr<T, Free> elements_;
+};
+
+}  // namespace univfast::UNIVFAST_BACKEND

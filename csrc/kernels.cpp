@@ -1,0 +1,9 @@
+// Compiled once per backend: gathers that backend's entry points into one table.
+#include "kernels.h"
+
+namespace univfast::UNIVFAST_BACKEND {
+
+#define UNIVFAST_ENTRY(Type, name) name,
+extern const Kernels kernels{UNIVFAST_FOR_EACH_KERNEL(UNIVFAST_ENTRY)};
+
+}  // namespace univfast::UNIVFAST_BACKEND

@@ -1,0 +1,77 @@
+// The entry points that every backend (each CPU instruction set, and CUDA) provides.
+//
+// univfast/ops checks shapes and types, allocates the outputs and handles empty ones. Arrays are
+// contiguous unless marked strided. T is the input's element type, and Real is Real<T>.
+#pragma once
+
+#include "common/array.h"
+
+namespace univfast {
+
+// scores [..., N] -> values [..., k] and int64 indices [..., k], where 1 <= k <= N.
+using TopK = void(Context&, const Array& scores, const Array& values, const Array& indices);
+
+// scores [..., N], where 0 <= k_min <= k_max <= N and k_max >= 1. Gives either `dense` [..., N], or
+// int64 `counts` [...] and `indices` [..., k_max]: each row's K, and its K best columns in any
+// order, followed by zeros. A row with NaN or +inf has the count -1.
+using ContentSparsity = void(Context&, const Array& scores, double alpha, int64_t k_min,
+                             int64_t k_max, const Array& dense, const Array& counts,
+                             const Array& indices);
+
+// x [B, N, D], where N may be 0; optional int64 lengths [B]; Real weights [K], means [K, D] and
+// variances [K, D]. Gives Real n [B, K], z1 [B, K, D] and z2 [B, K, D].
+using GmmStatistics = void(Context&, const Array& x, const Array& lengths, const Array& weights,
+                           const Array& means, const Array& variances, const Array& n,
+                           const Array& z1, const Array& z2);
+
+// The same input. Gives `fisher`, `super` or both, each T [B, 2 K D], from one pass over x.
+using GmmEncode = void(Context&, const Array& x, const Array& lengths, const Array& weights,
+                       const Array& means, const Array& variances, bool normalize, double relevance,
+                       const Array& fisher, const Array& super);
+
+// Strided features [B, C, H, W], where B, H and W may be 0; float32 or float64 boxes [R, 5]. Gives
+// pooled [R, C, rows, columns], contiguous or channels-last. Returns the first bad box, or -1.
+using RegionPool = int64_t(Context&, const Array& features, const Array& boxes, double scale,
+                           bool average, const Array& pooled);
+
+// The same input and result. Gives pooled [R, C].
+using BackgroundPool = RegionPool;
+
+// queries [Q, D] and bank [M, D] -> Real distances [Q, k] and int64 indices [Q, k], where
+// 1 <= k <= M and D >= 1. NaN distances come last.
+using Knn = void(Context&, const Array& queries, const Array& bank, const Array& distances,
+                 const Array& indices);
+
+// Real scores [Q, C]; keys [Q, D]; bank [M, D]; labels, either int64 [M] or Real [M, C]. Gives Real
+// rectified [Q, C]. The optional Real `settings` [Q, 3] holds each row's k, alpha and bandwidth;
+// the plain `k` then only bounds the rows' own. 1 <= k <= M.
+using Rectify = void(Context&, const Array& scores, const Array& keys, const Array& bank,
+                     const Array& labels, int64_t k, double alpha, double bandwidth,
+                     const Array& settings, const Array& rectified);
+
+#define UNIVFAST_FOR_EACH_KERNEL(X)    \
+  X(TopK, topk)                        \
+  X(ContentSparsity, content_sparsity) \
+  X(GmmStatistics, gmm_statistics)     \
+  X(GmmEncode, gmm_encode)             \
+  X(RegionPool, region_pool)           \
+  X(BackgroundPool, background_pool)   \
+  X(Knn, knn)                          \
+  X(Rectify, rectify)
+
+struct Kernels {
+#define UNIVFAST_FIELD(Type, name) Type* name;
+  UNIVFAST_FOR_EACH_KERNEL(UNIVFAST_FIELD)
+};
+
+// The largest k that the CUDA kernels select; their candidates must fit in shared memory.
+constexpr int kMaxCudaSelection = 1024;
+
+#ifdef UNIVFAST_BACKEND
+namespace UNIVFAST_BACKEND {
+#define UNIVFAST_DECLARE(Type, name) Type name;
+UNIVFAST_FOR_EACH_KERNEL(UNIVFAST_DECLARE)
+}  // namespace UNIVFAST_BACKEND
+#endif
+
+}  // namespace univfast

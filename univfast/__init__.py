@@ -1,0 +1,24 @@
+"""Find the frozen image representation that transfers best, on fast CPU and CUDA kernels."""
+
+import importlib
+from typing import Any
+
+# Everything loads on first use, which keeps `univfast --help` free of torch.
+_SUBPACKAGES = ("data", "evaluation", "features", "metrics", "ops")
+_EXPORTS = {"evaluate": "evaluation"}
+
+__all__ = [*_SUBPACKAGES, *_EXPORTS]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _EXPORTS:
+        return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,81 @@
+"""Chooses the backend for a tensor, and calls its kernels."""
+
+import functools
+import os
+import warnings
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from univfast import _C
+
+# A forked child inherits a dead OpenMP pool; with one thread, neither torch nor the kernels use it.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+CPU_BACKENDS: dict[str, ModuleType | None] = {"reference": None, **_C.instruction_sets}
+instruction_set = os.environ.get("UNIVFAST_ISA") or list(CPU_BACKENDS)[-1]
+if instruction_set not in CPU_BACKENDS:
+    raise ValueError(
+        f"UNIVFAST_ISA is {instruction_set!r}; this machine runs {', '.join(CPU_BACKENDS)}"
+    )
+cpu = CPU_BACKENDS[instruction_set]
+
+MAX_CUDA_SELECTION = _C.max_cuda_selection
+
+
+class Call:
+    """What a kernel needs from torch while it runs: the C++ side is `Context`."""
+
+    __slots__ = ("anchor", "place")
+
+    def __init__(self, anchor: Tensor) -> None:
+        self.anchor = anchor
+        device = anchor.get_device()
+        # The public current_stream() builds a Stream object, which takes longer than a launch.
+        stream = torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
+        self.place = (torch.get_num_threads(), device, stream)
+
+    def allocate(self, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
+        return self.anchor.new_empty((rows, columns), dtype=dtype)
+
+    def multiply(self, left: Tensor, right: Tensor, product: Tensor) -> None:
+        torch.mm(left, right.T, out_dtype=product.dtype, out=product)
+
+
+def run(kernel: str, anchor: Tensor, *arguments: object) -> Any:
+    """Calls an entry point of csrc/kernels.h on the device of its first argument."""
+    return getattr(_C.cuda if anchor.is_cuda else cpu, kernel)(Call(anchor), anchor, *arguments)
+
+
+def serves(tensor: Tensor, k: int = 0) -> bool:
+    """Whether there are kernels for this tensor, and for selecting k; if not, the twin serves."""
+    if tensor.is_cpu:
+        return cpu is not None
+    if not tensor.is_cuda:
+        return False
+    if _C.cuda is None:
+        _say_cuda_is_missing()
+        return False
+    return tensor.dtype != torch.float64 and k <= MAX_CUDA_SELECTION
+
+
+@functools.cache
+def _say_cuda_is_missing() -> None:
+    warnings.warn(
+        "univfast was built without nvcc, so CUDA tensors take the slower plain-torch path. "
+        "For the CUDA kernels, put nvcc on PATH and reinstall it.",
+        stacklevel=5,
+    )
+
+
+def runtime_info() -> dict[str, Any]:
+    """The instruction set and thread count in use, and the state of CUDA."""
+    return {
+        "instruction_set": instruction_set,
+        "instruction_sets": list(_C.instruction_sets),
+        "threads": torch.get_num_threads(),
+        "cuda_kernels": _C.cuda is not None,
+        "cuda_devices": torch.cuda.device_count(),
+    }

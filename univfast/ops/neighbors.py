@@ -1,0 +1,175 @@
+"""Exact nearest neighbours, and rectifying scores by their vote."""
+
+import torch
+from torch import Tensor
+
+from univfast.ops import _native
+from univfast.ops._arrays import (
+    Array,
+    as_floats,
+    as_integers,
+    as_tensor,
+    is_array,
+    keeps_array_kind,
+)
+from univfast.ops._checks import can_read, check_integer, check_number, check_shape, check_values
+from univfast.ops._registry import needs_gradient, operator
+from univfast.ops.reference import neighbors as reference
+from univfast.ops.reference import real_type
+
+
+@keeps_array_kind
+def knn(queries: Array, bank: Array, k: int) -> tuple[Array, Array]:
+    """For queries [Q, D], the squared distances and indices [Q, k] of the nearest in bank [M, D].
+
+    Distances are sums of squared differences, in ascending order; ties go to the lower index and
+    NaN comes last. 16-bit input gives float32 distances.
+    """
+    queries = as_floats("queries", queries)
+    queries, bank = _comparable("queries", queries, "bank", as_floats("bank", bank, queries))
+    return _search(queries, bank, check_integer("k", k, 0, bank.shape[0]))
+
+
+@keeps_array_kind
+def rectify(
+    scores: Array,
+    keys: Array,
+    bank_keys: Array,
+    bank_labels: Array,
+    k: int | Array = 50,
+    alpha: float | Array = 0.5,
+    bandwidth: float | Array = 0.1,
+) -> Array:
+    """Blends scores [Q, C] with the vote of each key's k nearest bank keys, at distances d:
+
+        w = softmax(-d / (bandwidth * d[k - 1] + 1e-12))
+        out = (1 - alpha) * scores + alpha * sum_i w_i * onehot(label_i)
+
+    `bank_labels` is [M], or a matrix [M, C] whose rows replace the one-hot vectors. `k`, `alpha`
+    and `bandwidth` may each be an array [Q]; `k` is cut to the bank's size.
+    """
+    scores = as_floats("scores", scores)
+    check_shape("scores", scores, "Q", "C")
+    keys, bank = as_floats("keys", keys, scores), as_floats("bank_keys", bank_keys, scores)
+    if scores.dtype == torch.float64:
+        keys = keys.double()
+    keys, bank = _comparable("keys", keys, "bank_keys", bank)
+    check_shape("keys", keys, scores.shape[0], "D")
+    if bank.shape[0] == 0:
+        raise ValueError("bank_keys must have at least one row, got none")
+    wide_scores = scores.to(real_type(keys.dtype))
+    labels = _as_labels(bank_labels, wide_scores, bank.shape[0])
+
+    shared = (
+        bank.shape[0] if is_array(k) else min(check_integer("k", k, 1), bank.shape[0]),
+        0.0 if is_array(alpha) else check_number("alpha", alpha, 0, 1),
+        0.0 if is_array(bandwidth) else check_number("bandwidth", bandwidth, 0),
+    )
+    per_row = is_array(k) or is_array(alpha) or is_array(bandwidth)
+    settings = _settings_table(wide_scores, k, alpha, bandwidth) if per_row else None
+    reach = shared[0]
+    if settings is not None and is_array(k) and settings.numel():
+        reach = min(reach, _largest_k(settings))
+
+    if _native.serves(keys, reach) and not needs_gradient(scores, keys, bank, labels, settings):
+        rectified = _rectify(wide_scores, keys, bank, labels, reach, *shared[1:], settings)
+    else:
+        _check_values(scores, labels, settings)
+        if settings is None:
+            settings = _settings_table(wide_scores, *shared)
+        rectified = reference.vote(wide_scores, *_search(keys, bank, reach), labels, settings)
+    return rectified.to(scores.dtype)
+
+
+def _comparable(name: str, queries: Tensor, bank_name: str, bank: Tensor) -> tuple[Tensor, Tensor]:
+    check_shape(name, queries, "Q", "D")
+    if queries.shape[1] == 0:
+        raise ValueError(f"{name} must have at least one column, got shape {list(queries.shape)}")
+    check_shape(bank_name, bank, "M", queries.shape[1])
+    common = torch.promote_types(queries.dtype, bank.dtype)
+    return queries.to(common), bank.to(common)
+
+
+def _as_labels(bank_labels: Array, scores: Tensor, size: int) -> Tensor:
+    labels = as_tensor("bank_labels", bank_labels, scores)
+    if labels.ndim == 2:
+        check_shape("bank_labels", labels, size, scores.shape[1])
+        return labels.to(scores.dtype)
+    check_shape("bank_labels", labels, size)
+    return as_integers("bank_labels", labels, scores)
+
+
+def _settings_table(scores: Tensor, k: Array, alpha: Array, bandwidth: Array) -> Tensor:
+    columns = []
+    for name, value in (("k", k), ("alpha", alpha), ("bandwidth", bandwidth)):
+        if is_array(value):
+            column = (as_integers if name == "k" else as_tensor)(name, value, scores)
+            check_shape(name, column, scores.shape[0])
+            columns.append(column.to(scores.dtype))
+        else:
+            columns.append(scores.new_full(scores.shape[:1], value))
+    return torch.stack(columns, 1)
+
+
+def _largest_k(settings: Tensor) -> int:
+    """The largest of the rows' own k or, where they cannot be read, the most that CUDA selects."""
+    if torch.compiler.is_compiling() or not can_read(settings):
+        return _native.MAX_CUDA_SELECTION
+    return max(1, int(settings[:, 0].max().item()))
+
+
+def _check_values(scores: Tensor, labels: Tensor, settings: Tensor | None) -> None:
+    if labels.ndim == 1:
+        check_values("bank_labels", labels, 0, scores.shape[1] - 1)
+    if settings is not None:
+        check_values("k", settings[:, 0], 1)
+        check_values("alpha", settings[:, 1], 0, 1)
+        check_values("bandwidth", settings[:, 2], 0)
+
+
+def _search(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    if not _native.serves(queries, k):
+        return reference.knn(queries, bank, k)
+    if needs_gradient(queries, bank):
+        _, indices = _knn(queries.detach(), bank.detach(), k)
+        return reference.distances_to(queries, bank, indices), indices
+    return _knn(queries, bank, k)
+
+
+def _knn_outputs(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    shape = (queries.shape[0], k)
+    return (
+        queries.new_empty(shape, dtype=real_type(queries.dtype)),
+        queries.new_empty(shape, dtype=torch.int64),
+    )
+
+
+@operator(_knn_outputs)
+def _knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    distances, indices = _knn_outputs(queries, bank, k)
+    if indices.numel():
+        _native.run("knn", queries.contiguous(), bank.contiguous(), distances, indices)
+    return distances, indices
+
+
+def _rectify_output(scores: Tensor, *_: object) -> Tensor:
+    return scores.new_empty(scores.shape)
+
+
+@operator(_rectify_output)
+def _rectify(
+    scores: Tensor,
+    keys: Tensor,
+    bank: Tensor,
+    labels: Tensor,
+    k: int,
+    alpha: float,
+    bandwidth: float,
+    settings: Tensor | None,
+) -> Tensor:
+    _check_values(scores, labels, settings)
+    rectified = _rectify_output(scores)
+    if rectified.numel():
+        arrays = (tensor.contiguous() for tensor in (scores, keys, bank, labels))
+        _native.run("rectify", *arrays, k, alpha, bandwidth, settings, rectified)
+    return rectified

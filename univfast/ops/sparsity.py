@@ -1,0 +1,125 @@
+"""Top-K selection, with a fixed K or with a K chosen from each row's content."""
+
+import torch
+from torch import Tensor
+
+from univfast.ops import _native
+from univfast.ops._arrays import Array, as_floats, keeps_array_kind
+from univfast.ops._checks import check_integer, check_number, check_shape
+from univfast.ops._registry import needs_gradient, operator
+from univfast.ops.reference import sparsity as reference
+
+
+@keeps_array_kind
+def topk(scores: Array, k: int) -> tuple[Array, Array]:
+    """The k largest scores along the last axis, in descending order, and their int64 indices.
+
+    Exactly `torch.sort(descending=True, stable=True)` cut at k: ties go to the lower index, NaN
+    ranks highest, and the two zeros tie.
+    """
+    scores = _as_scores(scores)
+    k = check_integer("k", k, 0, scores.shape[-1])
+    if not _native.serves(scores, k):
+        return reference.topk(scores, k)
+    if needs_gradient(scores):
+        _, indices = _topk(scores.detach(), k)
+        return scores.gather(-1, indices), indices
+    return _topk(scores, k)
+
+
+@keeps_array_kind
+def content_sparsity(
+    scores: Array, alpha: float = 4.0, k_min: int = 1, k_max: int = 100, sparse: bool = False
+) -> Array:
+    """Keeps each row's K best scores and zeroes the rest, with K taken from the row itself:
+
+        s = max(scores, 0)     p = s / sum(s)     H = -sum(p ln p)
+        K = clamp(floor(alpha * max(s) * exp(H) + 0.5), k_min, min(k_max, row length))
+
+    That is confidence times the effective number of concepts, for scores in [0, 1]. It is a
+    reconstruction of content-based sparsity, whose published formula was not available. A row with
+    NaN or +inf comes out all NaN. `sparse` takes a matrix and gives CSR, never building it densely.
+    """
+    scores = _as_scores(scores)
+    alpha = check_number("alpha", alpha, 0)
+    k_min = check_integer("k_min", k_min, 0)
+    k_max = min(check_integer("k_max", k_max, max(k_min, 1)), scores.shape[-1])
+    rule = (alpha, min(k_min, k_max), k_max)
+    if sparse:
+        check_shape("scores, for sparse output,", scores, "rows", "columns")
+
+    native = _native.serves(scores, k_max)
+    if native and not sparse and not needs_gradient(scores):
+        return _content_sparsity(scores, *rule)
+    select = _select_by_content if native else reference.select_by_content
+    counts, indices = select(scores.detach(), *rule)
+    return (_keep_as_csr if sparse else reference.keep)(scores, counts, indices)
+
+
+def _as_scores(scores: Array) -> Tensor:
+    tensor = as_floats("scores", scores)
+    if tensor.ndim == 0:
+        raise ValueError("scores must have at least one axis, got a scalar")
+    return tensor
+
+
+def _keep_as_csr(scores: Tensor, counts: Tensor, indices: Tensor) -> Tensor:
+    width = scores.shape[1]
+    invalid = counts < 0
+    sizes = counts.masked_fill(invalid, width)
+    starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
+    rows = torch.repeat_interleave(sizes)
+    places = torch.arange(len(rows), device=rows.device) - starts[rows]
+
+    unused = torch.arange(indices.shape[1], device=rows.device) >= counts[:, None]
+    ascending = indices.masked_fill(unused, width).sort().values
+    invalid = invalid[rows]
+    columns = torch.where(invalid, places, ascending[rows, places.masked_fill(invalid, 0)])
+    values = scores[rows, columns].masked_fill(invalid, torch.nan)
+    return torch.sparse_csr_tensor(starts, columns, values, scores.shape, check_invariants=False)
+
+
+def _topk_outputs(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    shape = (*scores.shape[:-1], k)
+    return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
+
+
+@operator(_topk_outputs)
+def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, indices = _topk_outputs(scores, k)
+    if values.numel():
+        _native.run("topk", scores.contiguous(), values, indices)
+    return values, indices
+
+
+def _dense_output(scores: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(scores, memory_format=torch.contiguous_format)
+
+
+@operator(_dense_output)
+def _content_sparsity(scores: Tensor, alpha: float, k_min: int, k_max: int) -> Tensor:
+    dense = _dense_output(scores)
+    if dense.numel():
+        _native.run("content_sparsity", scores.contiguous(), alpha, k_min, k_max, dense, None, None)
+    return dense
+
+
+def _selection_outputs(
+    scores: Tensor, alpha: float, k_min: int, k_max: int
+) -> tuple[Tensor, Tensor]:
+    rows = scores.shape[:-1]
+    return (
+        scores.new_empty(rows, dtype=torch.int64),
+        scores.new_empty((*rows, k_max), dtype=torch.int64),
+    )
+
+
+@operator(_selection_outputs)
+def _select_by_content(
+    scores: Tensor, alpha: float, k_min: int, k_max: int
+) -> tuple[Tensor, Tensor]:
+    counts, indices = _selection_outputs(scores, alpha, k_min, k_max)
+    if not scores.numel():
+        return counts.zero_(), indices
+    _native.run("content_sparsity", scores.contiguous(), alpha, k_min, k_max, None, counts, indices)
+    return counts, indices
