@@ -1,0 +1,1 @@
+"""Times univfast against its peers: `python -m benchmarks.run --help`."""

@@ -1,0 +1,79 @@
+"""Prints each op's speed against its fastest peer, as a Markdown table."""
+
+import argparse
+import statistics
+
+import torch
+
+from benchmarks import mixtures, neighbors, regions, sparsity
+from benchmarks.harness import measure_limits, seconds
+from univfast import ops
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        sparsity.topk,
+        sparsity.content_sparsity,
+        mixtures.fisher_vector,
+        mixtures.both_encodings,
+        regions.region_pool,
+        regions.region_scores,
+        neighbors.rectify,
+    )
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="OP", help=f"from {', '.join(BENCHMARKS)}")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers, or 'all'")
+    parser.add_argument("--seconds", type=float, default=0.3, help="time spent on each timing")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"unknown op {unknown.pop()!r}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    device = arguments.device
+    bandwidth, rate = measure_limits(device)
+    machine = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else "{instruction_set}, {threads} threads".format(**ops.runtime_info())
+    )
+    print(f"{machine}: memory {bandwidth / 1e9:,.0f} GB/s, products {rate / 1e9:,.0f} GFLOP/s\n")
+    print("| Op | Shape | Time, ms | Fastest peer | Its time, ms | Ratio | Share of limit |")
+    print("|---|---|--:|---|--:|--:|---|")
+
+    for name in arguments.names or BENCHMARKS:
+        torch.manual_seed(0)
+        ratios = []
+        for case in BENCHMARKS[name](device):
+            ours = seconds(case.ours, device, arguments.seconds)
+            peers = [
+                (seconds(call, device, arguments.seconds), peer)
+                for peer, call in case.peers.items()
+                if not {peer, "all"} & set(arguments.skip)
+            ]
+            best, peer = min(peers, default=(float("nan"), "none"))
+            floor, limit = max(
+                (case.bytes_moved / bandwidth, "memory"), (case.flops / rate, "arithmetic")
+            )
+            shape = case.shape if case.in_mean else f"({case.shape})"
+            print(
+                f"| {name} | {shape} | {ours * 1e3:.3g} | {peer} | {best * 1e3:.3g} "
+                f"| {best / ours:.2f} | {floor / ours:.0%} {limit} |",
+                flush=True,
+            )
+            if case.in_mean and peers:
+                ratios.append(best / ours)
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            print(f"| **{name}** | geometric mean | | | | **{mean:.2f}** | |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""topk and content_sparsity."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.harness import Case, on_all_threads, torch_peers
+from univfast import ops
+
+# (rows, columns, k)
+SHAPES = {
+    "cpu": [(20_000, 300, 5), (10_000, 1000, 20), (2000, 5000, 50), (500, 30_000, 100)],
+    "cuda": [(400_000, 300, 5), (131_072, 1000, 20), (32_768, 5000, 50), (8192, 30_000, 100)],
+}
+SINGLE_ROWS = [(1, 1000, 20), (1, 30_000, 100)]
+
+
+def _inputs(device: torch.device) -> Iterator[tuple[str, Tensor, int]]:
+    """Scores as concept classifiers give them: mostly near zero, a few confident."""
+    shapes = [(*shape, torch.float32) for shape in SHAPES[device.type] + SINGLE_ROWS]
+    for rows, columns, k, dtype in [*shapes, (*SHAPES[device.type][2], torch.bfloat16)]:
+        logits = torch.randn(rows, columns, device=device) * (
+            3 + 6 * torch.rand(rows, 1, device=device)
+        )
+        note = "" if dtype == torch.float32 else ", bfloat16"
+        yield f"{rows:,} x {columns:,}, k {k}{note}", logits.softmax(1).to(dtype), k
+
+
+def _is_headline(scores: Tensor) -> bool:
+    return len(scores) > 1 and scores.dtype == torch.float32
+
+
+def _torch_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    return torch.topk(scores, k)
+
+
+def topk(device: torch.device) -> Iterator[Case]:
+    for shape, scores, k in _inputs(device):
+        peers = torch_peers(_torch_topk, scores, k)
+        if scores.dtype == torch.float32 and scores.is_cpu:
+            peers["numpy"] = on_all_threads(
+                lambda part: np.argpartition(part, -k),
+                (part.numpy() for part in scores.chunk(torch.get_num_threads())),
+            )
+        elif scores.dtype == torch.float32:
+            import cupy
+
+            peers["cupy"] = lambda: cupy.argpartition(cupy.from_dlpack(scores), -k)
+        moved = scores.nbytes + len(scores) * k * (scores.itemsize + 8)
+        yield Case(shape, lambda: ops.topk(scores, k), peers, moved, in_mean=_is_headline(scores))
+
+
+def _torch_content_sparsity(scores: Tensor, k_max: int) -> Tensor:
+    values, indices = torch.topk(scores, k_max)
+    positive = scores.float().clamp(min=0)
+    total = positive.sum(1, keepdim=True)
+    entropy = total.log() - (positive * (positive + 1e-38).log()).sum(1, keepdim=True) / total
+    counts = (4 * values[:, :1] * entropy.exp() + 0.5).floor().clamp(1, k_max)
+    kept = values * (torch.arange(k_max, device=scores.device) < counts)
+    return torch.zeros_like(scores).scatter_(1, indices, kept)
+
+
+def content_sparsity(device: torch.device) -> Iterator[Case]:
+    for shape, scores, k in _inputs(device):
+        yield Case(
+            shape,
+            lambda: ops.content_sparsity(scores, k_max=k),
+            torch_peers(_torch_content_sparsity, scores, k),
+            2 * scores.nbytes,
+            in_mean=_is_headline(scores),
+        )
