@@ -1,0 +1,119 @@
+"""The universality metrics of Tamaazousti et al., "Learning More Universal Representations for
+Transfer-Learning" (TPAMI, 2020).
+
+With `s` a model's score on a task, `r` the reference's and `b` the best possible:
+
+    Avg   mean of s
+    RG    mean of s - r
+    VDC   sum of 1000 max(0, 1 - (b - s) / (f (b - r)))^2, the Visual Decathlon score at f = 2
+    BC    Borda count: a task gives its worst model 1 point, the next 2, ...; ties share points
+    aNRG  mean of 100 (s - r) / (b - r), the share of the reference's error that the model removes
+    mNRG  median of the same
+"""
+
+import math
+import warnings
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pandas as pd
+
+_VDC_POINTS = 1000
+
+
+def universality(
+    table: pd.DataFrame,
+    reference: Hashable,
+    best: float | Sequence[float] | pd.Series = 100,
+    vdc_factor: float = 2,
+) -> pd.DataFrame:
+    """Aggregate each model's scores over the tasks.
+
+    Args:
+        table: Scores, with one row per model and one column per task.
+        reference: The row that gains are measured from.
+        best: The best possible score, for all tasks or for each. A best of 0 marks a task as an
+            error rate, where lower is better; `Avg` is NaN if only some tasks are such.
+        vdc_factor: The multiple of the reference's error at which a task stops earning VDC points.
+
+    Returns:
+        The columns `Avg RG VDC BC aNRG mNRG`, in the table's row order. A task on which the
+        reference is perfect is left out of VDC, aNRG and mNRG, which are NaN if none is left.
+    """
+    scores = _checked_scores(table)
+    if reference not in scores.index:
+        rows = ", ".join(map(str, scores.index))
+        raise ValueError(f"the reference {reference!r} is not one of the models: {rows}")
+    if not 0 < vdc_factor < math.inf:
+        raise ValueError(f"vdc_factor must be positive and finite, got {vdc_factor}")
+
+    best_scores = _best_per_task(best, scores.columns)
+    lower_is_better = best_scores == 0
+    errors = (best_scores - scores) * np.where(lower_is_better, -1, 1)
+    _refuse_cells(scores, errors < 0, "is better than the best possible score")
+
+    reference_errors = errors.loc[reference]
+    improvable = reference_errors > 0
+    if not improvable.all():
+        perfect = ", ".join(map(str, scores.columns[~improvable]))
+        message = f"left out of VDC, aNRG and mNRG, as the reference is perfect there: {perfect}"
+        warnings.warn(message, stacklevel=2)
+    relative_errors = errors.loc[:, improvable] / reference_errors[improvable]
+    gains = 100 * (1 - relative_errors)
+    points = _VDC_POINTS * (1 - relative_errors / vdc_factor).clip(lower=0) ** 2
+
+    return pd.DataFrame(
+        {
+            "Avg": scores.mean(axis=1) if lower_is_better.nunique() == 1 else math.nan,
+            "RG": (reference_errors - errors).mean(axis=1),
+            "VDC": points.sum(axis=1, min_count=1),
+            "BC": errors.rank(ascending=False).sum(axis=1),
+            "aNRG": gains.mean(axis=1),
+            "mNRG": gains.median(axis=1),
+        },
+        dtype=float,
+    )
+
+
+def rank(metrics: pd.DataFrame) -> pd.DataFrame:
+    """Sort the result of `universality`, best first: by mNRG, then RG, then name."""
+    return metrics.sort_index().sort_values(["mNRG", "RG"], ascending=False)
+
+
+def metrics_as_json(metrics: pd.DataFrame) -> dict[str, dict[str, float | None]]:
+    """Return `{model: {metric: value}}`, with None for NaN, which JSON lacks."""
+    return {
+        str(model): {str(name): None if math.isnan(value) else value for name, value in row.items()}
+        for model, row in metrics.iterrows()
+    }
+
+
+def _checked_scores(table: pd.DataFrame) -> pd.DataFrame:
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"table must be a pandas DataFrame, got {type(table).__name__}")
+    if table.empty:
+        raise ValueError(f"table needs at least one model and one task, got shape {table.shape}")
+    for kind, names in (("model", table.index), ("task", table.columns)):
+        if names.has_duplicates:
+            raise ValueError(f"the {kind} {names[names.duplicated()][0]!r} appears twice")
+    scores = table.apply(pd.to_numeric, errors="coerce").astype(float)
+    _refuse_cells(table, ~np.isfinite(scores), "is not a finite number")
+    return scores
+
+
+def _best_per_task(best: float | Sequence[float] | pd.Series, tasks: pd.Index) -> pd.Series:
+    counted = np.ndim(best) == 0 or np.shape(best) == tasks.shape
+    if not counted or not np.isfinite(best_scores := pd.Series(best, tasks, float)).all():
+        raise ValueError(
+            f"best must be one finite number, or one for each of {list(tasks)}, got {best}"
+        )
+    return best_scores
+
+
+def _refuse_cells(table: pd.DataFrame, bad: pd.DataFrame, complaint: str) -> None:
+    if bad.any(axis=None):
+        row, column = np.argwhere(bad)[0]
+        raise ValueError(
+            f"the score of {table.index[row]!r} on {table.columns[column]!r}, "
+            f"{table.iat[row, column]}, {complaint}"
+        )
