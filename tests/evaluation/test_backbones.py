@@ -1,0 +1,172 @@
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from PIL import Image
+from torch import nn
+from torchvision.models.feature_extraction import create_feature_extractor
+
+from univfast.features import Backbone, Preprocessing, check_model_name, load_backbone
+from univfast.features.pretrained import torchvision_preprocessing
+
+CPU = torch.device("cpu")
+SMALL = Preprocessing(input_size=(3, 64, 64))
+
+
+@pytest.fixture
+def images():
+    torch.manual_seed(0)
+    return torch.randn(2, 3, 64, 64)
+
+
+@pytest.fixture
+def photo(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(90, 140, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "photo.png")
+    return tmp_path / "photo.png"
+
+
+def run(network, images):
+    backbone = Backbone("net", network, Preprocessing(input_size=tuple(images.shape[1:])))
+    with backbone.frozen_on(CPU):
+        return backbone(images.contiguous(memory_format=torch.channels_last))
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "stage"),
+    [
+        ("test_resnet", {}, 3),
+        ("test_convnext", {}, 2),
+        ("test_efficientnet", {}, 3),
+        ("swin_tiny_patch4_window7_224", {"img_size": 64, "embed_dim": 12}, 2),
+        ("test_vit", {"img_size": 64}, -1),
+        ("test_vit", {"img_size": (32, 64), "reg_tokens": 4}, -1),
+    ],
+)
+def test_timm_outputs_match_timms_own(images, name, options, stage):
+    network = timm.create_model(name, **options).eval()
+    if "reg_tokens" in options:
+        images = images[:, :, :32]
+    outputs = run(network, images)
+    final, (expected_map,) = network.forward_intermediates(images, [stage], norm=stage == -1)
+    assert expected_map.shape[3] == 64 // 16
+    assert_close(outputs.map, expected_map)
+    assert_close(outputs.pooled, network.forward_head(final, pre_logits=True))
+    assert_close(outputs.logits, network(images))
+
+
+def test_torchvision_cnn_outputs_match_its_named_nodes(images):
+    network = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1, 1, 1, 1]).eval()
+    expected = create_feature_extractor(network, ["layer3", "flatten", "fc"])(images)
+    outputs = run(network, images)
+    assert_close([outputs.map, outputs.pooled, outputs.logits], list(expected.values()))
+
+
+def test_torchvision_vit_gives_its_class_token_and_patch_tokens(images):
+    network = torchvision.models.VisionTransformer(64, 8, 2, 2, 16, 32).eval()
+    tokens = create_feature_extractor(network, ["encoder.ln"])(images)["encoder.ln"]
+    outputs = run(network, images)
+    assert_close(outputs.pooled, tokens[:, 0])
+    assert_close(outputs.map.flatten(2).mT, tokens[:, 1:])
+
+
+def test_a_network_without_its_head_has_no_logits(images):
+    headless = torchvision.models.shufflenet_v2_x0_5()
+    headless.fc = nn.Identity()
+    for network in (headless, timm.create_model("test_resnet", num_classes=0)):
+        outputs = run(network, images)
+        assert outputs.logits is None
+        assert_close(outputs.pooled, network.eval()(images))
+
+
+def test_any_module_that_returns_a_map_is_pooled_in_its_own_precision(images):
+    network = nn.Conv2d(3, 5, 16, stride=16).double()
+    outputs = run(network, images)
+    assert_close(outputs.map, network(images.double()).float())
+    assert_close(outputs.pooled, outputs.map.mean(dim=(2, 3)))
+
+
+def test_any_module_may_view_its_input_and_need_have_no_map(images):
+    class Pixels(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1)
+
+    outputs = run(Pixels(), images)
+    assert outputs.map is None
+    assert_close(outputs.pooled, images.flatten(1))
+
+
+def test_the_callers_module_is_left_as_it_was(images):
+    network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout().eval())
+    run(network, images)
+    assert [layer.training for layer in network] == [True, True, False]
+    assert network[1].num_batches_tracked == 0
+    assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in network.modules())
+
+
+@pytest.mark.parametrize(
+    ("network", "message"),
+    [(nn.Conv2d(1, 1, 1), "net fails on images of"), (nn.Flatten(0), "net must return a tensor")],
+)
+def test_an_unusable_module_is_refused(network, message):
+    with pytest.raises(ValueError, match=message):
+        Backbone("net", network, SMALL)
+
+
+@pytest.mark.parametrize("tag", ["test_resnet", "test_vit", "resnet10t.c3_in1k"])
+@pytest.mark.parametrize("overlay", [{}, {"crop_mode": "squash"}, {"crop_mode": "border"}])
+def test_timm_models_get_their_own_preprocessing(photo, tag, overlay):
+    network = timm.create_model(tag, pretrained_cfg_overlay=overlay)
+    config = timm.data.resolve_model_data_config(network)
+    backbone = Backbone(tag, network)
+    (batch,) = backbone.preprocessing.batches([photo], 1, CPU)
+    assert_close(batch[0], timm.data.create_transform(**config)(Image.open(photo)))
+    assert backbone.describe()["preprocessing"] == config
+
+
+def test_all_torchvision_weights_get_their_own_preprocessing(photo):
+    by_preset = {
+        repr(weights.transforms()): weights
+        for name in torchvision.models.list_models(torchvision.models)
+        for weights in torchvision.models.get_model_weights(name)
+    }
+    assert len(by_preset) > 10
+    for weights in by_preset.values():
+        (batch,) = torchvision_preprocessing(weights).batches([photo], 1, CPU)
+        assert_close(batch[0], weights.transforms()(Image.open(photo)))
+
+
+def test_a_torchvision_name_loads_the_cached_weights(local_torchvision_model, photo):
+    backbone = load_backbone(local_torchvision_model)
+    with backbone.frozen_on(CPU):
+        (outputs,) = backbone.stream([photo], 1, CPU)
+    weights = torchvision.models.SqueezeNet1_1_Weights.DEFAULT
+    network = torchvision.models.squeezenet1_1(weights=weights).eval()
+    image = weights.transforms()(Image.open(photo))[None]
+    assert_close(outputs.logits, network(image))
+    assert_close(outputs.pooled, network.features(image).mean(dim=(2, 3)))
+
+
+def test_a_damaged_checkpoint_names_its_model(local_torchvision_model, tmp_path):
+    next(tmp_path.rglob("*.pth")).write_bytes(b"")
+    with pytest.raises(OSError, match="cannot load the weights of torchvision/squeezenet1_1"):
+        load_backbone(local_torchvision_model)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "guess"),
+    [
+        ("resnet18", "timm/resnet18"),
+        ("timm/resnet18.a1_in1", "timm/resnet18.a1_in1k"),
+        ("torchvision/resnet50.IMAGENET1K_V9", "torchvision/resnet50.IMAGENET1K_V2"),
+    ],
+)
+def test_a_wrong_name_gets_a_suggestion_that_is_right(wrong, guess):
+    with pytest.raises(ValueError, match=f"unknown model '{wrong}'.*did you mean.*{guess}"):
+        check_model_name(wrong)
+    check_model_name(guess)

@@ -1,0 +1,69 @@
+"""The visual vocabulary behind `fisher` and `super`: a PCA, then a diagonal Gaussian mixture."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+from torch import Tensor
+
+from univfast import ops
+
+PCA_DIMENSION = 64
+MIXTURE_COMPONENTS = 32
+MAX_DESCRIPTORS = 20_000
+_EM_ITERATIONS = 25
+# As a share of the mean variance. Flat backgrounds repeat one descriptor thousands of times.
+_VARIANCE_FLOOR = 1e-3
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A projection of local descriptors, and a mixture fitted to the projected ones."""
+
+    center: Tensor  # [C]
+    projection: Tensor  # [C, D]
+    weights: Tensor  # [K]
+    means: Tensor  # [K, D]
+    variances: Tensor  # [K, D]
+
+    @classmethod
+    def fit(cls, maps: Sequence[Tensor], seed: int) -> Self:
+        """Fit to at most `MAX_DESCRIPTORS` cells drawn from batches of `[B, C, H, W]` maps."""
+        cells = torch.cat([_descriptors(batch).flatten(0, 1) for batch in maps])
+        chosen = np.random.default_rng(seed).permutation(len(cells))[:MAX_DESCRIPTORS]
+        sample = cells[chosen].cpu().double()
+
+        center = sample.mean(dim=0)
+        sample -= center
+        spreads, axes = torch.linalg.eigh(sample.T @ sample / len(sample))
+        # Both encodings are blind to one common scale, and at unit scale the floor is relative.
+        scale = spreads[-PCA_DIMENSION:].mean().sqrt().item() or 1.0
+        projection = axes[:, -PCA_DIMENSION:].flip(1) / scale
+
+        mixture = GaussianMixture(
+            min(MIXTURE_COMPONENTS, len(sample)),
+            covariance_type="diag",
+            reg_covar=_VARIANCE_FLOOR,
+            max_iter=_EM_ITERATIONS,
+            random_state=seed,
+        )
+        # A vocabulary only has to cover the descriptors, so EM is stopped early on purpose.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            mixture.fit((sample @ projection).numpy())
+
+        parts = center, projection, mixture.weights_, mixture.means_, mixture.covariances_
+        return cls(*(torch.as_tensor(part).to(cells) for part in parts))
+
+    def encode(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the Fisher vectors and the super-codes of `[B, C, H, W]` maps, from one pass."""
+        projected = (_descriptors(maps) - self.center) @ self.projection
+        return ops.mixture_encodings(projected, self.weights, self.means, self.variances)
+
+
+def _descriptors(maps: Tensor) -> Tensor:
+    return maps.flatten(2).transpose(1, 2)
