@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--reference", metavar="M:E", help="pair to measure gains from (default: lowest Avg)")
     option("--out", required=True, metavar="DIR", help="folder for scores.csv and results.json")
     option("--device", help="such as cpu or cuda:1 (default: cuda if available)")
-    option("--batch-size", type=int, default=32, metavar="N", help="default: %(default)s")
+    option("--batch-size", type=int, metavar="N", help="default: 8 on the CPU, 64 elsewhere")
     option("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
 
     score = command("score", "compute the universality metrics of a table of scores")

@@ -46,7 +46,7 @@ def evaluate(
     reference: str | None = None,
     out: str | os.PathLike[str] | None = None,
     device: str | torch.device | None = None,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Evaluation:
@@ -65,15 +65,17 @@ def evaluate(
             lowest mean accuracy.
         out: A folder to save the results in.
         device: Where models and encoders run; by default CUDA if it is available.
-        batch_size: Images per forward pass.
+        batch_size: Images per forward pass; by default 8 on the CPU and 64 elsewhere.
         seed: Decides the cross-validation folds and the encoders' samples.
         progress: Whether to report progress on standard error.
     """
+    device = choose_device(device)
+    if batch_size is None:  # A CPU is fastest while the activations stay small.
+        batch_size = 8 if device.type == "cpu" else 64
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
     if not 0 <= seed < 2**32:
         raise ValueError(f"seed must be between 0 and 2**32 - 1, got {seed}")
-    device = choose_device(device)
     with show_progress(progress) as display:
         plan = make_plan(tasks, models, encoders, reference, display)
         if out is not None:
