@@ -20,6 +20,11 @@ inline void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] siz
 #endif
 }
 
+// Starts loading the cache line some bytes past `base`, which need not belong to any array.
+UNIVFAST_INLINE void prefetch(const void* base, int64_t bytes = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+}
+
 // Uninitialised elements that start on a cache line.
 template <class T>
 class Buffer {

@@ -6,6 +6,8 @@
 #endif
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <utility>
 
 #include "common/scalars.h"
@@ -39,6 +41,18 @@ UNIVFAST_INLINE Vector<T> broadcast(T value) {
   return value - Vector<T>{};  // subtracting zero keeps the sign of a zero, and compiles to nothing
 }
 
+// The signed integer as wide as R. Comparing two Vector<R> gives a vector of these, -1 for true.
+template <class R>
+using IntegerLike = std::conditional_t<sizeof(R) == 8, int64_t, int32_t>;
+
+// 0, 1, 2, ...
+template <class R>
+UNIVFAST_INLINE Vector<IntegerLike<R>> lane_numbers() {
+  return []<size_t... lane>(std::index_sequence<lane...>) {
+    return Vector<IntegerLike<R>>{lane...};
+  }(std::make_index_sequence<kLanes<R>>());
+}
+
 template <class V, class T>
 UNIVFAST_INLINE V load_bits(const T* source) {
   V vector;
@@ -53,6 +67,7 @@ UNIVFAST_INLINE void store_bits(T* target, V vector) {
 
 // Loads one vector's worth of elements from any address, widening the 16-bit types.
 template <class T>
+  requires std::is_arithmetic_v<T>
 UNIVFAST_INLINE Vector<T> load(const T* source) {
   return load_bits<Vector<T>>(source);
 }
@@ -76,6 +91,7 @@ UNIVFAST_INLINE Vector<float> load(const Half* source) {
 
 // Stores a vector to any address, rounding to the 16-bit types.
 template <class T>
+  requires std::is_arithmetic_v<T>
 UNIVFAST_INLINE void store(T* target, Vector<T> vector) {
   store_bits(target, vector);
 }
@@ -102,8 +118,18 @@ UNIVFAST_INLINE Vector<Real<T>> load_first(const T* source, int count, Real<T> f
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float>) {
     return _mm512_mask_loadu_ps(broadcast(fill), _bzhi_u32(-1, count), source);
+  } else if constexpr (sizeof(T) == 2) {
+    T padded[kLanes<float>];
+    store_bits(padded, _mm256_maskz_loadu_epi16(_bzhi_u32(-1, count), source));
+    return lane_numbers<float>() < count ? load(padded) : broadcast(fill);
+  }
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, float>) {
+    const auto wanted = lane_numbers<float>() < count;
+    return wanted ? _mm256_maskload_ps(source, bit_cast<__m256i>(wanted)) : broadcast(fill);
   }
 #endif
+  if (count == kLanes<Real<T>>) return load(source);
   auto vector = broadcast(fill);
   for (int lane = 0; lane < count; ++lane) vector[lane] = widen(source[lane]);
   return vector;
@@ -114,8 +140,13 @@ UNIVFAST_INLINE void store_first(T* target, Vector<Real<T>> vector, int count) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float>) {
     return _mm512_mask_storeu_ps(target, _bzhi_u32(-1, count), vector);
+  } else if constexpr (sizeof(T) == 2) {
+    T rounded[kLanes<float>];
+    store(rounded, vector);
+    return _mm256_mask_storeu_epi16(target, _bzhi_u32(-1, count), load_bits<__m256i>(rounded));
   }
 #endif
+  if (count == kLanes<Real<T>>) return store(target, vector);
   for (int lane = 0; lane < count; ++lane) target[lane] = narrow<T>(vector[lane]);
 }
 
@@ -172,6 +203,77 @@ UNIVFAST_INLINE uint32_t lanes_not_below(V vector, V bound) {
   }
   return mask;
 #endif
+}
+
+// Bit i is set where lane i is above `bound`, or either is NaN.
+template <class V>
+UNIVFAST_INLINE uint32_t lanes_above(V vector, V bound) {
+  constexpr bool integers = std::is_integral_v<Element<V>>, single = sizeof(Element<V>) == 4;
+#if defined(__AVX512F__)
+  if constexpr (integers) {
+    const auto left = bit_cast<__m512i>(vector), right = bit_cast<__m512i>(bound);
+    return single ? _mm512_cmpgt_epi32_mask(left, right) : _mm512_cmpgt_epi64_mask(left, right);
+  } else if constexpr (single) {
+    return _mm512_cmp_ps_mask(vector, bound, _CMP_NLE_UQ);
+  } else {
+    return _mm512_cmp_pd_mask(vector, bound, _CMP_NLE_UQ);
+  }
+#else
+  const auto sign_bits = [](auto lanes) -> uint32_t {
+#if defined(__AVX2__)
+    return single ? _mm256_movemask_ps(__m256(lanes)) : _mm256_movemask_pd(__m256d(lanes));
+#elif defined(__SSE2__)
+    return single ? _mm_movemask_ps(__m128(lanes)) : _mm_movemask_pd(__m128d(lanes));
+#else
+    return sum_of_lanes(lanes & (1 << lane_numbers<Element<V>>()));
+#endif
+  };
+  if constexpr (integers) return sign_bits(vector > bound);
+  return sign_bits(vector <= bound) ^ ((1u << kLanes<Element<V>>)-1);
+#endif
+}
+
+// Writes first + i for each set bit i of a mask of lanes, and returns how many there are. `target`
+// needs room for a whole vector.
+UNIVFAST_INLINE int list_lanes(int32_t* target, uint32_t mask, int32_t first) {
+#if defined(__AVX512F__)
+  store_bits(target, _mm512_maskz_compress_epi32(mask, __m512i(lane_numbers<float>() + first)));
+  return std::popcount(mask);
+#else
+  struct List {
+    int32_t lanes[kLanes<int32_t>], count;
+  };
+  static constexpr auto kLists = [] {
+    std::array<List, 1 << kLanes<int32_t>> lists{};
+    for (size_t bits = 0; bits < lists.size(); ++bits) {
+      for (int lane = 0; lane < kLanes<int32_t>; ++lane) {
+        if (bits >> lane & 1) lists[bits].lanes[lists[bits].count++] = lane;
+      }
+    }
+    return lists;
+  }();
+  store(target, load(kLists[mask].lanes) + first);
+  return kLists[mask].count;
+#endif
+}
+
+// Transposes a square of vectors, by swapping ever smaller blocks across the diagonal.
+template <class V, size_t lanes, size_t block = lanes / 2>
+UNIVFAST_INLINE void transpose(V (&rows)[lanes]) {
+  if constexpr (block > 0) {
+    [&]<size_t... lane>(std::index_sequence<lane...>) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+      for (size_t row = 0; row < lanes; ++row) {
+        if (row & block) continue;
+        const V upper = rows[row], lower = rows[row + block];
+        rows[row] =
+            __builtin_shufflevector(upper, lower, (lane & block ? lanes + lane - block : lane)...);
+        rows[row + block] =
+            __builtin_shufflevector(upper, lower, (lane & block ? lanes + lane : lane + block)...);
+      }
+    }(std::make_index_sequence<lanes>());
+    transpose<V, lanes, block / 2>(rows);
+  }
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -1,13 +1,55 @@
+// region_pool and background_pool: a task is one block of channels, for one group of boxes.
+#include "common/threads.h"
 #include "kernels.h"
+#include "regions/cpu_inside.h"
+#include "regions/cpu_outside.h"
 
 namespace univfast::UNIVFAST_BACKEND {
+namespace {
 
-int64_t region_pool(Context&, const Array&, const Array&, double, bool, const Array&) {
-  throw std::logic_error("not written yet");
+template <class T, class Pooler>
+void run_tasks(int threads, const Array& features, const Boxes& boxes, const Array& pooled) {
+  // Larger groups share more work; smaller ones bound the scratch memory and feed every thread.
+  constexpr int64_t kFewestBoxes = 64, kMostBoxes = 4096;
+  const int64_t blocks = ChannelBlock<T>::count(features), count = pooled.shape[0];
+  const int64_t share = ceil_div(count, ceil_div<int64_t>(threads, blocks));
+  const std::vector<BoxGroup> groups = boxes.groups(std::clamp(share, kFewestBoxes, kMostBoxes));
+  prefer_huge_pages(pooled.pointer, count * pooled.strides[0] * sizeof(T));
+
+  share_tasks(threads, groups.size() * blocks, [&](Tasks& tasks) {
+    Pooler pooler(features, pooled);
+    const BoxGroup* prepared = nullptr;
+    for (int64_t task; tasks.next(task);) {
+      const BoxGroup& group = groups[task / blocks];
+      if (std::exchange(prepared, &group) != &group) pooler.prepare(boxes, group);
+      pooler.pool(group, {features, task % blocks}, {pooled, task % blocks});
+    }
+  });
 }
 
-int64_t background_pool(Context&, const Array&, const Array&, double, bool, const Array&) {
-  throw std::logic_error("not written yet");
+template <template <class, class> class Pooler>
+int64_t pool(Context& context, const Array& features, const Array& table, double scale,
+             bool average, const Array& pooled) {
+  const Boxes boxes(table, scale, features);
+  if (boxes.first_bad_row() >= 0) return boxes.first_bad_row();
+  dispatch(features.dtype, [&]<class T>() {
+    const auto run = average ? run_tasks<T, Pooler<T, Pooling<Real<T>, true>>>
+                             : run_tasks<T, Pooler<T, Pooling<Real<T>, false>>>;
+    run(context.threads, features, boxes, pooled);
+  });
+  return -1;
+}
+
+}  // namespace
+
+int64_t region_pool(Context& context, const Array& features, const Array& boxes, double scale,
+                    bool average, const Array& pooled) {
+  return pool<InsidePooler>(context, features, boxes, scale, average, pooled);
+}
+
+int64_t background_pool(Context& context, const Array& features, const Array& boxes, double scale,
+                        bool average, const Array& pooled) {
+  return pool<OutsidePooler>(context, features, boxes, scale, average, pooled);
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -1,14 +1,112 @@
+// topk and content_sparsity: each thread takes whole rows through a Selector.
+#include <numbers>
+
+#include "common/threads.h"
 #include "kernels.h"
+#include "topk/cpu_selector.h"
+#include "topk/ranking.h"
 
 namespace univfast::UNIVFAST_BACKEND {
+namespace {
 
-void topk(Context&, const Array&, const Array&, const Array&) {
-  throw std::logic_error("not written yet");
+// Calls `body(selector, row)` for each row of `scores`.
+template <class T, class Body>
+void for_each_row(int threads, const Array& scores, int64_t largest_k, Body body) {
+  constexpr int64_t kScoresPerTask = 1 << 17;
+  const int64_t rows = scores.rows(), width = scores.columns();
+  const int64_t step = ceil_div(kScoresPerTask, width + 32 * largest_k);
+  share_tasks(threads, ceil_div(rows, step), [&](Tasks& tasks) {
+    Selector<T> selector(width, largest_k);
+    for (int64_t task; tasks.next(task);) {
+      const int64_t end = std::min(rows, (task + 1) * step);
+      for (int64_t row = task * step; row < end; ++row) body(selector, row);
+    }
+  });
 }
 
-void content_sparsity(Context&, const Array&, double, int64_t, int64_t, const Array&, const Array&,
-                      const Array&) {
-  throw std::logic_error("not written yet");
+// log2 of positive normal numbers, and something finite for smaller ones. With x = m 2^e and m
+// within a factor sqrt(2) of 1, the series of ln m = 2 atanh((m - 1) / (m + 1)) converges fast.
+template <class R>
+UNIVFAST_INLINE Vector<R> log2_of(Vector<R> x) {
+  using Bits = IntegerLike<R>;
+  constexpr int kFractionBits = std::numeric_limits<R>::digits - 1;
+  constexpr int kTerms = sizeof(R) == 4 ? 4 : 10;
+  const auto bits = bit_cast<Vector<Bits>>(x);
+  const auto exponent = (bits - bit_cast<Bits>(std::numbers::sqrt2_v<R> / 2)) >> kFractionBits;
+  const auto mantissa = bit_cast<Vector<R>>(bits - (exponent << kFractionBits));
+  const Vector<R> z = (mantissa - 1) / (mantissa + 1);
+  const auto coefficient = [](int term) { return 2 * std::numbers::log2e_v<R> / (2 * term + 1); };
+  Vector<R> series = broadcast(coefficient(kTerms - 1));
+#pragma GCC unroll 16
+  for (int term = kTerms - 2; term >= 0; --term) series = series * (z * z) + coefficient(term);
+  return z * series + __builtin_convertvector(exponent, Vector<R>);
+}
+
+// The row's K, or -1 if it holds NaN or +inf.
+template <class T>
+int64_t count_to_keep(const T* row, int64_t width, const SparsityRule& rule) {
+  using R = Real<T>;
+  constexpr int64_t kRun = 64 * kLanes<R>;  // longer sums go on in float64
+  Vector<R> maxima{};
+  double sum = 0, sum_s_log2_s = 0;
+  for (int64_t column = 0; column < width;) {
+    Vector<R> sums{}, sums_s_log2_s{};
+    const auto add = [&](Vector<R> scores) {
+      const Vector<R> s = maximum(Vector<R>{}, scores);  // keeps NaN
+      maxima = maximum(s, maxima);
+      sums += s;
+      sums_s_log2_s += s * log2_of<R>(s);
+    };
+    const int64_t end = std::min(width, column + kRun);
+    for (; column + kLanes<R> <= end; column += kLanes<R>) add(load(row + column));
+    if (column < end) add(load_first(row + column, end - column));
+    column = end;
+    sum += sum_of_lanes(sums);
+    sum_s_log2_s += sum_of_lanes(sums_s_log2_s);
+  }
+  const double largest = max_of_lanes(maxima);
+  return std::isnan(sum) || std::isinf(largest) ? -1 : rule.count(largest, sum, sum_s_log2_s);
+}
+
+}  // namespace
+
+void topk(Context& context, const Array& scores, const Array& values, const Array& indices) {
+  dispatch(scores.dtype, [&]<class T>() {
+    const int64_t width = scores.columns(), k = values.columns();
+    prefer_huge_pages(values.pointer, values.rows() * k * sizeof(T));
+    prefer_huge_pages(indices.pointer, values.rows() * k * sizeof(int64_t));
+    for_each_row<T>(context.threads, scores, k, [&, width, k](Selector<T>& selector, int64_t row) {
+      const T* own = scores.data<T>() + row * width;
+      const int64_t* best = selector.select_sorted(own, k);
+      for (int64_t place = 0; place < k; ++place) {
+        values.data<T>()[row * k + place] = own[best[place]];
+        indices.data<int64_t>()[row * k + place] = best[place];
+      }
+    });
+  });
+}
+
+void content_sparsity(Context& context, const Array& scores, double alpha, int64_t k_min,
+                      int64_t k_max, const Array& dense, const Array& counts,
+                      const Array& indices) {
+  dispatch(scores.dtype, [&]<class T>() {
+    const int64_t width = scores.columns();
+    if (dense) prefer_huge_pages(dense.pointer, scores.rows() * width * sizeof(T));
+    for_each_row<T>(context.threads, scores, k_max, [&](Selector<T>& selector, int64_t row) {
+      const T* own = scores.data<T>() + row * width;
+      const int64_t count = count_to_keep(own, width, {alpha, k_min, k_max});
+      const int64_t* best = count > 0 ? selector.select(own, count) : nullptr;
+      if (dense) {
+        T* kept = dense.data<T>() + row * width;
+        std::fill_n(kept, width, narrow<T>(count < 0 ? NAN : 0));
+        for (int64_t i = 0; i < count; ++i) kept[best[i]] = own[best[i]];
+      } else {
+        counts.data<int64_t>()[row] = count;
+        int64_t* columns = indices.data<int64_t>() + row * k_max;
+        std::fill(std::copy_n(best, count, columns), columns + k_max, 0);
+      }
+    });
+  });
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

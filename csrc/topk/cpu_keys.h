@@ -1,0 +1,104 @@
+// Selecting and sorting among integer keys, by counting instead of branching.
+#pragma once
+
+#include <limits>
+#include <numeric>
+
+#include "common/vectors.h"
+
+namespace univfast::UNIVFAST_BACKEND {
+
+// Arrays of keys are padded to whole vectors with this, which is below the key of any score.
+template <class Key>
+constexpr Key kNoKey = std::numeric_limits<Key>::min() + 1;
+
+// Keys in the order of rank_key, but signed: before AVX-512, vectors compare no other integers.
+template <class V, class Key = IntegerLike<Element<V>>>
+UNIVFAST_INLINE Vector<Key> keys_of(V scores) {
+  constexpr Key kHighest = std::numeric_limits<Key>::max();
+  const auto bits = bit_cast<Vector<Key>>(scores);
+  return scores != scores ? kHighest : bits < 0 ? -(bits & kHighest) : bits;
+}
+
+template <class R>
+UNIVFAST_INLINE R score_of(IntegerLike<R> key) {
+  return key < 0 ? -bit_cast<R>(-key) : bit_cast<R>(key);
+}
+
+template <class Key>
+UNIVFAST_INLINE int64_t count_above(const Key* keys, int64_t count, Key bound) {
+  int64_t above = 0;
+  for (int64_t i = 0; i < count; i += kLanes<Key>) {
+    above += std::popcount(lanes_above(load(keys + i), broadcast(bound)));
+  }
+  return above;
+}
+
+// A key with k to k + slack keys above it; or, where ties leave none, the k-th largest itself.
+template <class Key>
+Key find_cut(const Key* keys, int64_t count, int64_t k, int64_t slack) {
+  Vector<Key> highest = load(keys), negated_lowest = broadcast(kNoKey<Key>);
+  for (int64_t i = 0; i < count; i += kLanes<Key>) {
+    const Vector<Key> some = load(keys + i);
+    highest = maximum(some, highest);
+    negated_lowest = maximum(some == kNoKey<Key> ? some : -some, negated_lowest);
+  }
+  Key low = -max_of_lanes(negated_lowest), high = max_of_lanes(highest);
+  if (count_above(keys, count, low) <= k + slack) return low;
+  while (low + 1 < high) {
+    const Key middle = (low >> 1) + (high >> 1) + (low & 1);
+    const int64_t above = count_above(keys, count, middle);
+    if (static_cast<uint64_t>(above - k) <= static_cast<uint64_t>(slack)) return middle;
+    const Key too_few = -Key{above < k};  // a mask, because a branch here cannot be predicted
+    high ^= (high ^ middle) & too_few;
+    low ^= (low ^ middle) & ~too_few;
+  }
+  return high;
+}
+
+// Gives each key's position in a stable descending order, by counting the keys that come before it.
+template <class Key>
+UNIVFAST_INLINE void rank_by_counting(const Key* keys, int64_t count, Key* ranks) {
+  constexpr int kWidth = kLanes<Key>;
+  for (int64_t first = 0; first < count; first += kWidth) {
+    const Vector<Key> own = load(keys + first);
+    Vector<Key> before[4] = {};  // several counters, so that additions overlap
+    const auto count_vector = [&](int64_t start, auto bound_for_lane) {
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kWidth; ++lane) {
+        Vector<Key>& counter = before[lane % 4];
+        counter = keys[start + lane] > bound_for_lane(lane) ? counter + 1 : counter;
+      }
+    };
+    // An equal key comes before only if it is earlier in the array.
+    for (int64_t i = 0; i < first; i += kWidth) count_vector(i, [&](int) { return own - 1; });
+    count_vector(first, [&](int lane) { return own + (lane_numbers<Key>() > lane); });
+    for (int64_t i = first + kWidth; i < count; i += kWidth) {
+      count_vector(i, [&](int) { return own; });
+    }
+    store(ranks + first, before[0] + before[1] + before[2] + before[3]);
+  }
+}
+
+// A stable descending sort of keys and their columns, a byte at a time, through two spare arrays.
+template <class Key>
+void radix_sort(Key* keys, int64_t* columns, int64_t count, Key* spare_keys,
+                int64_t* spare_columns) {
+  for (size_t byte = 0; byte < sizeof(Key); ++byte) {
+    const auto digit = [&](Key key) {
+      return static_cast<uint8_t>((key ^ std::numeric_limits<Key>::max()) >> 8 * byte);
+    };
+    int64_t places[256] = {};
+    for (int64_t i = 0; i < count; ++i) ++places[digit(keys[i])];
+    std::exclusive_scan(places, places + 256, places, int64_t{0});
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t place = places[digit(keys[i])]++;
+      spare_keys[place] = keys[i];
+      spare_columns[place] = columns[i];
+    }
+    std::swap(keys, spare_keys);  // an even number of times, so the result ends up in place
+    std::swap(columns, spare_columns);
+  }
+}
+
+}  // namespace univfast::UNIVFAST_BACKEND
