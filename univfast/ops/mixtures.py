@@ -116,9 +116,11 @@ class _Inputs(NamedTuple):
             check_shape("lengths", lengths, x.shape[0])
         return cls(x if x.ndim == 3 else x[None], weights, means, variances, lengths)
 
-    def check_values(self) -> None:
+    def check_lengths(self) -> None:
         if self.lengths is not None:
             check_values("lengths", self.lengths, 0, self.x.shape[1])
+
+    def check_mixture(self) -> None:
         # On a GPU a bad mixture gives NaN instead: waiting for it would stall every call.
         if self.x.is_cpu:
             limits = torch.finfo(self.means.dtype)
@@ -129,17 +131,23 @@ class _Inputs(NamedTuple):
                 raise ValueError("weights must have a positive entry, got only zeros")
 
     def run(self, kernel: str, *arguments: object) -> None:
-        self.check_values()
-        if self.x.shape[0]:
-            x, *mixture = (tensor.contiguous() for tensor in self[:4])
-            lengths = None if self.lengths is None else self.lengths.contiguous()
+        self.check_lengths()
+        if self.x.shape[0] == 0:
+            return self.check_mixture()
+        x, *mixture = [tensor.contiguous() for tensor in self[:4]]
+        lengths = None if self.lengths is None else self.lengths.contiguous()
+        try:
             _native.run(kernel, x, lengths, *mixture, *arguments)
+        except ValueError:
+            self.check_mixture()  # the CPU kernels notice a bad value for free, but cannot name it
+            raise
 
 
 def _statistics(inputs: _Inputs) -> tuple[Tensor, Tensor, Tensor]:
     if _native.serves(inputs.x):
         return _gmm_statistics(*inputs)
-    inputs.check_values()
+    inputs.check_lengths()
+    inputs.check_mixture()
     return reference.gmm_statistics(*inputs)
 
 

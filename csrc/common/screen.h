@@ -1,0 +1,219 @@
+// Cheap, guaranteed bounds on the costs  bias(a) + bias(b) - 2 a.b  of all pairs of rows from two
+// matrices. Squared distances and Gaussian log-likelihoods both have this form, so the kernels rule
+// out most pairs here and compute only the rest exactly.
+//
+// Each row is rounded to  a' = scale * code + offset  with integer codes, whose dot products are
+// exact and two or four times as fast as those of floats. By Cauchy-Schwarz,
+//
+//     |a.b - a'.b'|  <=  |a - a'| |b| + |a'| |b - b'|  <=  error(a) length(b) + length(a) error(b).
+//
+// Rows that are not finite, or so long that a bound could overflow, get NaN bounds. Callers treat
+// NaN as "cannot be ruled out".
+#pragma once
+
+#include "common/lanes.h"
+#include "common/memory.h"
+
+namespace univfast::UNIVFAST_BACKEND {
+
+// From the fastest to the sharpest. The exact costs are the caller's business.
+enum class Precision { int8, int16, exact };
+
+#if defined(__AVX512VNNI__)
+constexpr Precision kFastestPrecision = Precision::int8;
+#else
+constexpr Precision kFastestPrecision = Precision::int16;
+#endif
+
+// The fastest precision whose 32-bit sums and rounding allowance hold for rows this long.
+inline Precision fastest_precision(int64_t dim) {
+  return dim <= 1 << 16 ? kFastestPrecision : dim <= 1 << 20 ? Precision::int16 : Precision::exact;
+}
+
+inline Precision sharper(Precision precision) {
+  return precision == Precision::int8 ? Precision::int16 : Precision::exact;
+}
+
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+
+// A panel is one row in each lane. A tile of costs stays in registers: rows of the left matrix
+// against panels of the right one.
+constexpr int kPanelRows = kLanes<float>;
+constexpr int kTileRows = kRegisters / 4, kTilePanels = 2;
+
+// Adds, in each lane, the dot product of the codes packed in `left` and `right`.
+template <Precision precision>
+UNIVFAST_INLINE Words add_dots(Words sums, Words left, Words right) {
+#if defined(__AVX512VNNI__)
+  // In assembly, because GCC copies the sums to another register around each of these intrinsics.
+  if constexpr (precision == Precision::int8) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
+  } else {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
+  }
+  return sums;
+#elif defined(__AVX2__)
+  return sums + Words(_mm256_madd_epi16(__m256i(left), __m256i(right)));
+#elif defined(__SSE2__)
+  return sums + Words(_mm_madd_epi16(__m128i(left), __m128i(right)));
+#else
+  const auto high = [](Words words) { return Words(Vector<int32_t>(words) >> 16); };
+  return sums + high(left) * high(right) + high(left << 16) * high(right << 16);
+#endif
+}
+
+// What the bounds need to know of a row, or of a panel of them, apart from the codes.
+template <class V>
+struct RowTerms {
+  V scale, offset;
+  V sum;            // scale * sum(code) + dim * offset / 2
+  V error, length;  // the latter is at least that of the row, and of the rounded row
+  V bias, slack;    // the true bias lies in [bias, bias + slack]
+};
+
+// How far above its lower bound a cost may lie.
+template <class V>
+UNIVFAST_INLINE V uncertainty(const RowTerms<float>& left, const RowTerms<V>& right) {
+  return 2 * left.error * right.length + (2 * left.length * right.error + left.slack + right.slack);
+}
+
+// The rounded rows of one of the two matrices.
+class CodedRows {
+ public:
+  enum Side { left, right };
+
+  CodedRows(Side side, Precision precision, int64_t rows, int64_t dim)
+      : side_(side),
+        precision_(precision),
+        dim_(round_up(dim, 4)),
+        depth_(dim_ / (precision == Precision::int8 ? 4 : 2)),
+        rounding_((dim_ / 2 + 16) * kEpsilon),
+        codes_(ceil_div(rows, kPanelRows) * depth_),
+        terms_(ceil_div(rows, kPanelRows)) {}
+
+  // Takes a panel as columns, padded with zeros to a multiple of 4. `bias_of` gets the rows'
+  // squared lengths, and gives their biases, which must not be negative.
+  template <class Bias>
+  void set_panel(int64_t panel, const Floats* columns, Bias bias_of) {
+    const Floats bias = bias_of(uses_int8() ? encode<kFastestPrecision>(panel, columns)
+                                            : encode<Precision::int16>(panel, columns));
+    terms_[panel].bias = bias * (1 - 4 * rounding_);
+    terms_[panel].slack = bias * (8 * rounding_);
+  }
+
+  const RowTerms<Floats>& panel_terms(int64_t panel) const { return terms_[panel]; }
+
+  UNIVFAST_INLINE RowTerms<float> row_terms(uint64_t row) const {
+    const RowTerms<Floats>& all = terms_[row / kPanelRows];
+    const int i = row % kPanelRows;
+    return {all.scale[i],  all.offset[i], all.sum[i],  all.error[i],
+            all.length[i], all.bias[i],   all.slack[i]};
+  }
+
+  // Lower bounds for one tile's rows of this left matrix, from `first_row` on, against the first
+  // `count` rows of `other`, rounded up to whole tiles. Rows of `bounds` are `stride` apart.
+  void lower_bounds(int64_t first_row, const CodedRows& other, int64_t count, float* bounds,
+                    int64_t stride) const {
+    if (uses_int8()) return multiply<kFastestPrecision>(first_row, other, count, bounds, stride);
+    multiply<Precision::int16>(first_row, other, count, bounds, stride);
+  }
+
+ private:
+  static constexpr float kEpsilon = std::numeric_limits<float>::epsilon();
+  static constexpr float kMaxLength = 1e15;
+
+  bool uses_int8() const { return precision_ == Precision::int8; }
+
+  // Returns the squared lengths.
+  template <Precision precision>
+  Floats encode(int64_t panel, const Floats* columns) {
+    constexpr int bits = precision == Precision::int8 ? 8 : 16, per_word = 32 / bits;
+    Floats low{}, high{}, squares{};
+    for (const Floats* x = columns; x < columns + dim_; x += 4) {
+      low = smaller(smaller(smaller(x[0], x[1]), smaller(x[2], x[3])), low);
+      high = maximum(maximum(maximum(x[0], x[1]), maximum(x[2], x[3])), high);
+      squares += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+    }
+    const float underflow = 2 * std::sqrt(dim_ * std::numeric_limits<float>::min());
+    const Floats length = square_root(squares) + underflow;
+
+    // Bytes span the row's range, signed on the left and unsigned on the right as the instruction
+    // wants. Shorts get the length 32000, so that no dot product overflows.
+    const Floats scale = (bits == 8 ? (high - low) / 255 : length / 32000) + underflow;
+    const Floats offset = bits == 8 ? low + scale * (side_ == left ? 128.f : 0.f) : Floats{};
+    const Floats slope = 1 / scale, intercept = -offset * slope;
+    Floats code_sum{}, misses{};
+    for (int64_t step = 0, depth = depth_; step < depth; ++step) {
+      Words word{};
+      Floats word_sum{}, word_misses{};
+      unroll<per_word>([&](int i) {
+        const Floats ideal = columns[step * per_word + i] * slope + intercept;
+        const Floats shifted = ideal + kRounder<float>, code = shifted - kRounder<float>;
+        word |= (Words(shifted) & ((1u << bits) - 1)) << i * bits;
+        word_sum += code;
+        word_misses += (ideal - code) * (ideal - code);
+      });
+      codes_[panel * depth + step] = word;
+      code_sum += word_sum;
+      misses += word_misses;
+    }
+
+    // The error also covers float rounding: in the sums above, and in the bounds, whose terms are
+    // as large as the product of two rows' extents.
+    const Floats extent = length + std::sqrt(float(dim_)) * absolute(offset);
+    Floats error = scale * square_root(misses) * (1 + rounding_) + underflow + rounding_ * length +
+                   8 * kEpsilon * extent * (extent / length);
+    error = length < kMaxLength ? error : std::numeric_limits<float>::quiet_NaN();
+    const float factor = side_ == left ? 2 : 1;  // the 2 of 2 a.b
+    RowTerms<Floats>& terms = terms_[panel];
+    terms.scale = factor * scale;
+    terms.offset = factor * offset;
+    terms.sum = factor * (scale * code_sum + float(dim_ / 2) * offset);
+    terms.error = factor * error;
+    terms.length = factor * (length + error);
+    return squares;
+  }
+
+  template <Precision precision>
+  void multiply(int64_t first_row, const CodedRows& other, int64_t count, float* bounds,
+                int64_t stride) const {
+    const int64_t depth = depth_;
+    const Words* own = &codes_[first_row / kPanelRows * depth];
+    const uint32_t* rows = reinterpret_cast<const uint32_t*>(own) + first_row % kPanelRows;
+    RowTerms<float> own_terms[kTileRows];
+    for (int i = 0; i < kTileRows; ++i) own_terms[i] = row_terms(first_row + i);
+
+    for (int64_t panel = 0; panel * kPanelRows < count; panel += kTilePanels) {
+      const Words* theirs = &other.codes_[panel * depth];
+      Words dots[kTileRows][kTilePanels] = {};
+      for (int64_t step = 0; step < depth; ++step) {
+        unroll<kTileRows>([&](int i) {
+          const Words word = broadcast(rows[step * kPanelRows + i]);
+          unroll<kTilePanels>([&](int j) {
+            dots[i][j] = add_dots<precision>(dots[i][j], word, theirs[j * depth + step]);
+          });
+        });
+      }
+      unroll<kTilePanels>([&](int j) __attribute__((always_inline)) {
+        const RowTerms<Floats> b = other.terms_[panel + j];
+        unroll<kTileRows>([&](int i) __attribute__((always_inline)) {
+          const RowTerms<float>& a = own_terms[i];
+          const Floats dot = __builtin_convertvector(Vector<int32_t>(dots[i][j]), Floats);
+          Floats bound = a.bias + b.bias - a.error * b.length - a.length * b.error;
+          if (precision == Precision::int8) bound = bound - a.sum * b.offset - a.offset * b.sum;
+          store(bounds + i * stride + (panel + j) * kPanelRows, bound - dot * b.scale * a.scale);
+        });
+      });
+    }
+  }
+
+  Side side_;
+  Precision precision_;
+  int64_t dim_, depth_;  // in elements, and in words of codes
+  float rounding_;       // bounds the relative error of a sum over a row
+  Buffer<Words> codes_;  // [panel][word]
+  Buffer<RowTerms<Floats>> terms_;
+};
+
+}  // namespace univfast::UNIVFAST_BACKEND
