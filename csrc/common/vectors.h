@@ -276,4 +276,28 @@ UNIVFAST_INLINE void transpose(V (&rows)[lanes]) {
   }
 }
 
+// Writes one aligned cache line without first reading it, and without keeping it in the cache.
+// Other threads see it only after finish_streaming().
+UNIVFAST_INLINE void stream_line(void* target, const void* source) {
+  for (int byte = 0; byte < 64; byte += kVectorBytes) {
+    float* place = reinterpret_cast<float*>(static_cast<char*>(target) + byte);
+    const auto bits = load_bits<Vector<float>>(static_cast<const char*>(source) + byte);
+#if defined(__AVX512F__)
+    _mm512_stream_ps(place, bits);
+#elif defined(__AVX2__)
+    _mm256_stream_ps(place, bits);
+#elif defined(__SSE2__)
+    _mm_stream_ps(place, bits);
+#else
+    store_bits(place, bits);
+#endif
+  }
+}
+
+UNIVFAST_INLINE void finish_streaming() {
+#if defined(__SSE2__)
+  _mm_sfence();
+#endif
+}
+
 }  // namespace univfast::UNIVFAST_BACKEND

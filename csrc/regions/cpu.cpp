@@ -7,22 +7,34 @@
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
 
+// All threads write all over the output. Left to fault on the same fresh page, each would clear it.
+void map_pages(int threads, void* output, int64_t bytes) {
+  constexpr int64_t kHugePage = 2 << 20;
+  prefer_huge_pages(output, bytes);
+  parallel_for(threads, bytes / kHugePage,
+               [&](int64_t page) { static_cast<char*>(output)[page * kHugePage] = 0; });
+}
+
 template <class T, class Pooler>
 void run_tasks(int threads, const Array& features, const Boxes& boxes, const Array& pooled) {
   // Larger groups share more work; smaller ones bound the scratch memory and feed every thread.
   constexpr int64_t kFewestBoxes = 64, kMostBoxes = 4096;
-  const int64_t blocks = ChannelBlock<T>::count(features), count = pooled.shape[0];
+  constexpr int64_t kChannels = Cell<Real<T>>::kChannels;
+  const int64_t blocks = ceil_div(features.shape[1], kChannels), count = pooled.shape[0];
   const int64_t share = ceil_div(count, ceil_div<int64_t>(threads, blocks));
   const std::vector<BoxGroup> groups = boxes.groups(std::clamp(share, kFewestBoxes, kMostBoxes));
-  prefer_huge_pages(pooled.pointer, count * pooled.strides[0] * sizeof(T));
+  map_pages(threads, pooled.pointer, count * pooled.strides[0] * sizeof(T));
 
   share_tasks(threads, groups.size() * blocks, [&](Tasks& tasks) {
     Pooler pooler(features, pooled);
+    PooledWriter<T> writer(pooled);
     const BoxGroup* prepared = nullptr;
     for (int64_t task; tasks.next(task);) {
       const BoxGroup& group = groups[task / blocks];
       if (std::exchange(prepared, &group) != &group) pooler.prepare(boxes, group);
-      pooler.pool(group, {features, task % blocks}, {pooled, task % blocks});
+      const int64_t first_channel = task % blocks * kChannels;
+      writer.choose_channels(first_channel);
+      pooler.pool(group, MapReader<T>(features, group.image, first_channel), writer);
     }
   });
 }

@@ -66,6 +66,4 @@ class Boxes {
   std::vector<int64_t> images_, by_image_;
 };
 
-inline int64_t length(Span span) { return span.end - span.begin; }
-
 }  // namespace univfast::UNIVFAST_BACKEND

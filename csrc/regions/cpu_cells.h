@@ -2,11 +2,12 @@
 #pragma once
 
 #include "common/array.h"
-#include "common/memory.h"
 #include "common/vectors.h"
 #include "regions/geometry.h"
 
 namespace univfast::UNIVFAST_BACKEND {
+
+inline int64_t length(Span span) { return span.end - span.begin; }
 
 template <class R>
 struct Cell {
@@ -20,7 +21,7 @@ struct Cell {
   }
 };
 
-// How cells combine. Only `add` skips NaN in a maximum, so raw cells go through it first.
+// How cells combine. A maximum skips NaN in `cell`; a `total` that began as nothing() holds none.
 template <class R, bool average>
 struct Pooling {
   static constexpr bool kAverage = average;
@@ -44,101 +45,65 @@ struct Pooling {
   }
 };
 
-// Up to Cell::kChannels channels of one map in a strided array [maps, channels, height, width].
+// Reads cells from strided features [B, C, H, W].
 template <class T>
-class ChannelBlock {
+class MapReader {
   using R = Real<T>;
   static constexpr int kWidth = kLanes<R>;
 
  public:
-  static int64_t count(const Array& array) { return ceil_div(array.shape[1], Cell<R>::kChannels); }
+  MapReader(const Array& features, int64_t image, int64_t first_channel)
+      : channel_stride_(features.strides[1]),
+        row_stride_(features.strides[2]),
+        cell_stride_(features.strides[3]),
+        channels_(std::min<int64_t>(Cell<R>::kChannels, features.shape[1] - first_channel)),
+        origin_(features.data<T>() + image * features.strides[0] +
+                first_channel * channel_stride_) {}
 
-  // `array` may also be [maps, channels].
-  ChannelBlock(const Array& array, int64_t block)
-      : map_stride_(array.strides[0]),
-        channel_stride_(array.strides[1]),
-        row_stride_(array.shape.size() > 2 ? array.strides[2] : 0),
-        cell_stride_(array.shape.size() > 2 ? array.strides[3] : 0),
-        channels_(
-            std::min<int64_t>(Cell<R>::kChannels, array.shape[1] - block * Cell<R>::kChannels)),
-        origin_(array.data<T>() + block * Cell<R>::kChannels * channel_stride_) {}
-
-  // Reads the cells `span` of one row. Missing channels are 0.
-  void read(int64_t map, int64_t row, Span span, Cell<R>* cells) const {
-    const int64_t count = span.end - span.begin;
-    for (int part = 0; part < Cell<R>::kParts; ++part) {
-      const int channels = std::clamp(channels_ - part * kWidth, 0, kWidth);
+  // The cells `span` of one row. Channels past the last are 0.
+  void read(int64_t row, Span span, Cell<R>* cells) const {
+    const int64_t count = length(span);
+    if (channels_ < Cell<R>::kChannels) std::fill_n(cells, count, Cell<R>::filled(0));
+    for (int part = 0; part * kWidth < channels_; ++part) {
+      const int channels = std::min(channels_ - part * kWidth, kWidth);
       const T* source =
-          start(map, channels ? part : 0) + row * row_stride_ + span.begin * cell_stride_;
-      if (channel_stride_ == 1 || channels == 0) {
+          origin_ + part * kWidth * channel_stride_ + row * row_stride_ + span.begin * cell_stride_;
+      if (channel_stride_ == 1) {
         for (int64_t i = 0; i < count; ++i) {
           cells[i].parts[part] = load_first(source + i * cell_stride_, channels);
         }
       } else if (cell_stride_ == 1) {
-        for (int64_t first = 0; first < count; first += kWidth) {
-          const int length = std::min<int64_t>(kWidth, count - first);
-          Vector<R> tile[kWidth];
-#pragma GCC unroll 16
-          for (int i = 0; i < kWidth; ++i) {
-            tile[i] = i < channels ? load_first(source + i * channel_stride_ + first, length)
-                                   : Vector<R>{};
-          }
-          transpose(tile);
-#pragma GCC unroll 16
-          for (int i = 0; i < kWidth; ++i) {
-            if (i < length) cells[first + i].parts[part] = tile[i];
-          }
+        for (int64_t i = 0; i < count; i += kWidth) {
+          read_tile(source + i, channels, std::min<int64_t>(kWidth, count - i), cells + i, part);
         }
       } else {
-        for (int64_t i = 0; i < count; ++i) {
-          cells[i].parts[part] = Vector<R>{};
-          for (int lane = 0; lane < channels; ++lane) {
-            cells[i].parts[part][lane] = widen(source[i * cell_stride_ + lane * channel_stride_]);
+        for (int lane = 0; lane < channels; ++lane, source += channel_stride_) {
+          for (int64_t i = 0; i < count; ++i) {
+            cells[i].parts[part][lane] = widen(source[i * cell_stride_]);
           }
         }
       }
     }
-  }
-
-  // Writes a whole map of a contiguous or channels-last array, from `cells` padded to whole tiles.
-  void write(int64_t map, const Cell<R>* cells, int64_t count) const {
-    for (int part = 0; part * kWidth < channels_; ++part) {
-      const int channels = std::min(channels_ - part * kWidth, kWidth);
-      T* target = start(map, part);
-      if (channel_stride_ == 1 || count == 1) {
-        const int64_t step = map_stride_ / count;
-        for (int64_t i = 0; i < count; ++i) {
-          store_first(target + i * step, cells[i].parts[part], channels);
-        }
-        continue;
-      }
-      for (int64_t first = 0; first < count; first += kWidth) {
-        const int length = std::min<int64_t>(kWidth, count - first);
-        Vector<R> tile[kWidth];
-#pragma GCC unroll 16
-        for (int i = 0; i < kWidth; ++i) tile[i] = cells[first + i].parts[part];
-        transpose(tile);
-#pragma GCC unroll 16
-        for (int i = 0; i < kWidth; ++i) {
-          if (i < channels) store_first(target + i * count + first, tile[i], length);
-        }
-      }
-    }
-  }
-
-  void prefetch_map(int64_t map, int64_t count) const {
-    const int64_t step = channel_stride_ == 1 ? map_stride_ / count : Cell<R>::kChannels;
-    for (int64_t i = 0; i < count; ++i) prefetch(start(map, 0), i * step * sizeof(T));
   }
 
  private:
-  T* start(int64_t map, int part) const {
-    return origin_ + map * map_stride_ + part * kWidth * channel_stride_;
+  UNIVFAST_INLINE void read_tile(const T* source, int channels, int count, Cell<R>* cells,
+                                 int part) const {
+    Vector<R> tile[kWidth];
+#pragma GCC unroll 16
+    for (int i = 0; i < kWidth; ++i) {
+      tile[i] = i < channels ? load_first(source + i * channel_stride_, count) : Vector<R>{};
+    }
+    transpose(tile);
+#pragma GCC unroll 16
+    for (int i = 0; i < kWidth; ++i) {
+      if (i < count) cells[i].parts[part] = tile[i];
+    }
   }
 
-  const int64_t map_stride_, channel_stride_, row_stride_, cell_stride_;
+  const int64_t channel_stride_, row_stride_, cell_stride_;
   const int channels_;
-  T* const origin_;
+  const T* const origin_;
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -1,7 +1,7 @@
 // Pools the bins of a group of boxes, one block of channels at a time.
 #pragma once
 
-#include "regions/cpu_cells.h"
+#include "regions/cpu_output.h"
 #include "regions/cpu_plan.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -18,33 +18,36 @@ class InsidePooler {
 
   void prepare(const Boxes& boxes, const BoxGroup& group) {
     plan_.prepare(boxes, group, Pool::kAverage);
-    const size_t cells = plan_.levels_down ? plan_.table_cells() : 2 * length(plan_.across);
-    if (scratch_.size() < cells) scratch_ = std::vector<Cells>(cells);
+    const int64_t tables = plan_.levels_down * plan_.levels_across;
+    const int64_t cells = tables ? tables * plan_.area() : 2 * length(plan_.across);
+    if (capacity_ < cells) scratch_ = Buffer<Cells>(capacity_ = cells);
   }
 
-  void pool(const BoxGroup& group, const ChannelBlock<T>& maps, const ChannelBlock<T>& pooled) {
-    if (plan_.levels_down) build_tables(maps, group.image);
-    for (size_t box = 0; box < group.rows.size(); ++box) {
-      if (box + 2 < group.rows.size()) pooled.prefetch_map(group.rows[box + 2], bin_count_);
+  void pool(const BoxGroup& group, const MapReader<T>& map, const PooledWriter<T>& pooled) {
+    if (plan_.levels_down) build_tables(map);
+    const size_t ahead = ceil_div<size_t>(8, bin_count_);
+    for (size_t turn = 0; turn < plan_.order.size(); ++turn) {
+      if (turn + ahead < plan_.order.size()) pooled.expect(group.rows[plan_.order[turn + ahead]]);
+      const int box = plan_.order[turn];
       const int64_t first = box * (plan_.rows + plan_.columns);
       if (!plan_.levels_down) {
-        pool_from_map(maps, group.image, &plan_.spans[first]);
-      } else if (!Pool::kAverage && plan_.four_look_ups[box]) {
+        pool_from_map(map, &plan_.spans[first]);
+      } else if (!Pool::kAverage && plan_.shapes[box] == PoolingPlan::kFourCorners) {
         pool_from_corners(&plan_.covers[first]);
       } else {
         pool_from_windows(&plan_.covers[first]);
       }
-      pooled.write(group.rows[box], bins_.data(), bin_count_);
+      pooled.write(group.rows[box], bins_.data());
     }
   }
 
  private:
-  void build_tables(const ChannelBlock<T>& maps, int64_t image) {
+  void build_tables(const MapReader<T>& map) {
     const int64_t width = length(plan_.across), area = plan_.area();
     Cells* table = scratch_.data();
     for (int64_t y = 0; y < length(plan_.down); ++y) {
       Cells* line = table + y * width;
-      maps.read(image, plan_.down.begin + y, plan_.across, line);
+      map.read(plan_.down.begin + y, plan_.across, line);
       for (int64_t x = 0; x < width; ++x) line[x] = Pool::add(Pool::nothing(), line[x]);
     }
     // Each table doubles the windows of an earlier one. Windows that leave the map are never read.
@@ -90,7 +93,7 @@ class InsidePooler {
   }
 
   // For boxes too few or too far apart to share work: pools each row of bins down, then across.
-  void pool_from_map(const ChannelBlock<T>& maps, int64_t image, const Span* spans) {
+  void pool_from_map(const MapReader<T>& map, const Span* spans) {
     const std::span down(spans, plan_.rows), across(spans + plan_.rows, plan_.columns);
     const Span whole{across.front().begin, across.back().end};
     const int64_t width = length(whole);
@@ -98,7 +101,7 @@ class InsidePooler {
     for (const Span y : down) {
       std::fill_n(of_column, width, Pool::nothing());
       for (int64_t row = y.begin; row < y.end; ++row) {
-        maps.read(image, row, whole, line);
+        map.read(row, whole, line);
         for (int64_t i = 0; i < width; ++i) of_column[i] = Pool::add(of_column[i], line[i]);
       }
       for (const Span x : across) {
@@ -112,7 +115,9 @@ class InsidePooler {
 
   PoolingPlan plan_;
   const int64_t bin_count_;
-  std::vector<Cells> bins_, scratch_;
+  std::vector<Cells> bins_;
+  Buffer<Cells> scratch_{0};
+  int64_t capacity_ = 0;
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

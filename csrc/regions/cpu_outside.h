@@ -4,7 +4,7 @@
 #pragma once
 
 #include "regions/cpu_boxes.h"
-#include "regions/cpu_cells.h"
+#include "regions/cpu_output.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -26,16 +26,19 @@ class OutsidePooler {
     }
   }
 
-  void pool(const BoxGroup& group, const ChannelBlock<T>& maps, const ChannelBlock<T>& pooled) {
-    Pool::kAverage ? add_rows(maps, group.image) : add_bands(maps, group.image);
+  void pool(const BoxGroup& group, const MapReader<T>& map, const PooledWriter<T>& pooled) {
+    Pool::kAverage ? add_rows(map) : add_bands(map);
     for (size_t i = 0; i < boxes_.size(); ++i) {
       const int64_t cells = height_ * width_ - length(boxes_[i].down) * length(boxes_[i].across);
       totals_[i] = Pool::finish(totals_[i], cells);
-      pooled.write(group.rows[i], &totals_[i], 1);
+      if (i + kAhead < boxes_.size()) pooled.expect(group.rows[i + kAhead]);
+      pooled.write(group.rows[i], &totals_[i]);
     }
   }
 
  private:
+  static constexpr size_t kAhead = 8;  // boxes between expecting a write and making it
+
   struct Box {
     Span down, across;
   };
@@ -58,11 +61,11 @@ class OutsidePooler {
   };
 
   // For maxima: the whole rows above and below a box, and the whole columns beside it, may overlap.
-  void add_bands(const ChannelBlock<T>& maps, int64_t image) {
+  void add_bands(const MapReader<T>& map) {
     of_row_.resize(height_);
     of_column_.assign(width_, Pool::nothing());
     for (int64_t y = 0; y < height_; ++y) {
-      maps.read(image, y, {0, width_}, line_.data());
+      map.read(y, {0, width_}, line_.data());
       Cells total = Pool::nothing();
       for (int64_t x = 0; x < width_; ++x) {
         total = Pool::add(total, line_[x]);
@@ -78,10 +81,10 @@ class OutsidePooler {
   }
 
   // For sums: each row gives each box the cells that the box leaves free.
-  void add_rows(const ChannelBlock<T>& maps, int64_t image) {
+  void add_rows(const MapReader<T>& map) {
     std::ranges::fill(totals_, Pool::nothing());
     for (int64_t y = 0; y < height_; ++y) {
-      maps.read(image, y, {0, width_}, line_.data());
+      map.read(y, {0, width_}, line_.data());
       across_.scan(line_);
       for (size_t i = 0; i < boxes_.size(); ++i) {
         const auto [down, across] = boxes_[i];

@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "regions/cpu_boxes.h"
+#include "regions/cpu_cells.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -18,20 +19,19 @@ struct Cover {
 };
 
 struct PoolingPlan {
-  static constexpr int64_t kMostTableCells = 1 << 19;  // 32 MB a thread
+  static constexpr int kFourCorners = 0;
 
   const int64_t rows, columns;
-  std::vector<Span> spans;  // rows + columns for each box
-
-  Span down, across;                // the part of the map that the boxes touch
-  int levels_down, levels_across;   // 0 if each box reads the map by itself
-  std::vector<Cover> covers;        // one for each span
-  std::vector<bool> four_look_ups;  // whether they do for each bin of a box
+  std::vector<Span> spans;         // rows + columns for each box
+  Span down, across;               // the part of the map that the boxes touch
+  int levels_down, levels_across;  // 0 if each box reads the map by itself
+  std::vector<Cover> covers;       // one for each span
+  std::vector<uint8_t> shapes;     // for each box: kFourCorners, or how many windows a bin takes
+  std::vector<int> order;          // of the boxes: by shape, which makes their loops predictable
 
   PoolingPlan(int64_t rows, int64_t columns) : rows(rows), columns(columns) {}
 
   int64_t area() const { return length(down) * length(across); }
-  int64_t table_cells() const { return levels_down * levels_across * area(); }
 
   void prepare(const Boxes& boxes, const BoxGroup& group, bool average) {
     spans.resize(group.rows.size() * (rows + columns));
@@ -45,65 +45,78 @@ struct PoolingPlan {
       own += rows + columns;
     }
     choose_levels(average ? 1 : kMostLevels);
+    shapes.assign(group.rows.size(), kFourCorners);
     if (levels_down > 0) cover_bins();
+    order_by_shape();
   }
 
  private:
-  static constexpr int kMostLevels = 6;
+  static constexpr int kMostLevels = 7;
+  static constexpr int64_t kMostTableCells = 1 << 19;  // 32 MB a thread
 
   // The first level at which two windows cover `cells`.
   static int level_for(int64_t cells) {
-    return cells <= 2 ? 0 : std::bit_width(static_cast<uint64_t>(cells - 1)) - 1;
+    return std::bit_width(static_cast<uint64_t>(std::max<int64_t>(cells - 1, 1))) - 1;
   }
+
+  static int64_t windows(int64_t cells, int level) { return ((cells - 1) >> level) + 1; }
 
   // Weighs the cost of building tables against the look-ups that they save.
   void choose_levels(int most_levels) {
-    constexpr double kRead = 4, kBuild = 2, kLoop = 12;  // the cost of each, in look-ups
-    double look_ups[kMostLevels] = {}, least = 0;
-    int needed_down = 0, needed_across = 0;
-    for (const Span* own = spans.data(); own != spans.data() + spans.size();
-         own += rows + columns) {
-      const int64_t height = length(own[rows / 2]), width = length(own[rows + columns / 2]);
-      needed_down = std::max(needed_down, level_for(height));
-      needed_across = std::max(needed_across, level_for(width));
-      least += kLoop + kRead * height * width;
+    constexpr int kRead = 4, kBuild = 2, kLoop = 8;  // the cost of each, in look-ups
+    int64_t look_ups[kMostLevels] = {}, tallest = 0, widest = 0, without_tables = 0;
+    for (size_t first = 0; first < spans.size(); first += rows + columns) {
+      const int64_t height = length(spans[first + rows / 2]);
+      const int64_t width = length(spans[first + rows + columns / 2]);
+      tallest = std::max(tallest, height + 1), widest = std::max(widest, width + 1);
+      without_tables += kLoop + kRead * height * width;
       for (int level = 0; level < most_levels; ++level) {
-        const int64_t tall = ((height - 1) >> level) + 1, wide = ((width - 1) >> level) + 1;
-        look_ups[level] += tall <= 2 && wide <= 2 ? 4 : kLoop + double(tall) * wide;
+        const int64_t tall = windows(height, level), wide = windows(width, level);
+        look_ups[level] += std::max(tall, wide) <= 2 ? 4 : kLoop + tall * wide;
       }
     }
     levels_down = levels_across = 0;
+    int64_t least = without_tables;
     for (int level = 0; level < most_levels; ++level) {
-      const int tall = std::min(level, needed_down + 1) + 1;
-      const int wide = std::min(level, needed_across + 1) + 1;
-      const double cells = double(tall * wide) * area();
-      const double cost = (kRead * area() + kBuild * cells) / (rows * columns) + look_ups[level];
-      if (cells > 0 && cells <= kMostTableCells && cost < least) {
-        least = cost, levels_down = tall, levels_across = wide;
-      }
+      const int tall = std::min(level, level_for(tallest)) + 1;
+      const int wide = std::min(level, level_for(widest)) + 1;
+      if (area() == 0 || area() > kMostTableCells / (tall * wide)) break;
+      const int64_t cost =
+          (kRead + kBuild * tall * wide) * area() / (rows * columns) + look_ups[level];
+      if (cost < least) least = cost, levels_down = tall, levels_across = wide;
     }
   }
 
   void cover_bins() {
     covers.resize(spans.size());
-    four_look_ups.clear();
-    for (size_t first = 0; first < spans.size(); first += rows + columns) {
-      bool two_each = true;
-      for (int64_t i = 0; i < rows + columns; ++i) {
-        const Span span = spans[first + i];
-        const bool vertical = i < rows;
-        const int level =
-            std::min(level_for(length(span)), (vertical ? levels_down : levels_across) - 1);
-        const int64_t cell = vertical ? length(across) : 1;
-        const int64_t table = vertical ? levels_across * area() : area();
-        const int64_t start =
-            level * table + (span.begin - (vertical ? down : across).begin) * cell;
-        covers[first + i] = {int32_t(start), int32_t(start + (length(span) - (1 << level)) * cell),
-                             int32_t(cell << level), int32_t(length(span))};
-        two_each &= length(span) > 0 && length(span) <= 2 << level;
-      }
-      four_look_ups.push_back(two_each);
+    for (size_t box = 0; box < shapes.size(); ++box) {
+      const int64_t first = box * (rows + columns);
+      const int tall =
+          cover_axis(first, rows, down.begin, levels_down, length(across), levels_across * area());
+      const int wide = cover_axis(first + rows, columns, across.begin, levels_across, 1, area());
+      if (std::max(tall, wide) > 2) shapes[box] = tall * 16 + wide;
     }
+  }
+
+  // Returns the most windows that a bin takes, up to 15, which also stands for an empty bin.
+  int cover_axis(int64_t first, int64_t bins, int64_t origin, int levels, int cell_step,
+                 int level_step) {
+    int most = 0;
+    for (int64_t i = first; i < first + bins; ++i) {
+      const int cells = length(spans[i]), level = std::min(level_for(cells), levels - 1);
+      const int start = level * level_step + (spans[i].begin - origin) * cell_step;
+      covers[i] = {start, start + (cells - (1 << level)) * cell_step, cell_step << level, cells};
+      most = std::max<int>(most, cells ? windows(cells, level) : 15);
+    }
+    return std::min(most, 15);
+  }
+
+  void order_by_shape() {
+    int places[256] = {};
+    for (const uint8_t shape : shapes) ++places[shape];
+    std::exclusive_scan(places, places + 256, places, 0);
+    order.resize(shapes.size());
+    for (size_t box = 0; box < shapes.size(); ++box) order[places[shapes[box]]++] = box;
   }
 };
 

@@ -1,0 +1,104 @@
+// Writes pooled cells to an output [R, C, ...] that is contiguous or channels-last.
+//
+// A task's writes lie far apart, which no hardware prefetcher follows. So an output that fits in
+// the cache is prefetched by hand, and a larger one is streamed past the cache.
+#pragma once
+
+#include <span>
+
+#include "common/memory.h"
+#include "regions/cpu_cells.h"
+
+namespace univfast::UNIVFAST_BACKEND {
+
+template <class T>
+class PooledWriter {
+  using R = Real<T>;
+  static constexpr int kWidth = kLanes<R>, kChannels = Cell<R>::kChannels, kLine = 64 / sizeof(T);
+  static constexpr size_t kMostCachedBytes = 16 << 20;
+
+ public:
+  explicit PooledWriter(const Array& pooled)
+      : output_(pooled.data<T>()),
+        channels_(pooled.shape[1]),
+        bins_(pooled.shape.size() > 2 ? pooled.shape[2] * pooled.shape[3] : 1),
+        channels_last_(bins_ == 1 || (pooled.strides[1] == 1 && channels_ > 1)),
+        streaming_(pooled.shape[0] * channels_ * bins_ * sizeof(T) > kMostCachedBytes &&
+                   (!channels_last_ ||
+                    (kChannels == kLine && channels_ % kLine == 0 && is_aligned(output_)))),
+        staged_(bins_ * kChannels + kWidth) {}
+
+  ~PooledWriter() { finish_streaming(); }
+
+  void choose_channels(int64_t first) {
+    origin_ = output_ + first * (channels_last_ ? 1 : bins_);
+    chosen_ = std::min<int64_t>(kChannels, channels_ - first);
+  }
+
+  void expect(int64_t box) const {
+    if (streaming_) return;
+    const int64_t lines = channels_last_ ? bins_ : ceil_div(bins_ * chosen_, kLine);
+    const int64_t step = (channels_last_ ? channels_ : kLine) * sizeof(T);
+    for (int64_t line = 0; line < lines; ++line) prefetch(start(box), line * step);
+  }
+
+  // `cells` holds the box's bins. If there are several, it is padded to whole vectors of them.
+  UNIVFAST_INLINE void write(int64_t box, const Cell<R>* cells) const {
+    channels_last_ ? write_by_bin(start(box), cells) : write_by_channel(start(box), cells);
+  }
+
+ private:
+  static bool is_aligned(const T* place) { return reinterpret_cast<uintptr_t>(place) % 64 == 0; }
+
+  T* start(int64_t box) const { return origin_ + box * channels_ * bins_; }
+
+  UNIVFAST_INLINE void write_by_bin(T* target, const Cell<R>* cells) const {
+    const int64_t step = channels_;
+    const int chosen = chosen_;
+    const bool streaming = streaming_;
+    for (const Cell<R>& cell : std::span(cells, bins_)) {
+      if (streaming) {
+        stream_line(target, &cell);
+      } else {
+        for (int part = 0; part < Cell<R>::kParts && part * kWidth < chosen; ++part) {
+          store_first(target + part * kWidth, cell.parts[part],
+                      std::min(chosen - part * kWidth, kWidth));
+        }
+      }
+      target += step;
+    }
+  }
+
+  void write_by_channel(T* target, const Cell<R>* cells) const {
+    const int64_t bins = bins_, count = bins * chosen_;
+    T* staged = staged_.data();
+    // The last tile spills into the next channel, so it goes first and the others overwrite that.
+    for (int64_t first = (bins - 1) / kWidth * kWidth; first >= 0; first -= kWidth) {
+      for (int part = 0; part < Cell<R>::kParts; ++part) {
+        Vector<R> tile[kWidth];
+#pragma GCC unroll 16
+        for (int i = 0; i < kWidth; ++i) tile[i] = cells[first + i].parts[part];
+        transpose(tile);
+#pragma GCC unroll 16
+        for (int i = 0; i < kWidth; ++i)
+          store(staged + (part * kWidth + i) * bins + first, tile[i]);
+      }
+    }
+    int64_t done = 0;
+    if (streaming_) {
+      done = std::min<int64_t>(count, -reinterpret_cast<uintptr_t>(target) % 64 / sizeof(T));
+      std::copy_n(staged, done, target);
+      for (; done + kLine <= count; done += kLine) stream_line(target + done, staged + done);
+    }
+    std::copy(staged + done, staged + count, target + done);
+  }
+
+  T* const output_;
+  const int64_t channels_, bins_;
+  const bool channels_last_, streaming_;
+  const Buffer<T> staged_;
+  T* origin_ = nullptr;
+  int chosen_ = 0;
+};
+
+}  // namespace univfast::UNIVFAST_BACKEND
