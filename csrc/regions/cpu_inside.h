@@ -13,51 +13,61 @@ class InsidePooler {
  public:
   InsidePooler(const Array&, const Array& pooled)
       : plan_(pooled.shape[2], pooled.shape[3]),
-        bin_count_(plan_.rows * plan_.columns),
-        bins_(round_up(bin_count_, Cells::kChannels)) {}
+        bins_(round_up(plan_.rows * plan_.columns, Cells::kChannels)) {}
 
   void prepare(const Boxes& boxes, const BoxGroup& group) {
     plan_.prepare(boxes, group, Pool::kAverage);
-    const int64_t tables = plan_.levels_down * plan_.levels_across;
-    const int64_t cells = tables ? tables * plan_.area() : 2 * length(plan_.across);
+    const int64_t cells = plan_.tables ? plan_.tables * plan_.area() : 2 * length(plan_.across);
     if (capacity_ < cells) scratch_ = Buffer<Cells>(capacity_ = cells);
   }
 
   void pool(const BoxGroup& group, const MapReader<T>& map, const PooledWriter<T>& pooled) {
-    if (plan_.levels_down) build_tables(map);
-    const size_t ahead = ceil_div<size_t>(8, bin_count_);
-    for (size_t turn = 0; turn < plan_.order.size(); ++turn) {
-      if (turn + ahead < plan_.order.size()) pooled.expect(group.rows[plan_.order[turn + ahead]]);
-      const int box = plan_.order[turn];
-      const int64_t first = box * (plan_.rows + plan_.columns);
-      if (!plan_.levels_down) {
+    if (plan_.tables) build_tables(map);
+    const std::span visits(plan_.visits);
+    const size_t ahead = ceil_div<size_t>(8, plan_.rows * plan_.columns);
+    int level = 0;
+    for (size_t turn = 0; turn < visits.size(); ++turn) {
+      if (turn + ahead < visits.size()) pooled.expect(group.rows[visits[turn + ahead].box]);
+      const Visit visit = visits[turn];
+      const int64_t first = visit.box * (plan_.rows + plan_.columns);
+      for (; level < visit.level; ++level) double_window_height(level);
+      if (!plan_.tables) {
         pool_from_map(map, &plan_.spans[first]);
-      } else if (!Pool::kAverage && plan_.shapes[box] == PoolingPlan::kFourCorners) {
+      } else if (!Pool::kAverage && visit.takes_four_look_ups()) {
         pool_from_corners(&plan_.covers[first]);
       } else {
         pool_from_windows(&plan_.covers[first]);
       }
-      pooled.write(group.rows[box], bins_.data());
+      pooled.write(group.rows[visit.box], bins_.data());
     }
   }
 
  private:
+  // Each table doubles the width of the last one's windows. Those that leave the map are skipped.
   void build_tables(const MapReader<T>& map) {
     const int64_t width = length(plan_.across), area = plan_.area();
-    Cells* table = scratch_.data();
     for (int64_t y = 0; y < length(plan_.down); ++y) {
-      Cells* line = table + y * width;
+      Cells* line = scratch_.data() + y * width;
       map.read(plan_.down.begin + y, plan_.across, line);
       for (int64_t x = 0; x < width; ++x) line[x] = Pool::add(Pool::nothing(), line[x]);
+      for (int level = 1; level < plan_.tables; ++level, line += area) {
+        pair_up(line + area, line, 1 << (level - 1), width - (1 << level) + 1);
+      }
     }
-    // Each table doubles the windows of an earlier one. Windows that leave the map are never read.
-    for (int index = 1; index < plan_.levels_down * plan_.levels_across; ++index) {
-      const int level_down = index / plan_.levels_across;
-      table += area;
-      const Cells* halves = table - (level_down ? plan_.levels_across * area : area);
-      const int64_t shift = level_down ? width << (level_down - 1) : 1 << (index - 1);
-      for (int64_t i = 0; i < area - shift; ++i) table[i] = Pool::add(halves[i], halves[i + shift]);
+  }
+
+  void double_window_height(int level) {
+    const int64_t width = length(plan_.across), starts = length(plan_.down) - (2 << level) + 1;
+    for (int table = 0; table < plan_.tables; ++table) {
+      for (int64_t y = 0; y < starts; ++y) {
+        Cells* line = scratch_.data() + table * plan_.area() + y * width;
+        pair_up(line, line, width << level, width - (1 << table) + 1);
+      }
     }
+  }
+
+  static void pair_up(Cells* pairs, const Cells* halves, int64_t apart, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) pairs[i] = Pool::add(halves[i], halves[i + apart]);
   }
 
   void pool_from_corners(const Cover* covers) {
@@ -114,7 +124,6 @@ class InsidePooler {
   }
 
   PoolingPlan plan_;
-  const int64_t bin_count_;
   std::vector<Cells> bins_;
   Buffer<Cells> scratch_{0};
   int64_t capacity_ = 0;

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import roi_pool
 
+from univfast import _C
 from univfast.ops import background_pool, region_pool, region_scores, regions
 from univfast.ops.reference import regions as reference
 
@@ -111,6 +112,18 @@ class TestRegionPool:
         expected = pool_cells(maps, boxes, cells_of_bins(maps, boxes, size), mode)
         pooled = region_pool(maps.to(device), boxes.to(device), size, mode=mode)
         assert_matches(pooled, expected, mode)
+
+    @pytest.mark.parametrize("backend", list(_C.instruction_sets))
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+    @pytest.mark.parametrize("layout", FORMATS)
+    @pytest.mark.parametrize("channels", [48, 51])
+    def test_output_larger_than_the_cache(self, device, dtype, layout, channels):
+        maps = torch.randn(1, channels, 9, 9, dtype=dtype).to(memory_format=FORMATS[layout])
+        boxes = random_boxes(50, maps)
+        copies = 150 // dtype.itemsize * 2
+        pooled = region_pool(maps, boxes.repeat(copies, 1), 5)
+        assert pooled.nbytes > 16 << 20
+        assert (pooled.unflatten(0, (copies, -1)) == torchvision_maxima(maps, boxes, 5)).all()
 
     @given(
         corners=st.lists(st.tuples(*[st.integers(-20, 70)] * 4), min_size=1, max_size=8),

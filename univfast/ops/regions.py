@@ -74,28 +74,33 @@ def region_scores(
 
     real = real_type(features.dtype)
     blocks = weight.to(real).split([channels * count for count in bins], 1)
-    budget = _SLICE_ELEMENTS["cpu" if features.is_cpu else "other"] // max(bins)
-    step = max(1, budget // max(1, len(boxes)) // _MIN_SLICE_CHANNELS) * _MIN_SLICE_CHANNELS
+    budget = _SLICE_ELEMENTS["cpu" if features.is_cpu else "other"]
 
     def score(some_boxes: Tensor) -> Tensor:
-        scores = weight.new_zeros((len(some_boxes), len(weight)), dtype=real)
-        squares = scores.new_zeros((len(some_boxes), 1))
-        for first in range(0, channels, step):
-            maps = features[:, first : first + step]
-            for grid, count, block in zip([*grids, None], bins, blocks, strict=True):
+        scores = weight.new_zeros((len(weight), len(some_boxes)), dtype=real)
+        squares = scores.new_zeros(len(some_boxes))
+        for grid, count, block in zip([*grids, None], bins, blocks, strict=True):
+            step = _slice_channels(budget // max(1, count * len(some_boxes)))
+            for first in range(0, channels, step):
+                maps = features[:, first : first + step]
                 if grid is None:
                     pooled = _pool_outside(maps, some_boxes, scale, False).to(real)
                 else:
                     pooled = _pool_inside(maps, some_boxes, *grid, scale, False).flatten(1).to(real)
-                scores.addmm_(pooled, block[:, first * count : (first + step) * count].T)
+                scores.addmm_(block[:, first * count : (first + step) * count], pooled.T)
                 if normalize:
-                    squares += torch.linalg.vector_norm(pooled, dim=1, keepdim=True).square()
-        return scores * squares.masked_fill(squares == 0, 1).rsqrt() if normalize else scores
+                    squares += torch.linalg.vector_norm(pooled, dim=1).square()
+        return (scores * squares.masked_fill(squares == 0, 1).rsqrt() if normalize else scores).T
 
-    parts = boxes.split(max(1, budget // step))
+    parts = boxes.split(max(1, budget // (max(bins) * _MIN_SLICE_CHANNELS)))
     if len(parts) > 1:
         _pool_outside(features[:, :1].detach(), boxes, scale, False)  # names a bad box's own row
-    return torch.cat([score(part) for part in parts]).to(features.dtype)
+    return torch.cat([score(part) for part in parts]).to(features.dtype).contiguous()
+
+
+def _slice_channels(most: int) -> int:
+    """A power of two, so that the kernels' blocks of channels divide evenly between threads."""
+    return 1 << (max(most, _MIN_SLICE_CHANNELS).bit_length() - 1)
 
 
 def _checked(
