@@ -3,7 +3,6 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
-#define UNIVFAST_ENTRY(Type, name) name,
 extern const Kernels kernels{UNIVFAST_FOR_EACH_KERNEL(UNIVFAST_ENTRY)};
 
 }  // namespace univfast::UNIVFAST_BACKEND

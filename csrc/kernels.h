@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/array.h"
+#include "svm/solver.h"
 
 namespace univfast {
 
@@ -59,9 +60,18 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
   X(Knn, knn)                          \
   X(Rectify, rectify)
 
-struct Kernels {
+// The entry points that only the CPU backends provide.
+#define UNIVFAST_FOR_EACH_CPU_KERNEL(X) X(SvmDescend, svm_descend)
+
 #define UNIVFAST_FIELD(Type, name) Type* name;
+#define UNIVFAST_ENTRY(Type, name) name,
+
+struct Kernels {
   UNIVFAST_FOR_EACH_KERNEL(UNIVFAST_FIELD)
+};
+
+struct CpuKernels {
+  UNIVFAST_FOR_EACH_CPU_KERNEL(UNIVFAST_FIELD)
 };
 
 // The largest k that the CUDA kernels select; their candidates must fit in shared memory.
@@ -71,6 +81,7 @@ constexpr int kMaxCudaSelection = 1024;
 namespace UNIVFAST_BACKEND {
 #define UNIVFAST_DECLARE(Type, name) Type name;
 UNIVFAST_FOR_EACH_KERNEL(UNIVFAST_DECLARE)
+UNIVFAST_FOR_EACH_CPU_KERNEL(UNIVFAST_DECLARE)
 }  // namespace UNIVFAST_BACKEND
 #endif
 

@@ -97,6 +97,11 @@ inline py::module_ bind_backend(py::module_& parent, const char* name, const Ker
   return module;
 }
 
+inline py::module_ bind_cpu_kernels(py::module_ module, const CpuKernels& kernels) {
+  UNIVFAST_FOR_EACH_CPU_KERNEL(UNIVFAST_BIND)
+  return module;
+}
+
 }  // namespace univfast
 
 template <>

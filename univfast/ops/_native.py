@@ -49,6 +49,11 @@ def run(kernel: str, anchor: Tensor, *arguments: object) -> Any:
     return getattr(_C.cuda if anchor.is_cuda else cpu, kernel)(Call(anchor), anchor, *arguments)
 
 
+def run_on_cpu(kernel: str, anchor: Tensor, *arguments: object) -> Any:
+    """Calls a CPU-only entry point. These have no twin, so the baseline build stands in for it."""
+    return getattr(cpu or _C.instruction_sets["baseline"], kernel)(Call(anchor), anchor, *arguments)
+
+
 def serves(tensor: Tensor, k: int = 0) -> bool:
     """Whether there are kernels for this tensor, and for selecting k; if not, the twin serves."""
     if tensor.is_cpu:
