@@ -1,14 +1,117 @@
+// topk and content_sparsity, each in one launch that reads the scores once.
 #include "kernels.h"
+#include "topk/cuda_selector.cuh"
 
 namespace univfast::UNIVFAST_BACKEND {
+namespace {
 
-void topk(Context&, const Array&, const Array&, const Array&) {
-  throw std::logic_error("not written yet");
+// Ranking keeps neither the sign of a zero nor the bits of a NaN, so those are read again.
+template <class T>
+__device__ T original_score(Candidate candidate, const T* row) {
+  return fabsf(candidate.score) > 0 ? narrow<T>(candidate.score) : row[candidate.index];
 }
 
-void content_sparsity(Context&, const Array&, double, int64_t, int64_t, const Array&, const Array&,
-                      const Array&) {
-  throw std::logic_error("not written yet");
+template <class T, int kMaxima>
+__global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, kMaxima == 16 ? 3 : 4)
+    select_rows(const T* __restrict__ scores, int64_t rows, int columns, int k,
+                T* __restrict__ values, int64_t* __restrict__ indices) {
+  if (job() >= rows) return;
+  const T* row = scores + job() * columns;
+  RowSelector<kMaxima> selector(k);
+  for_each_tile(row, columns, [&](const Tile& tile) { selector.offer(tile); });
+  const Candidate* best = selector.finish(k);
+  for (int i = team_thread(); i < k; i += team_threads()) {
+    values[job() * k + i] = original_score(best[i], row);
+    indices[job() * k + i] = best[i].index;
+  }
+}
+
+// Tiles are summed in float32 and the rest in float64, so K does not depend on the team's size.
+struct EntropySums {
+  double s = 0, s_log2_s = 0;
+
+  __device__ void add(const Tile& tile) {
+    float tile_s = 0, tile_s_log2_s = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * Tile::kQuads; ++i) {
+      const float score = tile.quads[i / 4][i % 4];
+      const float positive = score < 0 ? 0 : score;  // keeps NaN
+      tile_s += positive;
+      tile_s_log2_s += positive * fast_log2(positive + 1e-37f);
+    }
+    s += tile_s;
+    s_log2_s += tile_s_log2_s;
+  }
+};
+
+template <class T, int kMaxima>
+__global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, kMaxima == 16 ? 3 : 4)
+    sparsify_rows(const T* __restrict__ scores, int64_t rows, int columns, SparsityRule rule,
+                  T* __restrict__ dense, int64_t* __restrict__ counts,
+                  int64_t* __restrict__ indices) {
+  if (job() >= rows) return;
+  const T* row = scores + job() * columns;
+  T* kept = dense ? dense + job() * columns : nullptr;
+  const int k_max = static_cast<int>(rule.k_max);
+  RowSelector<kMaxima> selector(k_max);
+  EntropySums sums;
+  for_each_tile(row, columns, [&](const Tile& tile) {
+    if (kept) {
+#pragma unroll
+      for (int q = 0; q < Tile::kQuads; ++q) store_quad(kept, tile.column(q), columns, {});
+    }
+    sums.add(tile);
+    selector.offer(tile);
+  });
+
+  const float largest = selector.largest();
+  const float sum = team_sum(sums.s), sum_s_log2_s = team_sum(sums.s_log2_s);
+  const bool valid = sum == sum && largest < INFINITY;
+  const int count = valid ? static_cast<int>(rule.count(largest, sum, sum_s_log2_s)) : 0;
+  const Candidate* best = selector.finish(count);  // its barrier also puts the zeros first
+
+  if (kept && valid) {
+    for (int i = team_thread(); i < count; i += team_threads()) {
+      kept[best[i].index] = original_score(best[i], row);
+    }
+  } else if (kept) {
+    for (int i = team_thread(); i < columns; i += team_threads()) kept[i] = narrow<T>(NAN);
+  } else {
+    if (team_thread() == 0) counts[job()] = valid ? count : -1;
+    for (int i = team_thread(); i < k_max; i += team_threads()) {
+      indices[job() * k_max + i] = i < count ? best[i].index : 0;
+    }
+  }
+}
+
+}  // namespace
+
+void topk(Context& context, const Array& scores, const Array& values, const Array& indices) {
+  const Gpu gpu(context);
+  const int columns = checked_size("the length of a row", scores.columns());
+  const int k = static_cast<int>(values.columns());
+  dispatch<false>(scores.dtype, [&]<class T>() {
+    with_maxima_for(k, [&]<int kMaxima>() {
+      gpu.launch(select_rows<T, kMaxima>, selection_launch(gpu, scores.rows(), columns, k),
+                 scores.data<T>(), scores.rows(), columns, k, values.data<T>(),
+                 indices.data<int64_t>());
+    });
+  });
+}
+
+void content_sparsity(Context& context, const Array& scores, double alpha, int64_t k_min,
+                      int64_t k_max, const Array& dense, const Array& counts,
+                      const Array& indices) {
+  const Gpu gpu(context);
+  const int columns = checked_size("the length of a row", scores.columns());
+  const int k = static_cast<int>(k_max);
+  dispatch<false>(scores.dtype, [&]<class T>() {
+    with_maxima_for(k, [&]<int kMaxima>() {
+      gpu.launch(sparsify_rows<T, kMaxima>, selection_launch(gpu, scores.rows(), columns, k),
+                 scores.data<T>(), scores.rows(), columns, SparsityRule{alpha, k_min, k_max},
+                 dense.data<T>(), counts.data<int64_t>(), indices.data<int64_t>());
+    });
+  });
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

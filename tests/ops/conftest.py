@@ -1,4 +1,10 @@
-"""Runs each test that takes `device` on every backend: the twins, each instruction set and CUDA."""
+"""Runs each test that takes `device` on every backend.
+
+Those are the twins, each instruction set, and CUDA if there is a GPU. With --emulate, they are the
+CUDA kernels on the CPU instead, with their threads in two orders.
+"""
+
+import importlib
 
 import pytest
 import torch
@@ -6,12 +12,16 @@ import torch
 from univfast import _C
 from univfast.ops import _native
 
-BACKENDS = [*_native.CPU_BACKENDS, *(["cuda"] if _C.cuda and torch.cuda.device_count() else [])]
+EMULATED = ["emulated", "emulated-reversed"]
 
 
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    gpu = ["cuda"] if _C.cuda and torch.cuda.device_count() else []
+    cpu = [] if metafunc.definition.get_closest_marker("cuda_kernels") else _native.CPU_BACKENDS
+    emulate = metafunc.config.getoption("emulate")
+    metafunc.parametrize("backend", EMULATED if emulate else [*cpu, *gpu])
 
 
 @pytest.fixture
@@ -20,5 +30,27 @@ def device(backend, monkeypatch):
     torch.manual_seed(0)
     if backend == "cuda":
         return torch.device("cuda")
-    monkeypatch.setattr(_native, "cpu", _native.CPU_BACKENDS[backend])
+    if backend in EMULATED:
+        _emulate(monkeypatch, reverse=backend.endswith("reversed"))
+    else:
+        monkeypatch.setattr(_native, "cpu", _native.CPU_BACKENDS[backend])
     return torch.device("cpu")
+
+
+def _emulate(monkeypatch, reverse):
+    emulation = importlib.import_module("_emulation")
+    emulation.configure(reverse, False)
+    allocate = _native.Call.allocate
+
+    def allocate_poisoned(call, *arguments):
+        scratch = allocate(call, *arguments)
+        scratch.view(torch.uint8).fill_(0xFF)
+        return scratch
+
+    def multiply(call, left, right, product):
+        torch.mm(left.float(), right.float().T, out=product)
+
+    monkeypatch.setattr(_native, "cpu", emulation.kernels)
+    monkeypatch.setattr(_native, "serves", lambda t, k=0: t.dtype != torch.float64 and k <= 1024)
+    monkeypatch.setattr(_native.Call, "allocate", allocate_poisoned)
+    monkeypatch.setattr(_native.Call, "multiply", multiply)

@@ -1,0 +1,52 @@
+// The few things that CUDA C++ has no function for. The tests' emulation replaces this header.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+namespace univfast::UNIVFAST_BACKEND {
+
+template <class T>
+__device__ __forceinline__ T* dynamic_shared() {
+  extern __shared__ uint4 memory[];
+  return reinterpret_cast<T*>(memory);
+}
+
+// For normal numbers only, which saves the rescaling that __log2f does.
+__device__ __forceinline__ float fast_log2(float value) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// Within an ulp or two, without the slow path that sqrtf keeps for exact rounding.
+__device__ __forceinline__ float fast_sqrt(float value) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// Two float16 values in one register, the first in the low bits.
+__device__ __forceinline__ uint32_t pack_halves(float first, float second) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+__device__ __forceinline__ uint32_t square_halves(uint32_t pair) {
+  asm("mul.rn.f16x2 %0, %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// sums [16, 8] += a [16, 16] * b [16, 8], in float16 on the tensor cores. With g = lane / 4 and
+// t = lane % 4, a lane holds:
+//   a     rows g, g + 8, g, g + 8; the first two at columns 2t and 2t + 1, the others 8 further
+//   b     column g; b0 at rows 2t and 2t + 1, and b1 8 further
+//   sums  columns 2t and 2t + 1 of row g, then of row g + 8
+__device__ __forceinline__ void multiply_add(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+}  // namespace univfast::UNIVFAST_BACKEND

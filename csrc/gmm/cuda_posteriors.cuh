@@ -1,0 +1,194 @@
+// Exact posteriors of the components that passed the screen, kept sparse.
+#pragma once
+
+#include <cfloat>
+
+#include "gmm/cuda_screen.cuh"
+
+namespace univfast::UNIVFAST_BACKEND {
+
+// A bounded run of descriptors: whole images, or one part of one image.
+template <class T>
+struct Piece {
+  const T* x;
+  int64_t first_image;
+  int images, height;      // descriptors of each image in this piece
+  int64_t above, total;    // descriptors of each image before this piece, and in all
+  const int64_t* lengths;  // optional, for the whole batch
+
+  UNIVFAST_INLINE int rows() const { return images * height; }
+
+  // The descriptors that an image has, or -1 if its length is out of range.
+  __device__ int64_t length(int image) const {
+    const int64_t given = lengths ? lengths[first_image + image] : total;
+    return given < 0 || given > total ? -1 : given;
+  }
+
+  __device__ int used_height(int image) const {
+    return static_cast<int>(max(int64_t{0}, min(int64_t{height}, length(image) - above)));
+  }
+
+  __device__ bool is_used(int row) const {
+    return row < rows() && (!lengths || row % height < used_height(row / height));
+  }
+};
+
+// A descriptor's j-th candidate, in the order of the mask's bits, has its value in values[j, row].
+// Only the first few j are ever touched, unless the posteriors are flat.
+struct SparseTable {
+  uint32_t* masks;  // [words, rows]
+  int* before;      // [words, rows], the candidates in earlier words
+  float* values;    // [components, rows]
+};
+
+constexpr int kRowLanes = 8, kRowsPerWarp = kWarp / kRowLanes;
+
+// Walks the candidates of four descriptors together, kRowLanes lanes to each. `visit(k, j)` is
+// called on all lanes, with k = -1 on those whose descriptor is waiting. Returns their number.
+template <class Visit>
+__device__ __forceinline__ int for_each_candidate(const Mixture& mixture, const SparseTable& table,
+                                                  int row, int rows, bool used, Visit visit) {
+  const int member = lane() % kRowLanes, leader = lane() - member;
+  int count = 0;
+  for (int word = member; word - member < mixture.words; word += kRowLanes) {
+    const bool present = used && word < mixture.words;
+    uint32_t bits = present ? table.masks[word * rows + row] : 0;
+    const int real = mixture.components - word * kWordComponents;
+    if (present && real < kWordComponents) bits &= (1u << real) - 1;
+    const int earlier = count + sum_before<kRowLanes>(__popc(bits));
+    if (present) table.before[word * rows + row] = earlier;
+
+    while (const uint32_t waiting = __ballot_sync(kAllLanes, bits != 0)) {
+      const int owner = __ffs(waiting >> leader & 0xff) - 1;
+      const int k =
+          __shfl_sync(kAllLanes, word * kWordComponents + __ffs(bits) - 1, owner, kRowLanes);
+      if (member == owner) bits &= bits - 1;
+      visit(owner < 0 ? -1 : k, count);
+      count += owner >= 0;
+    }
+  }
+  return count;
+}
+
+// A descriptor shared by kRowLanes lanes. Its first kHeld quads in each lane stay in registers.
+template <class T, int kHeld>
+class Descriptor {
+ public:
+  __device__ Descriptor(const T* x, const Mixture& mixture) : x_(x), mixture_(mixture) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = load_quad(x, start(i), mixture.dim);
+  }
+
+  // Calls `visit(d, z)` on the lane's quads of z = (x - mean) / deviation for component k.
+  template <class Visit>
+  __device__ void standardise(int k, Visit visit) const {
+    const float* means = mixture_.means + int64_t{k} * mixture_.padded_dim;
+    const float* inverses = mixture_.inverse_deviations + int64_t{k} * mixture_.padded_dim;
+    const auto step = [&](int d, Quad<float> z) {
+      const Quad<float> mean = quad_at(means + d), inverse = quad_at(inverses + d);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) z[i] = (z[i] - mean[i]) * inverse[i];
+      visit(d, z);
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) step(start(i), held_[i]);
+    if constexpr (kHeld == kMaxHeld) {
+      for (int d = start(kHeld); d < mixture_.padded_dim; d += 4 * kRowLanes) {
+        step(d, load_quad(x_, d, mixture_.dim));
+      }
+    }
+  }
+
+  static constexpr int kMaxHeld = 4;
+
+ private:
+  __device__ static int start(int quad) { return 4 * (quad * kRowLanes + lane() % kRowLanes); }
+
+  const T* x_;
+  const Mixture& mixture_;
+  Quad<float> held_[kHeld];
+};
+
+// Calls `body.operator()<kHeld>()` with as many quads as a lane has, up to the most that it holds.
+template <class Body>
+void with_held_quads(const Mixture& mixture, Body&& body) {
+  if (mixture.padded_dim == 32) return body.template operator()<1>();
+  if (mixture.padded_dim == 64) return body.template operator()<2>();
+  if (mixture.padded_dim == 96) return body.template operator()<3>();
+  return body.template operator()<4>();
+}
+
+// Differences are taken before squaring, so nothing cancels however far the data lie from 0.
+template <class T, int kHeld>
+__global__ void find_posteriors(Piece<T> piece, Mixture mixture, SparseTable table) {
+  const int rows = piece.rows(), member = lane() % kRowLanes;
+  const int row = static_cast<int>(job()) * kRowsPerWarp + lane() / kRowLanes;
+  const Descriptor<T, kHeld> x(piece.x + int64_t{min(row, rows - 1)} * mixture.dim, mixture);
+  float* values = table.values + min(row, rows - 1);
+
+  float best = -FLT_MAX;
+  const int count =
+      for_each_candidate(mixture, table, row, rows, piece.is_used(row), [&](int k, int j) {
+        float square = 0, offset = -INFINITY;
+        if (k >= 0) {
+          offset = mixture.offsets[k];
+          x.standardise(k, [&](int, const Quad<float>& z) {
+            for (float value : z.at) square += value * value;
+          });
+        }
+        const float log_likelihood = offset - lane_sum<kRowLanes>(square) / 2;
+        best = fmaxf(best, log_likelihood);
+        if (k >= 0 && j % kRowLanes == member) values[j * rows] = log_likelihood;
+      });
+
+  // Each lane goes back over the values that it wrote itself.
+  float sum = 0;
+  for (int j = member; j < count; j += kRowLanes) sum += __expf(values[j * rows] - best);
+  const float inverse = 1 / lane_sum<kRowLanes>(sum);
+  for (int j = member; j < count; j += kRowLanes) {
+    values[j * rows] = __expf(values[j * rows] - best) * inverse;
+  }
+}
+
+constexpr int64_t kTableElements = 1 << 26;
+
+// Calls `use(piece, table)` with the posteriors of each piece of x [B, N, D] in turn.
+template <class T, class Use>
+void for_each_piece(const Gpu& gpu, const Array& x, const Array& lengths, const Mixture& mixture,
+                    Use use) {
+  const int64_t images = x.shape[0], total = x.shape[1];
+  const int64_t most_rows =
+      std::max<int64_t>(1, kTableElements / (mixture.words * kWordComponents));
+  const int64_t height = std::min(total, most_rows);
+  const int64_t most_images = most_rows / std::max<int64_t>(1, height);
+  const int64_t group = ceil_div(images, ceil_div(images, most_images));
+
+  const int64_t words = mixture.words * group * height;
+  SparseTable table;
+  table.masks = gpu.context.scratch<uint32_t>(2 * words + mixture.components * group * height);
+  table.before = reinterpret_cast<int*>(table.masks + words);
+  table.values = reinterpret_cast<float*>(table.before + words);
+
+  for (int64_t image = 0; image < images; image += group) {
+    int64_t above = 0;
+    do {
+      const Piece<T> piece{x.data<T>() + (image * total + above) * mixture.dim,
+                           image,
+                           static_cast<int>(std::min(group, images - image)),
+                           static_cast<int>(std::min(height, total - above)),
+                           above,
+                           total,
+                           lengths.data<int64_t>()};
+      if (piece.rows() > 0) {
+        screen(gpu, piece.x, piece.rows(), mixture, table.masks);
+        with_held_quads(mixture, [&]<int kHeld>() {
+          gpu.launch(find_posteriors<T, kHeld>, warp_per_job(ceil_div(piece.rows(), kRowsPerWarp)),
+                     piece, mixture, table);
+        });
+      }
+      use(piece, table);
+    } while ((above += height) < total);
+  }
+}
+
+}  // namespace univfast::UNIVFAST_BACKEND

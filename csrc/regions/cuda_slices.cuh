@@ -1,0 +1,160 @@
+// The work of one block: a few channels of one image, held as tables of whole maps.
+//
+// The tables lie in shared memory or, for maps too large for that, in the block's own part of a
+// scratch array. All of the image's boxes then share them.
+#pragma once
+
+#include "regions/cuda_boxes.cuh"
+
+namespace univfast::UNIVFAST_BACKEND {
+
+// Four channels of one cell. A plane is a map of them.
+using Cell = Quad<float>;
+
+constexpr int kMaxPoolingWarps = 24;
+
+struct Maximum {
+  static constexpr float kStart = kLowest<float>;
+  __device__ static float join(float sum, float value) { return fmaxf(sum, value); }
+  __device__ static float finish(float sum, int cells) { return cells > 0 ? sum : 0; }
+};
+
+struct Average {
+  static constexpr float kStart = 0;
+  __device__ static float join(float sum, float value) { return sum + value; }
+  __device__ static float finish(float sum, int cells) { return cells > 0 ? sum / cells : 0; }
+};
+
+__device__ __forceinline__ Cell uniform_cell(float value) { return {value, value, value, value}; }
+
+template <class Mode>
+__device__ __forceinline__ Cell join(Cell sum, const Cell value) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] = Mode::join(sum[i], value[i]);
+  return sum;
+}
+
+// [images or boxes, channels, height, width], with any strides and element type. The type is a
+// run-time matter because only the edges of a kernel meet it.
+struct Maps {
+  void* data;
+  Dtype dtype;
+  int channels, height, width;
+  int64_t strides[4];
+
+  explicit Maps(const Array& array) : data(array.pointer), dtype(array.dtype) {
+    const bool spatial = array.shape.size() == 4;
+    channels = checked_size("the number of channels", array.shape[1]);
+    checked_size("the size of a map",
+                 spatial ? 8 * (array.shape[2] + 1) * (array.shape[3] + 1) : 0);
+    height = spatial ? static_cast<int>(array.shape[2]) : 1;
+    width = spatial ? static_cast<int>(array.shape[3]) : 1;
+    for (size_t i = 0; i < 4; ++i) strides[i] = i < array.strides.size() ? array.strides[i] : 0;
+  }
+
+  UNIVFAST_INLINE int cells() const { return height * width; }
+
+  __device__ int64_t offset(int64_t map, int channel, int y, int x) const {
+    return map * strides[0] + channel * strides[1] + y * strides[2] + x * strides[3];
+  }
+
+  // Reads or writes the four channels from `channel` on, which start at `offset`.
+  __device__ Cell load(int64_t offset, int channel) const {
+    Cell cell;
+    typed(offset, [&](const auto* start) {
+      if (strides[1] == 1) {
+        cell = load_quad(start, 0, channels - channel);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          cell[i] = channel + i < channels ? widen(start[i * strides[1]]) : 0;
+      }
+    });
+    return cell;
+  }
+
+  __device__ void store(int64_t offset, int channel, const Cell& cell) const {
+    typed(offset, [&]<class T>(T* start) {
+      if (strides[1] == 1) return store_quad(start, 0, channels - channel, cell);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (channel + i < channels) start[i * strides[1]] = narrow<T>(cell[i]);
+      }
+    });
+  }
+
+ private:
+  template <class Body>
+  __device__ void typed(int64_t offset, Body body) const {
+    if (dtype == Dtype::float32) return body(static_cast<float*>(data) + offset);
+    if (dtype == Dtype::float16) return body(static_cast<Half*>(data) + offset);
+    body(static_cast<BFloat16*>(data) + offset);
+  }
+};
+
+// How the channels, the images and their boxes are dealt out to blocks.
+struct Slicing {
+  int slice_channels, slices;
+  int parts;  // of each image's boxes
+  int64_t tasks;
+  int64_t table_cells;  // for one block
+  Cell* scratch;        // null if the tables lie in shared memory
+};
+
+struct Slice {
+  int image, channel;
+  bool is_bad;     // the group of bad boxes, which has no map
+  int begin, end;  // into Boxes::order
+};
+
+template <bool kShared>
+__device__ __forceinline__ Cell* tables_of(const Slicing& slicing) {
+  return kShared ? dynamic_shared<Cell>() : slicing.scratch + job() * slicing.table_cells;
+}
+
+template <class Visit>
+__device__ __forceinline__ void for_each_slice(const Slicing& slicing, const Boxes& boxes,
+                                               Visit visit) {
+  for (int64_t task = job(); task < slicing.tasks; task += gridDim.x) {
+    const int part = task / slicing.slices % slicing.parts;
+    const int image = static_cast<int>(task / slicing.slices / slicing.parts);
+    const int start = boxes.starts[image];
+    const int64_t count = boxes.starts[image + 1] - start;
+    visit(Slice{image, static_cast<int>(task % slicing.slices) * slicing.slice_channels,
+                image == boxes.images, start + static_cast<int>(count * part / slicing.parts),
+                start + static_cast<int>(count * (part + 1) / slicing.parts)});
+    __syncthreads();  // the next slice overwrites the tables
+  }
+}
+
+// Calls `visit(y, x)` on every cell of a map, spread over the block.
+template <class Visit>
+__device__ __forceinline__ void for_each_cell(int height, int width, Visit visit) {
+  for (int cell = team_thread(); cell < height * width; cell += team_threads()) {
+    visit(cell / width, cell % width);
+  }
+}
+
+// Returns the launch, having filled in the rest of `slicing` from its channels and table size.
+// `bins` is how many threads one box can keep busy.
+inline Launch plan_slices(const Gpu& gpu, const Maps& features, const Boxes& boxes, int bins,
+                          bool may_split, Slicing& slicing) {
+  const int processors = gpu.multiprocessors();
+  slicing.slices = ceil_div(features.channels, slicing.slice_channels);
+  const int64_t whole = int64_t{slicing.slices} * std::max(boxes.images, 1);
+  const int64_t work = int64_t{boxes.count} * bins / std::max(boxes.images, 1);
+  const int64_t parts = std::min(processors / whole, work / (kMaxPoolingWarps * kWarp));
+  slicing.parts = may_split ? static_cast<int>(std::max<int64_t>(parts, 1)) : 1;
+  slicing.tasks = int64_t{slicing.slices} * slicing.parts * (boxes.images + gpu.capturing());
+
+  const int64_t threads = std::max<int64_t>(work, features.cells() / 2);
+  const dim3 block(kWarp, std::clamp<int64_t>(ceil_div(threads, kWarp), 2, kMaxPoolingWarps));
+  const size_t bytes = slicing.table_cells * sizeof(Cell);
+  slicing.scratch = nullptr;
+  if (bytes <= gpu.shared_bytes()) return {std::min<int64_t>(slicing.tasks, 1 << 30), block, bytes};
+  const int64_t blocks = std::min<int64_t>(slicing.tasks, processors);
+  slicing.scratch = gpu.context.scratch<Cell>(blocks * slicing.table_cells);
+  return {blocks, block};
+}
+
+}  // namespace univfast::UNIVFAST_BACKEND

@@ -1,0 +1,203 @@
+// Selects the k best of a row in one pass, by one warp or by a team of them.
+//
+// Each lane keeps a few running maxima over disjoint parts of the row. The k-th largest of those
+// is a floor under the k-th best score, and so close to it that little more than k scores ever
+// need sorting.
+#pragma once
+
+#include "common/cuda_launch.cuh"
+#include "topk/cuda_candidates.cuh"
+
+namespace univfast::UNIVFAST_BACKEND {
+
+// A lane's share of 512 neighbouring scores. Past the row's end they are -inf, and lose every tie.
+struct Tile {
+  static constexpr int kQuads = 4, kQuadStride = 4 * kWarp, kSize = kQuads * kQuadStride;
+
+  Quad<float> quads[kQuads];
+  int start;
+
+  __device__ int column(int quad) const { return start + quad * kQuadStride + 4 * lane(); }
+
+  // Lets a loop go through the quads without indexing registers.
+  __device__ void drop_first_quad() {
+#pragma unroll
+    for (int q = 1; q < kQuads; ++q) quads[q - 1] = quads[q];
+    start += kQuadStride;
+  }
+
+  template <class T>
+  __device__ Tile(const T* row, int start, int columns) : start(start) {
+    if (start + kSize <= columns && is_quad_aligned(row)) {
+      // Without branches between them, the loads are all in flight together.
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) quads[q] = quad_at(row + column(q));
+    } else {
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) quads[q] = load_quad(row, column(q), columns, -INFINITY);
+    }
+  }
+};
+
+// Calls `visit(Tile&)` on this warp's tiles of a row, from left to right.
+template <class T, class Visit>
+__device__ __forceinline__ void for_each_tile(const T* row, int columns, Visit visit) {
+  for (int start = team_warp() * Tile::kSize; start < columns;
+       start += team_warps() * Tile::kSize) {
+    Tile tile(row, start, columns);
+    visit(tile);
+  }
+}
+
+template <int kMaxima>
+class RowSelector {
+ public:
+  __device__ explicit RowSelector(int k) : list(k), k_(k) {
+#pragma unroll
+    for (float& maximum : maxima_) maximum = -INFINITY;
+  }
+
+  CandidateList list;
+
+  __device__ void offer(const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < 4 * Tile::kQuads; ++i) {
+      maxima_[i % kMaxima] = fmaxf(maxima_[i % kMaxima], tile.quads[i / 4][i % 4]);
+    }
+    if (entry_ > -INFINITY && admit<Tile::kQuads>(tile)) return;
+    raise_floor(floor_under(k_));
+    if (!admit<Tile::kQuads>(tile)) admit_by_quads(tile);
+    shut_out_ties();
+  }
+
+  // The row's largest score that is not NaN.
+  __device__ float largest() const {
+    return across_warps(score_of_key<float>(largest_key()), Larger{});
+  }
+
+  // Returns the row's `count` best, sorted, where count <= k.
+  __device__ const Candidate* finish(int count) {
+    if (team_warps() > 1) {
+      const float floor = floor_under(ceil_div(count, team_warps()));
+      list.drop_below(-across_warps(-floor, Larger{}));
+    } else if (list.size > kWarp) {
+      list.drop_below(floor_under(count));
+    }
+    list.merge_team(count);
+    return list.team_items();
+  }
+
+ private:
+  // Adds the passing scores of the first quads to the list, unless they do not fit.
+  template <int kQuads>
+  __device__ bool admit(const Tile& tile) {
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kQuads; ++i) own += !(tile.quads[i / 4][i % 4] < entry_);
+    const int total = __reduce_add_sync(kAllLanes, own);
+    if (total == 0) return true;
+    if (list.size + total > list.capacity) return false;
+    Candidate* slot = list.items() + list.size + sum_before(own);
+#pragma unroll
+    for (int i = 0; i < 4 * kQuads; ++i) {
+      const float score = tile.quads[i / 4][i % 4];
+      if (!(score < entry_)) *slot++ = {score, static_cast<uint32_t>(tile.column(i / 4) + i % 4)};
+    }
+    list.size += total;
+    return true;
+  }
+
+  // For a tile with more ties at the floor than fit: the earliest of them will do.
+  __device__ void admit_by_quads(Tile tile) {
+#pragma unroll 1
+    for (int left = Tile::kQuads; left > 0;) {
+      shut_out_ties();
+      if (admit<1>(tile)) {
+        tile.drop_first_quad(), --left;
+      } else {
+        list.make_room(k_);
+        require_more_than(list.items()[k_ - 1].score);
+      }
+    }
+  }
+
+  // Once k scores reach the floor, a later one that only ties with it has lost.
+  __device__ void shut_out_ties() {
+    if (list.size >= k_) require_more_than(floor_);
+  }
+
+  __device__ void require_more_than(float score) {
+    entry_ = fmaxf(entry_, score_of_key<float>(rank_key(score) + 1));
+  }
+
+  __device__ void raise_floor(float floor) {
+    floor_ = floor;
+    entry_ = fmaxf(entry_, floor);
+    list.drop_below(floor);
+  }
+
+  __device__ uint32_t largest_key() const {
+    float largest = maxima_[0];
+#pragma unroll
+    for (float maximum : maxima_) largest = fmaxf(largest, maximum);
+    return __reduce_max_sync(kAllLanes, rank_key(largest));
+  }
+
+  // A score that at least `count` of the maxima reach, and not many more; -inf if there is none.
+  __device__ float floor_under(int count) const {
+    if constexpr (kMaxima == 1) {
+      uint32_t own = rank_key(maxima_[0]), key = rank_key(INFINITY);
+      for (int found = 0; found < count;) {
+        key = __reduce_max_sync(kAllLanes, own);
+        found += __popc(__ballot_sync(kAllLanes, own == key));
+        if (own == key) own = 0;
+      }
+      return score_of_key<float>(key);
+    } else {
+      uint32_t low = rank_key(floor_), high = largest_key();
+      while (low < high) {
+        const uint32_t middle = high - (high - low) / 2;
+        const float trial = score_of_key<float>(middle);
+        int own = 0;
+#pragma unroll
+        for (float maximum : maxima_) own += maximum >= trial;
+        const int reached = __reduce_add_sync(kAllLanes, own);
+        if (reached < count) {
+          high = middle - 1;
+        } else {
+          low = middle;
+          if (reached <= count + count / 8) break;
+        }
+      }
+      return score_of_key<float>(low);
+    }
+  }
+
+  const int k_;
+  float maxima_[kMaxima];
+  float floor_ = -INFINITY;  // k scores so far reach this
+  float entry_ = -INFINITY;  // scores below this need not enter the list
+};
+
+// Calls `body.operator()<kMaxima>()` with enough maxima for a tight floor under the k-th best.
+template <class Body>
+void with_maxima_for(int k, Body&& body) {
+  if (k <= 12) return body.template operator()<1>();
+  if (k <= 40) return body.template operator()<4>();
+  return body.template operator()<16>();
+}
+
+constexpr int kMaxSelectingWarps = 8;
+
+// One team for each row, of at least `least_warps`, and one CandidateList for each warp.
+inline Launch selection_launch(const Gpu& gpu, int64_t rows, int columns, int k,
+                               int least_warps = 1) {
+  const size_t list_bytes = CandidateList::capacity_for(k) * sizeof(Candidate);
+  const int most = std::min<int>(
+      {kMaxSelectingWarps, columns / (2 * Tile::kSize), static_cast<int>(64 * 1024 / list_bytes)});
+  const int warps = std::max(least_warps, warps_per_job(gpu, rows, most));
+  const int teams = warps == 1 ? 4 : 1;
+  return {ceil_div(rows, teams), dim3(kWarp, warps, teams), warps * teams * list_bytes};
+}
+
+}  // namespace univfast::UNIVFAST_BACKEND

@@ -1,0 +1,104 @@
+"""Rules that every op obeys."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from every_op import OPS, assert_same, example
+
+from univfast import _C
+from univfast.ops import _native
+
+every_op = pytest.mark.parametrize("name", OPS)
+
+
+@every_op
+def test_works_from_several_threads(device, name):
+    calls = [example(name, device) for _ in range(4)]
+    expected = [op(*arrays) for op, arrays in calls]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda call: call[0](*call[1]), 2 * calls))
+    assert_same(results, 2 * expected)
+
+
+@every_op
+def test_leaves_its_input_alone(device, name):
+    op, arrays = example(name, device)
+    copies = [array.clone() for array in arrays]
+    op(*arrays)
+    assert_same(arrays, copies)
+
+
+@every_op
+def test_autocast_changes_nothing(device, name):
+    op, arrays = example(name, device)
+    with torch.autocast(device.type, torch.bfloat16):
+        result = op(*arrays)
+    assert_same(result, op(*arrays))
+
+
+@every_op
+def test_takes_read_only_big_endian_reversed_numpy_arrays(name):
+    op, arrays = example(name, "cpu")
+    awkward = [
+        array.numpy()[::-1].astype(array.numpy().dtype.newbyteorder(">"))[::-1] for array in arrays
+    ]
+    read_only = [array.numpy().view() for array in arrays]
+    for array in read_only:
+        array.flags.writeable = False
+    assert_same(op(*awkward), op(*read_only))
+    assert_same(torch.utils._pytree.tree_map(torch.from_numpy, op(*read_only)), op(*arrays))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_works_in_a_forked_child():
+    calls = [example(name, "cpu") for name in OPS]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        torch.rand(1 << 20).sum()  # starts the pool that the child must not wait for
+        expected = [op(*arrays) for op, arrays in calls]
+
+        def repeat():
+            torch.rand(1 << 20).sum()
+            torch.testing.assert_close([op(*arrays) for op, arrays in calls], expected)
+
+        child = multiprocessing.get_context("fork").Process(target=repeat, daemon=True)
+        child.start()
+        child.join(60)
+    finally:
+        torch.set_num_threads(threads)
+    assert child.exitcode == 0
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def test_the_instruction_set_can_be_forced():
+    code = "from univfast import ops; print(ops.runtime_info()['instruction_set'])"
+    assert run_python(code, UNIVFAST_ISA="baseline").stdout.strip() == "baseline"
+    assert "UNIVFAST_ISA is 'mmx'; this machine runs" in run_python(code, UNIVFAST_ISA="mmx").stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs ldd")
+def test_the_extension_links_neither_torch_nor_cuda():
+    libraries = subprocess.check_output(["ldd", _C.__file__], text=True)
+    assert "libc.so" in libraries
+    assert not any(name in libraries for name in ("libtorch", "libc10", "libcud", "libcublas"))
+
+
+def test_a_build_without_nvcc_says_so_once(monkeypatch):
+    monkeypatch.setattr(_C, "cuda", None)
+    _native._say_cuda_is_missing.cache_clear()
+    with torch._subclasses.FakeTensorMode():
+        scores = torch.empty(3, device="cuda")
+    with pytest.warns(UserWarning, match="nvcc") as caught:
+        served = [_native.serves(scores) for _ in range(3)]
+    assert (served, len(caught)) == ([False] * 3, 1)
