@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26)
 project(univfast LANGUAGES CXX)
 
 option(UNIVFAST_CUDA "Build the CUDA kernels if nvcc is found" ON)
@@ -44,10 +44,9 @@ if(UNIVFAST_CUDA AND CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
   add_library(cuda_kernels OBJECT csrc/kernels.cpp ${cuda_sources})
-  set_target_properties(cuda_kernels PROPERTIES CUDA_VISIBILITY_PRESET hidden)
+  set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
   target_compile_definitions(cuda_kernels PRIVATE UNIVFAST_BACKEND=cuda_kernels)
-  target_compile_options(cuda_kernels PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+  target_compile_options(cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   target_compile_definitions(_C PRIVATE UNIVFAST_WITH_CUDA)
   target_link_libraries(_C PRIVATE cuda_kernels)
 endif()
