@@ -118,7 +118,7 @@ class TestRegionPool:
     @pytest.mark.parametrize("layout", FORMATS)
     @pytest.mark.parametrize("channels", [48, 51])
     def test_output_larger_than_the_cache(self, device, dtype, layout, channels):
-        maps = torch.randn(1, channels, 9, 9, dtype=dtype).to(memory_format=FORMATS[layout])
+        maps = torch.randn(1, channels, 9, 9).to(dtype, memory_format=FORMATS[layout])
         boxes = random_boxes(50, maps)
         copies = 150 // dtype.itemsize * 2
         pooled = region_pool(maps, boxes.repeat(copies, 1), 5)
