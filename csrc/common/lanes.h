@@ -7,18 +7,13 @@
 
 #include "common/vectors.h"
 
+// Marks an inner loop: all that it calls is inlined, so its arrays of vectors stay in registers.
+#define UNIVFAST_HOT __attribute__((flatten, noinline))
+
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class R>
 constexpr R kInfinity = std::numeric_limits<R>::infinity();
-
-// Calls `body` with each constant from 0 to count - 1, so that arrays it indexes stay in registers.
-template <int count, class Body>
-UNIVFAST_INLINE void unroll(Body&& body) {
-  [&]<int... i>(std::integer_sequence<int, i...>) __attribute__((always_inline)) {
-    (body(std::integral_constant<int, i>()), ...);
-  }(std::make_integer_sequence<int, count>());
-}
 
 // The smaller in each lane; `current` where either is NaN.
 template <class V>
@@ -53,7 +48,7 @@ constexpr R kRounder = R(1.5) / std::numeric_limits<R>::epsilon();
 template <int run, class V>
 UNIVFAST_INLINE void swap_runs(V& low, V& high) {
   constexpr int lanes = kLanes<Element<V>>;
-  [&]<int... i>(std::integer_sequence<int, i...>) __attribute__((always_inline)) {
+  [&]<int... i>(std::integer_sequence<int, i...>) {
     const V evens = __builtin_shufflevector(low, high, (i & run ? lanes + i - run : i)...);
     high = __builtin_shufflevector(low, high, (i & run ? lanes + i : i + run)...);
     low = evens;
@@ -67,9 +62,11 @@ UNIVFAST_INLINE void transpose_rows(int64_t dim, V* columns, Read read) {
   constexpr int lanes = kLanes<Element<V>>;
   for (int64_t d = 0; d < dim; d += lanes) {
     V square[lanes];
-    unroll<lanes>([&](int i) __attribute__((always_inline)) { square[i] = read(i, d); });
+#pragma GCC unroll 16
+    for (int i = 0; i < lanes; ++i) square[i] = read(i, d);
     transpose(square);
-    unroll<lanes>([&](int i) { columns[d + i] = square[i]; });
+#pragma GCC unroll 16
+    for (int i = 0; i < lanes; ++i) columns[d + i] = square[i];
   }
 }
 
@@ -84,17 +81,19 @@ template <class R>
 constexpr int kSumsAtOnce = std::min(4, kLanes<R>);
 
 // Lane i of the result is the sum of the lanes of sums[i], added in the same order for every i.
-template <class V, int count>
+template <int run = 1, class V, int count>
 UNIVFAST_INLINE V add_up_each(V (&sums)[count]) {
-  unroll<std::countr_zero(unsigned{kLanes<Element<V>>})>([&](auto level) {
-    constexpr int run = 1 << level;
+  if constexpr (run == kLanes<Element<V>>) {
+    return sums[0];
+  } else {
+#pragma GCC unroll 16
     for (int i = 0; i < count; i += 2 * run) {
       V other = sums[run < count ? i + run : i];
       swap_runs<run>(sums[i], other);
       sums[i] += other;
     }
-  });
-  return sums[0];
+    return add_up_each<2 * run>(sums);
+  }
 }
 
 // A median of medians of `samples` (a power of 3) rows spread evenly from `first` to `end`, lane by

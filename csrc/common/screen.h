@@ -72,10 +72,15 @@ struct RowTerms {
   V bias, slack;    // the true bias lies in [bias, bias + slack]
 };
 
+UNIVFAST_INLINE RowTerms<float> lane_of(const RowTerms<Floats>& all, int64_t i) {
+  return {all.scale[i],  all.offset[i], all.sum[i],  all.error[i],
+          all.length[i], all.bias[i],   all.slack[i]};
+}
+
 // How far above its lower bound a cost may lie.
 template <class V>
 UNIVFAST_INLINE V uncertainty(const RowTerms<float>& left, const RowTerms<V>& right) {
-  return 2 * left.error * right.length + (2 * left.length * right.error + left.slack + right.slack);
+  return 2 * (left.error * right.length + left.length * right.error) + (left.slack + right.slack);
 }
 
 // The rounded rows of one of the two matrices.
@@ -104,19 +109,17 @@ class CodedRows {
 
   const RowTerms<Floats>& panel_terms(int64_t panel) const { return terms_[panel]; }
 
-  UNIVFAST_INLINE RowTerms<float> row_terms(uint64_t row) const {
-    const RowTerms<Floats>& all = terms_[row / kPanelRows];
-    const int i = row % kPanelRows;
-    return {all.scale[i],  all.offset[i], all.sum[i],  all.error[i],
-            all.length[i], all.bias[i],   all.slack[i]};
+  RowTerms<float> row_terms(uint64_t row) const {
+    return lane_of(terms_[row / kPanelRows], row % kPanelRows);
   }
 
-  // Lower bounds for one tile's rows of this left matrix, from `first_row` on, against the first
-  // `count` rows of `other`, rounded up to whole tiles. Rows of `bounds` are `stride` apart.
-  void lower_bounds(int64_t first_row, const CodedRows& other, int64_t count, float* bounds,
-                    int64_t stride) const {
-    if (uses_int8()) return multiply<kFastestPrecision>(first_row, other, count, bounds, stride);
-    multiply<Precision::int16>(first_row, other, count, bounds, stride);
+  // Pairs one tile's rows of this left matrix, from `first_row` on, with the first `count` rows of
+  // `other`, rounded up to whole tiles. Calls `take(row of the tile, panel, lower bounds,
+  // uncertainties)`.
+  template <class Take>
+  void bound(int64_t first_row, const CodedRows& other, int64_t count, Take take) const {
+    if (uses_int8()) return multiply<kFastestPrecision>(first_row, other, count, take);
+    multiply<Precision::int16>(first_row, other, count, take);
   }
 
  private:
@@ -127,7 +130,7 @@ class CodedRows {
 
   // Returns the squared lengths.
   template <Precision precision>
-  Floats encode(int64_t panel, const Floats* columns) {
+  UNIVFAST_HOT Floats encode(int64_t panel, const Floats* columns) {
     constexpr int bits = precision == Precision::int8 ? 8 : 16, per_word = 32 / bits;
     Floats low{}, high{}, squares{};
     for (const Floats* x = columns; x < columns + dim_; x += 4) {
@@ -147,13 +150,14 @@ class CodedRows {
     for (int64_t step = 0, depth = depth_; step < depth; ++step) {
       Words word{};
       Floats word_sum{}, word_misses{};
-      unroll<per_word>([&](int i) {
+#pragma GCC unroll 16
+      for (int i = 0; i < per_word; ++i) {
         const Floats ideal = columns[step * per_word + i] * slope + intercept;
         const Floats shifted = ideal + kRounder<float>, code = shifted - kRounder<float>;
         word |= (Words(shifted) & ((1u << bits) - 1)) << i * bits;
         word_sum += code;
         word_misses += (ideal - code) * (ideal - code);
-      });
+      }
       codes_[panel * depth + step] = word;
       code_sum += word_sum;
       misses += word_misses;
@@ -175,36 +179,39 @@ class CodedRows {
     return squares;
   }
 
-  template <Precision precision>
-  void multiply(int64_t first_row, const CodedRows& other, int64_t count, float* bounds,
-                int64_t stride) const {
-    const int64_t depth = depth_;
+  template <Precision precision, class Take>
+  UNIVFAST_HOT void multiply(int64_t first_row, const CodedRows& other, int64_t count,
+                             Take take) const {
+    const int64_t depth = depth_, first_lane = first_row % kPanelRows;
     const Words* own = &codes_[first_row / kPanelRows * depth];
-    const uint32_t* rows = reinterpret_cast<const uint32_t*>(own) + first_row % kPanelRows;
-    RowTerms<float> own_terms[kTileRows];
-    for (int i = 0; i < kTileRows; ++i) own_terms[i] = row_terms(first_row + i);
+    const uint32_t* rows = reinterpret_cast<const uint32_t*>(own) + first_lane;
+    const RowTerms<Floats>& own_terms = terms_[first_row / kPanelRows];
 
     for (int64_t panel = 0; panel * kPanelRows < count; panel += kTilePanels) {
       const Words* theirs = &other.codes_[panel * depth];
       Words dots[kTileRows][kTilePanels] = {};
       for (int64_t step = 0; step < depth; ++step) {
-        unroll<kTileRows>([&](int i) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kTileRows; ++i) {
           const Words word = broadcast(rows[step * kPanelRows + i]);
-          unroll<kTilePanels>([&](int j) {
+#pragma GCC unroll 16
+          for (int j = 0; j < kTilePanels; ++j) {
             dots[i][j] = add_dots<precision>(dots[i][j], word, theirs[j * depth + step]);
-          });
-        });
+          }
+        }
       }
-      unroll<kTilePanels>([&](int j) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+      for (int j = 0; j < kTilePanels; ++j) {
         const RowTerms<Floats> b = other.terms_[panel + j];
-        unroll<kTileRows>([&](int i) __attribute__((always_inline)) {
-          const RowTerms<float>& a = own_terms[i];
+#pragma GCC unroll 16
+        for (int i = 0; i < kTileRows; ++i) {
+          const RowTerms<float> a = lane_of(own_terms, first_lane + i);
           const Floats dot = __builtin_convertvector(Vector<int32_t>(dots[i][j]), Floats);
           Floats bound = a.bias + b.bias - a.error * b.length - a.length * b.error;
           if (precision == Precision::int8) bound = bound - a.sum * b.offset - a.offset * b.sum;
-          store(bounds + i * stride + (panel + j) * kPanelRows, bound - dot * b.scale * a.scale);
-        });
-      });
+          take(i, panel + j, bound - dot * b.scale * a.scale, uncertainty(a, b));
+        }
+      }
     }
   }
 

@@ -40,24 +40,26 @@ class Pass {
   const Mixture<R>& mixture() const { return mixture_; }
   int64_t length(int64_t image) const { return lengths_ ? lengths_[image] : x_.shape[1]; }
 
-  // Threads take whole images while there are enough for all, and split those left over.
+  // Threads take runs of whole images, and split any left over that are worth it.
   void run(const Report& report) const {
-    const int64_t images = x_.shape[0];
-    const int64_t whole = x_.shape[1] < 2 * kBlock ? images : images - images % threads_;
-    if (whole > 0) {
-      share_tasks(threads_, whole, [&](Tasks& tasks) {
-        Posteriors<R> posteriors = make_posteriors();
-        Statistics<R> statistics(mixture_);
-        for (int64_t image; tasks.next(image);) {
-          sum(image, 0, length(image), posteriors, statistics);
-          report(image, statistics, 1);
-        }
-      });
-    }
+    const int64_t images = x_.shape[0], blocks = ceil_div(x_.shape[1], kBlock);
+    const int64_t left_over = images % threads_;
+    const bool splitting = left_over * (ceil_div(blocks, threads_) + 1) < blocks;
+    const int64_t whole = splitting ? images - left_over : images;
+    const int64_t runs = std::min<int64_t>(whole, kRunsPerThread * threads_);
+    parallel_for(threads_, runs, [&](int64_t run) {
+      Posteriors<R> posteriors = make_posteriors();
+      Statistics<R> statistics(mixture_);
+      for (int64_t image = whole * run / runs; image < whole * (run + 1) / runs; ++image) {
+        sum(image, 0, length(image), posteriors, statistics);
+        report(image, statistics, 1);
+      }
+    });
     for (int64_t image = whole; image < images; ++image) split(image, report);
   }
 
  private:
+  static constexpr int kRunsPerThread = 4;
   static constexpr int64_t kLongestSum = 256 * kBlock;  // longer ones would lose precision
 
   Posteriors<R> make_posteriors() const { return {mixture_, screen_ ? &*screen_ : nullptr}; }
@@ -91,14 +93,14 @@ class Pass {
         statistics.add(part, 0, mixture_.size);
       }
     }
-    posteriors.restart();
     for (; first < end; first += kBlock) {
       dispatch(x_.dtype, [&]<class T>() {
         if constexpr (std::is_same_v<Real<T>, R>) {
           const T* block = x_.data<T>() + (image * x_.shape[1] + first) * mixture_.dim;
-          posteriors.compute(block, std::min<int64_t>(kBlock, end - first));
+          posteriors.read(block, std::min<int64_t>(kBlock, end - first));
         }
       });
+      posteriors.compute();
       statistics.add(posteriors);
     }
   }

@@ -18,7 +18,7 @@ template <class R>
 class Mixture {
  public:
   const int64_t size, dim;
-  const int64_t padded_size, padded_dim;  // padding has no sharpness
+  const int64_t padded_size, padded_dim;  // padding has no weight and no sharpness
   const R* const weights;
 
   // Throws on bad values, leaving it to the caller to say which.
@@ -43,7 +43,8 @@ class Mixture {
     // Only differences count, and in float32 they survive only once the common part is gone.
     const double least = *std::min_element(&bases[0], &bases[size]);
     require(least < kInfinity<double>);
-    for (int64_t k = 0; k < padded_size; ++k) bases_[k] = k < size ? bases[k] - least : 0;
+    for (int64_t k = 0; k < padded_size; ++k)
+      bases_[k] = k < size ? bases[k] - least : kInfinity<R>;
   }
 
   const R* mean(int64_t k) const { return &parameters_[2 * k * padded_dim]; }
@@ -119,18 +120,19 @@ class MixtureScreen {
   const CodedRows& components() const { return components_; }
 
   // Codes a panel of descriptors, given as columns. `features` is scratch for `width` vectors.
-  void set_descriptors(CodedRows& codes, int64_t panel, const Floats* columns,
-                       Floats* features) const {
+  UNIVFAST_HOT void set_descriptors(CodedRows& codes, int64_t panel, const Floats* columns,
+                                    Floats* features) const {
     const int64_t dim = width / 2;
     Floats squares[4] = {};
     for (int64_t first = 0; first < dim; first += 4) {
-      unroll<4>([&](int i) {
+#pragma GCC unroll 16
+      for (int i = 0; i < 4; ++i) {
         const int64_t d = first + i;
         const Floats y = (columns[d] - centre_[d]) * unit_[d];
         features[d] = y;
         features[dim + d] = y * y * (1 / kBalance);
         squares[i] += y * y;
-      });
+      }
     }
     const Floats bias = squares[0] + squares[1] + squares[2] + squares[3];
     codes.set_panel(panel, features, [&](Floats) { return bias; });

@@ -25,14 +25,11 @@ class Statistics {
 
   void clear() { std::fill_n(n_.data(), mixture_.size, 0); }
 
-  void add(const Posteriors<R>& posteriors) {
+  UNIVFAST_HOT void add(const Posteriors<R>& posteriors) {
     for (const auto& [k, members] : posteriors.shares()) {
       R mass = 0;
       for (int64_t d = 0; d < dim_; d += kMaxVectors * kLanes<R>) {
-        const int64_t vectors = std::min<int64_t>(kMaxVectors, (dim_ - d) / kLanes<R>);
-        unroll<kMaxVectors>([&](auto i) __attribute__((always_inline)) {
-          if (vectors == i + 1) mass = add_members<i + 1>(posteriors, k, members, d);
-        });
+        mass = add_members<kMaxVectors>(posteriors, k, members, d);
       }
       n_[k] += mass;
     }
@@ -54,34 +51,42 @@ class Statistics {
   using V = Vector<R>;
   static constexpr int kMaxVectors = kRegisters / 4;
 
-  // Adds up some dimensions, from `first` on, in registers. Returns the sum of the posteriors.
+  // Adds up at most `vectors` of dimensions, from `first` on, in registers. Returns the sum of the
+  // posteriors.
   template <int vectors>
   UNIVFAST_INLINE R add_members(const Posteriors<R>& posteriors, int64_t k, uint64_t members,
                                 int64_t first) {
-    const R* const g = posteriors.of_component(k);
+    if constexpr (vectors > 1) {
+      if (first + vectors * kLanes<R> > dim_)
+        return add_members<vectors - 1>(posteriors, k, members, first);
+    }
     V mean[vectors], sums[vectors] = {}, squares[vectors] = {};
-    unroll<vectors>([&](int v) { mean[v] = load(mixture_.mean(k) + first + v * kLanes<R>); });
+#pragma GCC unroll 16
+    for (int v = 0; v < vectors; ++v) mean[v] = load(mixture_.mean(k) + first + v * kLanes<R>);
     R mass = 0;
     for (; members; members &= members - 1) {
       const int i = std::countr_zero(members);
       const R* x = posteriors.descriptor(i) + first;
-      mass += g[i];
-      unroll<vectors>([&](int v) {
+      const R g = posteriors.posterior(k, i);
+      mass += g;
+#pragma GCC unroll 16
+      for (int v = 0; v < vectors; ++v) {
         const V difference = load(x + v * kLanes<R>) - mean[v];
-        const V weighted = g[i] * difference;
+        const V weighted = g * difference;
         sums[v] += weighted;
         squares[v] += weighted * difference;
-      });
+      }
     }
     const R *before = z1(k) + first, *sharpnesses = mixture_.sharpness(k) + first;
     R* const after = &moments_[2 * k * dim_ + first];
     const int64_t dim = dim_;
-    unroll<vectors>([&](int v) {
+#pragma GCC unroll 16
+    for (int v = 0; v < vectors; ++v) {
       const int d = v * kLanes<R>;
       const V sharpness = load(sharpnesses + d);
       store(after + d, load(before + d) + sums[v] * sharpness);
       store(after + dim + d, load(before + dim + d) + squares[v] * sharpness * sharpness);
-    });
+    }
     return mass;
   }
 

@@ -46,15 +46,17 @@ class KeysOfType final : public Keys<R> {
     }
   }
 
-  void measure(int64_t query, Neighbor<R>* neighbors, int64_t count) const override {
+  UNIVFAST_HOT void measure(int64_t query, Neighbor<R>* neighbors, int64_t count) const override {
     const auto row_of = [&](int64_t i) { return neighbors[std::min(i, count - 1)].index; };
     for (int64_t first = 0; first < count; first += kBatch) {
       const Vector<R> sums = measure_batch(query, first, row_of);
-      unroll<kBatch>([&](int i) { neighbors[std::min(first + i, count - 1)].distance = sums[i]; });
+#pragma GCC unroll 16
+      for (int i = 0; i < kBatch; ++i) neighbors[std::min(first + i, count - 1)].distance = sums[i];
     }
   }
 
-  void measure_run(int64_t query, int64_t first, int64_t count, float* distances) const override {
+  UNIVFAST_HOT void measure_run(int64_t query, int64_t first, int64_t count,
+                                float* distances) const override {
     const auto row_of = [&](int64_t i) { return std::min(first + i, bank_size - 1); };
     for (int64_t i = 0; i < count; i += kBatch) {
       const Vector<R> sums = measure_batch(query, i, row_of);
@@ -62,7 +64,8 @@ class KeysOfType final : public Keys<R> {
     }
   }
 
-  void read_panel(CodedRows::Side side, int64_t first, Floats* columns) const override {
+  UNIVFAST_HOT void read_panel(CodedRows::Side side, int64_t first,
+                               Floats* columns) const override {
     const bool left = side == CodedRows::left;
     const T* rows[kPanelRows];
     for (int i = 0; i < kPanelRows; ++i) {
@@ -70,7 +73,7 @@ class KeysOfType final : public Keys<R> {
       rows[i] = (left ? queries_ : bank_) + row * dim;
     }
     const int64_t width = dim;
-    transpose_rows(width, columns, [&](int i, int64_t d) __attribute__((always_inline)) {
+    transpose_rows(width, columns, [&](int i, int64_t d) {
       if constexpr (std::is_same_v<R, float>) {
         prefetch(rows[i] + d, kPanelRows * width * sizeof(T));
         return load_within(rows[i], d, width) - load(&centre_[d]);
@@ -97,18 +100,20 @@ class KeysOfType final : public Keys<R> {
   template <class RowOf>
   UNIVFAST_INLINE Vector<R> measure_batch(int64_t query, int64_t first, RowOf row_of) const {
     const T *own = queries_ + query * dim, *rows[kBatch], *next[kBatch];
-    unroll<kBatch>([&](int i) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kBatch; ++i) {
       rows[i] = bank_ + row_of(first + i) * dim;
       next[i] = bank_ + row_of(first + i + 2 * kBatch) * dim;
-    });
+    }
     Vector<R> sums[kBatch] = {};
-    const auto add_squares = [&](int64_t d, auto read) __attribute__((always_inline)) {
+    const auto add_squares = [&](int64_t d, auto read) {
       const Vector<R> key = read(own + d);
-      unroll<kBatch>([&](int i) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kBatch; ++i) {
         prefetch(next[i] + d);
         const Vector<R> difference = key - read(rows[i] + d);
         sums[i] += difference * difference;
-      });
+      }
     };
     int64_t d = 0;
     for (; d + kLanes<R> <= dim; d += kLanes<R>) add_squares(d, [](auto at) { return load(at); });

@@ -5,6 +5,32 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
+// The mask of the lanes that are not above a limit, NaN among them.
+struct NotAbove {
+  float limit;
+
+  uint32_t operator()(Vector<float> values) const {
+    return lanes_not_below(broadcast(limit), values);
+  }
+};
+
+// Calls `visit` with the position of each value in the masks that `test` gives, in order. Reads a
+// vector's worth past the end.
+template <class Test, class Visit>
+UNIVFAST_INLINE void for_each_passing(const float* values, int64_t count, Test test, Visit visit) {
+  constexpr int kRun = 512;
+  int32_t positions[kRun + kLanes<float>];
+  for (int64_t first = 0; first < count; first += kRun) {
+    const int length = std::min<int64_t>(kRun, count - first);
+    int passed = 0;
+    for (int i = 0; i < length; i += kLanes<float>) {
+      const uint32_t present = (1 << std::min(length - i, kLanes<float>)) - 1;
+      passed += list_lanes(positions + passed, test(load(values + first + i)) & present, i);
+    }
+    for (int i = 0; i < passed; ++i) visit(first + positions[i]);
+  }
+}
+
 // A number that at least k of the values do not exceed, and not many more than k unless they tie;
 // infinity if there is none. Overwrites a vector's worth of values past the end.
 inline float kth_bound(float* values, int64_t count, int64_t k) {

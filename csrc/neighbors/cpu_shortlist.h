@@ -33,52 +33,24 @@ struct alignas(64) Shortlist {
   int64_t size = 0, size_when_pruned = 0, found = 0;
   float cutoff = kInfinity<float>;  // no candidate with a lower bound above this is needed
 
-  void add(float low, float high, int64_t index) {
-    lower[size] = low, upper[size] = high, indices[size++] = index;
-  }
-
   // Whether enough has been added for pruning to be worth its time.
-  bool is_stale() const { return size >= std::min(capacity, size_when_pruned + 2 * k); }
+  bool is_stale() const { return size >= std::min(capacity, 2 * (size_when_pruned + k)); }
 
   void prune() {
     cutoff = std::min(cutoff, kth_bound(upper, size, k));
-    int64_t kept = 0;
-    for (int64_t i = 0; i < size; ++i) {
-      const float low = lower[i];
-      lower[kept] = low, upper[kept] = upper[i], indices[kept] = indices[i];
-      kept += !(low > cutoff);
-    }
-    size = size_when_pruned = kept;
+    keep(NotAbove{cutoff});
   }
 
-  // Empties the list into `nearest`, and returns how many distances that took. The most promising
-  // candidates go first, because their distances rule out many of the others.
-  int64_t settle(const Measure<R>& measure, Pool<R>& pool) {
-    Neighbor<R>* const pooled = pool.neighbors.data();
-    std::copy_n(nearest, found, pooled);
-    int64_t count = found;
-    const auto measure_where = [&](auto wanted) {
-      const int64_t first = count;
-      for (int64_t i = 0; i < size; ++i) {
-        pooled[count].index = indices[i];
-        count += wanted(lower[i]);
-      }
-      measure(pooled + first, count - first);
-      for (int64_t i = 0; i < count; ++i) pool.rounded[i] = pooled[i].distance;
-      return kth_bound(pool.rounded.data(), count, k);
-    };
-    const float promising = std::min(cutoff, kth_bound(lower, size, k));
-    const float reach = std::min(cutoff, measure_where([&](float x) { return x <= promising; }));
-    const float farthest = measure_where([&](float x) { return !(x <= promising) & !(x > reach); });
-
-    const int64_t measured = count - found;
-    int64_t kept = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      pooled[kept] = pooled[i];
-      kept += !(pool.rounded[i] > farthest);
+  // Shortens the list to at most `room`, and returns how many distances that took. The most
+  // promising candidates go first, because their distances rule out many of the others.
+  int64_t settle(int64_t room, const Measure<R>& measure, Pool<R>& pool) {
+    prune();
+    int64_t measured = 0;
+    if (size > std::max(room, 2 * k)) {
+      measured += measure_up_to(kth_bound(lower, size, k), measure, pool);
+      keep(NotAbove{cutoff});
     }
-    keep_nearest(pooled, kept);
-    size = size_when_pruned = 0;
+    if (size > room) measured += measure_up_to(kInfinity<float>, measure, pool);
     return measured;
   }
 
@@ -88,13 +60,48 @@ struct alignas(64) Shortlist {
     keep_nearest(pool.neighbors.data(), found + other.found);
   }
 
+  // Keeps the candidates whose lower bounds pass `test`.
+  template <class Test>
+  void keep(Test test) {
+    int64_t kept = 0;
+    for_each_passing(lower, size, test, [&, self = *this](int64_t i) {
+      self.lower[kept] = self.lower[i];
+      self.upper[kept] = self.upper[i];
+      self.indices[kept++] = self.indices[i];
+    });
+    size = size_when_pruned = kept;
+  }
+
+  // Takes out the candidates whose lower bound is not above `limit`, and measures them.
+  int64_t measure_up_to(float limit, const Measure<R>& measure, Pool<R>& pool) {
+    Neighbor<R>* const pooled = pool.neighbors.data();
+    Neighbor<R>* const fresh = std::copy_n(nearest, found, pooled);
+    int64_t measured = 0;
+    for_each_passing(lower, size, NotAbove{limit},
+                     [&](int64_t i) { fresh[measured++].index = indices[i]; });
+    keep([&](Vector<float> lows) { return NotAbove{limit}(lows) ^ ((1 << kLanes<float>)-1); });
+    measure(fresh, measured);
+
+    int64_t count = found + measured;
+    if (count > 2 * k) {
+      float* const rounded = pool.rounded.data();
+      for (int64_t i = 0; i < count; ++i) rounded[i] = pooled[i].distance;
+      const int64_t all = std::exchange(count, 0);
+      for_each_passing(rounded, all, NotAbove{kth_bound(rounded, all, k)},
+                       [&](int64_t i) { pooled[count++] = pooled[i]; });
+    }
+    keep_nearest(pooled, count);
+    return measured;
+  }
+
   void keep_nearest(Neighbor<R>* neighbors, int64_t count) {
     sort_nearest(neighbors, count, k);
     found = std::min(count, k);
     std::copy_n(neighbors, found, nearest);
     if (found < k) return;
-    // Later rows lose ties, so they must be strictly nearer.
-    cutoff = smaller<float>(std::nextafter(nearest[k - 1].distance, R(-1)), cutoff);
+    // Rows yet to come lose ties, so once no earlier ones wait, only nearer rows count.
+    const R last = nearest[k - 1].distance;
+    cutoff = smaller<float>(size == 0 ? std::nextafter(last, R(-1)) : last, cutoff);
   }
 };
 
