@@ -113,11 +113,12 @@ class TestRegionPool:
         pooled = region_pool(maps.to(device), boxes.to(device), size, mode=mode)
         assert_matches(pooled, expected, mode)
 
-    @pytest.mark.parametrize("backend", list(_C.instruction_sets))
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
     @pytest.mark.parametrize("layout", FORMATS)
     @pytest.mark.parametrize("channels", [48, 51])
-    def test_output_larger_than_the_cache(self, device, dtype, layout, channels):
+    def test_output_larger_than_the_cache(self, backend, device, dtype, layout, channels):
+        if backend not in _C.instruction_sets:
+            pytest.skip("only the CPU kernels treat such outputs differently")
         maps = torch.randn(1, channels, 9, 9).to(dtype, memory_format=FORMATS[layout])
         boxes = random_boxes(50, maps)
         copies = 150 // dtype.itemsize * 2
