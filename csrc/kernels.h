@@ -61,7 +61,7 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
   X(Rectify, rectify)
 
 // The entry points that only the CPU backends provide.
-#define UNIVFAST_FOR_EACH_CPU_KERNEL(X) X(SvmDescend, svm_descend)
+#define UNIVFAST_FOR_EACH_CPU_KERNEL(X) X(SvmDescend, svm_descend) X(RowProducts, row_products)
 
 #define UNIVFAST_FIELD(Type, name) Type* name;
 #define UNIVFAST_ENTRY(Type, name) name,

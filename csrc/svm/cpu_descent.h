@@ -97,7 +97,7 @@ class Descent {
 
  private:
   static constexpr double kStiffness = 0.1;      // curvature left along u, against that across it
-  static constexpr double kMinCoupling = 1e-6;   // below this, rounding would decide the curvature
+  static constexpr double kMinCoupling = 1e-5;   // below this, rounding would decide the curvature
   static constexpr double kSafety = 0.5;         // a sweep only estimates the gap
   static constexpr double kGapReduction = 1e-2;  // by then, rows that were dropped need a look
   static constexpr int64_t kPassesPerRound = 10;

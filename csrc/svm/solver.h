@@ -1,4 +1,4 @@
-// The entry point of the linear SVM solver, which univfast/estimators/_dual.py drives.
+// The entry points of the linear SVM solver, which univfast/estimators/_solver.py drives.
 #pragma once
 
 #include "common/array.h"
@@ -26,5 +26,11 @@ using SvmDescend = void(Context&, const Array& values, const Array& columns, con
                         const Array& pending, const Array& scores, const Array& duals,
                         const Array& weights, const Array& shifts, const Array& passes,
                         const Array& gaps);
+
+// Contiguous T `left` [M, D] and `right` [N, D], where D >= 1 -> rows `first` to `end` of
+// T `products` [M, N]. If both are the same array, it fills those rows from the diagonal on, and
+// their mirror image.
+using RowProducts = void(Context&, const Array& left, const Array& right, int64_t first,
+                         int64_t end, const Array& products);
 
 }  // namespace univfast
