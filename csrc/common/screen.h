@@ -16,8 +16,7 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
-// From the fastest to the sharpest. The exact costs are the caller's business.
-enum class Precision { int8, int16, exact };
+enum class Precision { int8, int16 };
 
 #if defined(__AVX512VNNI__)
 constexpr Precision kFastestPrecision = Precision::int8;
@@ -25,13 +24,12 @@ constexpr Precision kFastestPrecision = Precision::int8;
 constexpr Precision kFastestPrecision = Precision::int16;
 #endif
 
-// The fastest precision whose 32-bit sums and rounding allowance hold for rows this long.
-inline Precision fastest_precision(int64_t dim) {
-  return dim <= 1 << 16 ? kFastestPrecision : dim <= 1 << 20 ? Precision::int16 : Precision::exact;
-}
+// Past this, the allowance for rounding would swamp the bounds.
+constexpr int64_t kMaxScreenDim = 1 << 18;
 
-inline Precision sharper(Precision precision) {
-  return precision == Precision::int8 ? Precision::int16 : Precision::exact;
+// The fastest precision whose dot products of rows this long fit in 32 bits.
+inline Precision fastest_precision(int64_t dim) {
+  return dim <= 1 << 16 ? kFastestPrecision : Precision::int16;
 }
 
 using Floats = Vector<float>;

@@ -30,10 +30,7 @@ class Pass {
                      ? 1
                      : context.threads) {
     if constexpr (std::is_same_v<R, float>) {
-      const Precision precision = fastest_precision(2 * mixture_.padded_dim);
-      if (precision != Precision::exact && x.rows() >= 2 * kBlock && mixture_.size >= 32) {
-        screen_.emplace(mixture_, precision, mixture_threads_);
-      }
+      if (MixtureScreen::suits(mixture_, x.rows())) screen_.emplace(mixture_, mixture_threads_);
     }
   }
 

@@ -95,12 +95,17 @@ class Mixture {
 //     cost = (base + sum a m^2) + sum y^2 - 2 [a m, b (1 - a) / 2] . [y, y^2 / b].
 class MixtureScreen {
  public:
-  const Precision precision;
   const int64_t width;  // of the rows in brackets
+  const Precision precision;
 
-  MixtureScreen(const Mixture<float>& mixture, Precision precision, int threads)
-      : precision(precision),
-        width(2 * mixture.padded_dim),
+  // Whether screening so many descriptors could repay coding them, and the components.
+  static bool suits(const Mixture<float>& mixture, int64_t descriptors) {
+    return descriptors >= 128 && mixture.size >= 32 && 2 * mixture.padded_dim <= kMaxScreenDim;
+  }
+
+  MixtureScreen(const Mixture<float>& mixture, int threads)
+      : width(2 * mixture.padded_dim),
+        precision(fastest_precision(width)),
         centre_(mixture.padded_dim),
         unit_(mixture.padded_dim),
         components_(CodedRows::left, precision, mixture.size, width) {

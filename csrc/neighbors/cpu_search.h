@@ -2,7 +2,8 @@
 //
 // The bank goes by in slabs that fit the cache. Each is rounded to integers once and screened
 // against a block of queries. If the bounds leave too much to measure, as among near duplicates,
-// the remaining slabs get a sharper precision. None of this can change the result.
+// the remaining slabs get a sharper precision, or are measured whole. None of this can change the
+// result.
 #pragma once
 
 #include <span>
@@ -27,12 +28,13 @@ class Search {
                                                                                       : threads) {}
 
   void run(const Report& report) const {
-    if (keys_.query_count < kMinQueriesToScreen) return share_bank(report);
+    const bool screening = keys_.query_count >= kMinQueriesToScreen && keys_.dim <= kMaxScreenDim;
     const int64_t bytes_each = 16 * (capacity_ + k_) + 2 * keys_.dim;
     const int64_t most = std::clamp<int64_t>(kBlockBytes / bytes_each, kTileRows, kMaxBlock);
     const int64_t block = ceil_div(keys_.query_count, ceil_div(keys_.query_count, most));
     for (int64_t first = 0; first < keys_.query_count; first += block) {
-      share_queries(first, std::min(block, keys_.query_count - first), report);
+      const int64_t count = std::min(block, keys_.query_count - first);
+      screening ? share_queries(first, count, report) : share_bank(first, count, report);
     }
   }
 
@@ -60,45 +62,48 @@ class Search {
   };
 
   struct Scratch {
-    explicit Scratch(const Search& search) : pool(search.capacity_ + search.k_ + 1) {}
+    explicit Scratch(const Search& search) : picker(search.capacity_) {}
 
-    Pool<R> pool;
+    NearestPicker<R> picker;
     Buffer<float> bounds{kTileRows * kStride}, minima{kMaxSlab + kPanelRows};
     Buffer<uint32_t> marks{kTileRows * kMarks};
     Buffer<int32_t> marked{kMarks}, hits{kMaxSlab + kPanelRows};
   };
 
-  int64_t slab_rows(Precision precision) const {
-    const int64_t bytes = precision == Precision::exact ? sizeof(R) : 1 + int(precision);
+  int64_t slab_rows(int64_t bytes) const {
     return std::clamp<int64_t>(kSlabBytes / (bytes * keys_.dim) / 64 * 64, 64, kMaxSlab);
   }
 
   // For a few queries: each thread measures its part of the bank against all of them.
-  void share_bank(const Report& report) const {
-    const int64_t count = keys_.query_count, parts = threads_, step = slab_rows(Precision::exact);
+  void share_bank(int64_t first_query, int64_t count, const Report& report) const {
+    const int64_t parts = threads_, step = slab_rows(sizeof(R));
     const Shortlists<R> lists(parts * count, k_, capacity_);
     parallel_for(threads_, parts, [&](int64_t part) {
       Scratch scratch(*this);
       const int64_t end = keys_.bank_size * (part + 1) / parts;
       for (int64_t first = keys_.bank_size * part / parts; first < end; first += step) {
         const Slab slab{first, std::min(step, end - first), nullptr};
-        scan(slab, 0, count, nullptr, 0, &lists[part * count], scratch);
+        const Row row{scratch.bounds.data(), scratch.marks.data(), {}};
+        for (int64_t i = 0; i < count; ++i)
+          sift_exactly(slab, row, first_query + i, lists[part * count + i], scratch);
       }
-      for (int64_t i = 0; i < count; ++i) settle(i, 0, lists[part * count + i], scratch);
+      for (int64_t i = 0; i < count; ++i)
+        settle(first_query + i, 0, lists[part * count + i], scratch);
     });
-    Pool<R> pool(2 * k_);
+    NearestPicker<R> picker(k_);
     for (int64_t i = 0; i < count; ++i) {
-      for (int64_t part = 1; part < parts; ++part) lists[i].merge(lists[part * count + i], pool);
-      report(i, lists[i].nearest);
+      for (int64_t part = 1; part < parts; ++part) {
+        const Shortlist<R>& other = lists[part * count + i];
+        lists[i].merge(std::span(other.nearest, other.found), picker);
+      }
+      report(first_query + i, lists[i].nearest);
     }
   }
 
   void share_queries(int64_t first, int64_t count, const Report& report) const {
     const Shortlists<R> lists(count, k_, capacity_);
-    int64_t row = 0;
-    for (auto level = fastest_precision(keys_.dim); row < keys_.bank_size; level = sharper(level)) {
-      row = scan_while_sharp(level, first, count, row, lists);
-    }
+    const int64_t row = screen(fastest_precision(keys_.dim), first, count, 0, lists);
+    if (row < keys_.bank_size) screen(Precision::int16, first, count, row, lists);
     share_tasks(threads_, count, [&](Tasks& tasks) {
       Scratch scratch(*this);
       for (int64_t i; tasks.next(i);) {
@@ -108,28 +113,26 @@ class Search {
     });
   }
 
-  // Scans the bank from row `start` on, and returns the row where this precision proved too blunt.
-  int64_t scan_while_sharp(Precision precision, int64_t first, int64_t count, int64_t start,
-                           const Shortlists<R>& lists) const {
-    const bool exact = precision == Precision::exact;
-    const int64_t step = slab_rows(precision);
-    CodedRows queries(CodedRows::left, precision, exact ? 0 : count, keys_.dim);
-    CodedRows bank(CodedRows::right, precision, exact ? 0 : step, keys_.dim);
-    if (!exact) encode(CodedRows::left, first, count, queries);
+  // Screens the bank from row `start` on. Returns its size, or the row where int8 proved too blunt.
+  int64_t screen(Precision precision, int64_t first, int64_t count, int64_t start,
+                 const Shortlists<R>& lists) const {
+    const int64_t step = slab_rows(precision == Precision::int8 ? 1 : 2);
+    CodedRows queries(CodedRows::left, precision, count, keys_.dim);
+    CodedRows bank(CodedRows::right, precision, step, keys_.dim);
+    encode(CodedRows::left, first, count, queries);
 
     std::atomic<int64_t> measured = 0;
     for (int64_t row = start; row < keys_.bank_size; row += step) {
       // Measuring a pair costs about as much as screening sixteen more sharply.
-      if (!exact && measured > count * ((row - start) / 16 + 4 * k_)) return row;
-      const Slab slab{row, std::min(step, keys_.bank_size - row), exact ? nullptr : &bank};
-      if (!exact) encode(CodedRows::right, row, round_up(slab.count, 64), bank);
+      if (precision == Precision::int8 && measured > count * (row / 16 + 4 * k_)) return row;
+      const Slab slab{row, std::min(step, keys_.bank_size - row), &bank};
+      encode(CodedRows::right, row, round_up(slab.count, kTilePanels * kPanelRows), bank);
       share_tasks(threads_, ceil_div(count, kTileRows), [&](Tasks& tasks) {
         Scratch scratch(*this);
         int64_t own_measured = 0;
         for (int64_t tile; tasks.next(tile);) {
           const int64_t i = tile * kTileRows, rows = std::min<int64_t>(kTileRows, count - i);
-          own_measured +=
-              scan(slab, first + i, rows, exact ? nullptr : &queries, i, &lists[i], scratch);
+          own_measured += scan(slab, first + i, rows, queries, i, &lists[i], scratch);
         }
         measured += own_measured;
       });
@@ -150,30 +153,23 @@ class Search {
 
   // Shows a slab to `count` queries from `first` on, which are the rows of `queries` from
   // `coded_row` on. Returns how many distances had to be measured.
-  int64_t scan(const Slab& slab, int64_t first, int64_t count, const CodedRows* queries,
+  int64_t scan(const Slab& slab, int64_t first, int64_t count, const CodedRows& queries,
                int64_t coded_row, Shortlist<R>* lists, Scratch& scratch) const {
     float* const bounds = scratch.bounds.data();
     uint32_t* const marks = scratch.marks.data();
-    if (queries) {
-      float cutoffs[kTileRows] = {};
-      for (int i = 0; i < count; ++i) cutoffs[i] = lists[i].cutoff;
-      queries->bound(coded_row, *slab.codes, slab.count,
-                     [=](int i, int64_t panel, Floats lower, Floats) {
-                       store(bounds + i * kStride + panel * kPanelRows, lower);
-                       marks[i * kMarks + panel] = NotAbove{cutoffs[i]}(lower);
-                     });
-    }
+    float cutoffs[kTileRows] = {};
+    for (int i = 0; i < count; ++i) cutoffs[i] = lists[i].cutoff;
+    queries.bound(coded_row, *slab.codes, slab.count,
+                  [=](int i, int64_t panel, Floats lower, Floats) {
+                    store(bounds + i * kStride + panel * kPanelRows, lower);
+                    marks[i * kMarks + panel] = NotAbove{cutoffs[i]}(lower);
+                  });
     int64_t measured = 0;
     for (int64_t i = 0; i < count; ++i) {
-      if (queries) {
-        const Row row{bounds + i * kStride, marks + i * kMarks, queries->row_terms(coded_row + i)};
-        measured += sift(slab, row, first + i, lists[i], scratch);
-      } else {
-        const Row row{bounds, marks, {}};
-        keys_.measure_run(first + i, slab.first, slab.count, bounds);
-        mark(slab, row, lists[i].cutoff);
-        measured += sift(slab, row, first + i, lists[i], scratch);
-      }
+      const Row row{bounds + i * kStride, marks + i * kMarks, queries.row_terms(coded_row + i)};
+      measured -= lists[i].measured;
+      sift(slab, row, first + i, lists[i], scratch);
+      measured += lists[i].measured;
     }
     return measured;
   }
@@ -207,23 +203,34 @@ class Search {
   }
 
   // Adds to one query's list the rows that their lower bounds do not rule out.
-  int64_t sift(const Slab slab, const Row row, int64_t query, Shortlist<R>& list,
-               Scratch& scratch) const {
+  void sift(const Slab slab, const Row row, int64_t query, Shortlist<R>& list,
+            Scratch& scratch) const {
     int64_t count = list.cutoff == kInfinity<float> ? slab.count : list_hits(slab, row, scratch);
     if (count > list.capacity / 2 || count == slab.count) {
-      list.cutoff = std::min(list.cutoff, cutoff_within(slab, row, scratch.minima.data()));
+      list.cutoff = std::min(list.cutoff, cutoff_within(slab, row, scratch));
       mark(slab, row, list.cutoff);
       count = list_hits(slab, row, scratch);
     }
+    const bool blunt = count > list.capacity || list.measured > list.capacity / 2;
+    if (slab.codes && blunt && count > slab.count / 4)
+      return sift_exactly(slab, row, query, list, scratch);
 
-    int64_t measured = 0;
-    for (const int32_t *hit = scratch.hits.data(), *const end = hit + count; hit < end;) {
-      const int64_t taken = std::min(end - hit, list.capacity - list.size);
-      append(slab, row, std::span(hit, taken), list);
-      hit += taken;
-      if (list.is_stale()) measured += settle(query, list.capacity * 3 / 4, list, scratch);
+    for (std::span<int32_t> hits(scratch.hits.data(), count); !hits.empty();) {
+      const size_t taken = std::min<size_t>(hits.size(), list.capacity - list.size);
+      append(slab, row, hits.first(taken), list);
+      if (list.is_stale()) settle(query, list.capacity * 3 / 4, list, scratch);
+      const auto ruled_out = [&](int32_t hit) { return row.lower[hit] > list.cutoff; };
+      hits = {hits.begin() + taken, std::remove_if(hits.begin() + taken, hits.end(), ruled_out)};
     }
-    return measured;
+  }
+
+  // The same, with the distances themselves as bounds.
+  void sift_exactly(const Slab slab, const Row row, int64_t query, Shortlist<R>& list,
+                    Scratch& scratch) const {
+    keys_.measure_run(query, slab.first, slab.count, row.lower);
+    list.measured += slab.count;
+    mark(slab, row, list.cutoff);
+    sift({slab.first, slab.count, nullptr}, row, query, list, scratch);
   }
 
   UNIVFAST_HOT static void append(const Slab slab, const Row row, std::span<const int32_t> hits,
@@ -240,7 +247,8 @@ class Search {
 
   // Deals the rows into about 2k hands. The k-th least of the hands' least upper bounds is a cutoff
   // nearly as good as the k-th least of all.
-  UNIVFAST_HOT float cutoff_within(const Slab slab, const Row row, float* minima) const {
+  UNIVFAST_HOT float cutoff_within(const Slab slab, const Row row, Scratch& scratch) const {
+    float* const minima = scratch.minima.data();
     const int64_t panels = slab.count / kPanelRows;
     const int64_t groups = std::min(panels, ceil_div(2 * k_, kPanelRows));
     for (int64_t group = 0; group < groups; ++group) {
@@ -252,14 +260,14 @@ class Search {
       }
       store(minima + group * kPanelRows, least);
     }
-    return kth_bound(minima, groups * kPanelRows, k_);
+    return scratch.picker.kth_bound(minima, groups * kPanelRows, k_);
   }
 
-  int64_t settle(int64_t query, int64_t room, Shortlist<R>& list, Scratch& scratch) const {
+  void settle(int64_t query, int64_t room, Shortlist<R>& list, Scratch& scratch) const {
     const auto measure = [this, query](Neighbor<R>* neighbors, int64_t count) {
       keys_.measure(query, neighbors, count);
     };
-    return list.settle(room, measure, scratch.pool);
+    list.settle(room, measure, scratch.picker);
   }
 
   const Keys<R>& keys_;

@@ -1,7 +1,11 @@
 // Picking the k smallest of a short list, without branches that depend on the values.
 #pragma once
 
+#include <span>
+
 #include "common/lanes.h"
+#include "common/memory.h"
+#include "topk/cpu_keys.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -31,37 +35,11 @@ UNIVFAST_INLINE void for_each_passing(const float* values, int64_t count, Test t
   }
 }
 
-// A number that at least k of the values do not exceed, and not many more than k unless they tie;
-// infinity if there is none. Overwrites a vector's worth of values past the end.
-inline float kth_bound(float* values, int64_t count, int64_t k) {
-  if (count < k) return kInfinity<float>;
-  const auto none = broadcast(std::numeric_limits<float>::quiet_NaN());
-  store(values + count, none);
-  auto least = broadcast(kInfinity<float>), most = broadcast(0.f);
-  for (int64_t i = 0; i < count; i += kLanes<float>) {
-    least = smaller(load(values + i), least);
-    most = maximum(load(values + i), most);
-  }
-  const auto count_up_to = [&](int32_t bits) {
-    Vector<int32_t> tally{};
-    for (int64_t i = 0; i < count; i += kLanes<float>) {
-      tally = load(values + i) <= bit_cast<float>(bits) ? tally + 1 : tally;
-    }
-    return sum_of_lanes(tally);
-  };
-  // Positive floats are ordered like their bits, on which bisection is quick at any scale.
-  int32_t low = std::max(0, bit_cast<int32_t>(-max_of_lanes(-least)));
-  int32_t high = bit_cast<int32_t>(max_of_lanes(most));
-  int64_t reached = count_up_to(high);
-  if (reached < k) return kInfinity<float>;
-  while (low < high && reached > k + k / 16) {
-    const int32_t middle = low + (high - low) / 2;
-    const int64_t below = count_up_to(middle), enough = -int64_t{below >= k};
-    reached += (below - reached) & enough;
-    high += (middle - high) & enough;
-    low += (middle + 1 - low) & ~enough;
-  }
-  return bit_cast<float>(high);
+// A key that grows as a distance shrinks to zero. NaN comes just below infinity's.
+template <class R, class Key = IntegerLike<R>>
+UNIVFAST_INLINE Key nearness(R distance) {
+  const Key bits = bit_cast<Key>(distance);
+  return distance != distance ? -bit_cast<Key>(kInfinity<R>) - 1 : -std::max<Key>(bits, 0);
 }
 
 template <class R>
@@ -69,44 +47,90 @@ struct Neighbor {
   R distance;
   int64_t index;
 
-  // Orders distances, which are never negative, with every NaN tied for last.
-  IntegerLike<R> key() const {
-    return distance == distance ? bit_cast<IntegerLike<R>>(distance)
-                                : std::numeric_limits<IntegerLike<R>>::max();
-  }
-
+  // Nearer first, NaN last, and ties by index.
   bool operator<(const Neighbor& other) const {
-    return key() < other.key() || (key() == other.key() && index < other.index);
+    const auto own = nearness(distance), theirs = nearness(other.distance);
+    return own > theirs || (own == theirs && index < other.index);
   }
 };
 
-// Moves the k nearest to the front, in order.
+// One thread's memory for selecting among at most `capacity` neighbours.
 template <class R>
-void sort_nearest(Neighbor<R>* neighbors, int64_t count, int64_t k) {
-  constexpr int kMostToRank = 32 * kLanes<R>;
-  if (count > kMostToRank) {
-    if (k < count) std::nth_element(neighbors, neighbors + k, neighbors + count);
-    return std::sort(neighbors, neighbors + std::min(k, count));
+class NearestPicker {
+ public:
+  explicit NearestPicker(int64_t capacity)
+      : stride_(round_up(capacity + 1, kLanes<float>)),
+        bound_keys_(stride_),
+        keys_(2 * stride_),
+        positions_(2 * stride_),
+        neighbors_(2 * stride_) {}
+
+  // A number that at least k of the values do not exceed, and not many more than k unless they tie;
+  // infinity if there is none.
+  float kth_bound(const float* values, int64_t count, int64_t k) {
+    if (count < k) return kInfinity<float>;
+    int32_t* const keys = bound_keys_.data();
+    for (int64_t i = 0; i < count; ++i) keys[i] = nearness(values[i]);
+    std::fill(keys + count, keys + round_up(count, kLanes<float>), kNoKey<int32_t>);
+    return smaller(bit_cast<float>(-find_cut(keys, count, k, k / 16)), kInfinity<float>);
   }
-  // Each one's place is the number of smaller keys. Ties take the places that follow.
-  IntegerLike<R> keys[kMostToRank + kLanes<R>];
-  Neighbor<R> ranked[kMostToRank];
-  int ties[kMostToRank];
-  for (int i = 0; i < count; ++i) keys[i] = neighbors[i].key(), ties[i] = 0;
-  store(keys + count, broadcast(std::numeric_limits<IntegerLike<R>>::max()));
-  for (int first = 0; first < count; first += kLanes<R>) {
-    const auto own = load(keys + first);
-    Vector<IntegerLike<R>> ranks{};
-    for (int i = 0; i < count; ++i) ranks = keys[i] < own ? ranks + 1 : ranks;
-    for (int lane = 0; lane < std::min<int>(kLanes<R>, count - first); ++lane) {
-      const Neighbor<R> neighbor = neighbors[first + lane];
-      Neighbor<R>* const start = ranked + ranks[lane];
-      Neighbor<R>* place = start + ties[ranks[lane]]++;
-      for (; place > start && neighbor.index < place[-1].index; --place) *place = place[-1];
-      *place = neighbor;
+
+  // Where to put the neighbours to pick from, in order of index.
+  Neighbor<R>* candidates() const { return neighbors_.data(); }
+
+  // The k nearest of the first `count` candidates in order, or all of them.
+  std::span<const Neighbor<R>> pick(int64_t count, int64_t k) {
+    Neighbor<R>*const from = candidates(), *const sorted = from + stride_;
+    Key *const keys = keys_.data(), *const spare = keys + stride_;
+    const auto pad = [&] {
+      std::fill(keys + count, keys + round_up(count, kLanes<R>), kNoKey<Key>);
+    };
+    for (int64_t i = 0; i < count; ++i) keys[i] = nearness(from[i].distance);
+    pad();
+    if (count > 2 * k) {
+      const Key cut = find_cut(keys, count, k, k / 4);
+      int64_t kept = 0;
+      for (int64_t i = 0; i < count; ++i) {
+        const Key key = keys[i];
+        keys[kept] = key, from[kept] = from[i];
+        kept += key >= cut;
+      }
+      count = kept;
+      pad();
     }
+    if (count <= kMostToCount) {
+      rank_by_counting(keys, count, spare);
+      for (int64_t i = 0; i < count; ++i) sorted[spare[i]] = from[i];
+    } else {
+      std::iota(&positions_[0], &positions_[count], 0);
+      radix_sort(keys, &positions_[0], count, spare, &positions_[stride_]);
+      for (int64_t i = 0; i < count; ++i) sorted[i] = from[positions_[i]];
+    }
+    return {sorted, size_t(std::min(count, k))};
   }
-  std::copy_n(ranked, count, neighbors);
-}
+
+  // Merges two sorted lists into `nearest`, which keeps at most k. Returns its new length.
+  int64_t merge(Neighbor<R>* nearest, int64_t found, std::span<const Neighbor<R>> more, int64_t k) {
+    Neighbor<R>* const old = candidates();
+    std::copy_n(nearest, found, old);
+    const int64_t length = std::min<int64_t>(k, found + more.size());
+    for (int64_t i = 0, j = 0; i + j < length;) {
+      const bool take_more = i == found || (j < std::ssize(more) && more[j] < old[i]);
+      nearest[i + j] = take_more ? more[j] : old[i];
+      ++(take_more ? j : i);
+    }
+    return length;
+  }
+
+ private:
+  using Key = IntegerLike<R>;
+  static constexpr int kMostToCount = 24 * kLanes<R>;  // counting takes quadratic time
+
+  const int64_t stride_;
+  Buffer<int32_t> bound_keys_;
+  Buffer<Key> keys_;
+  Buffer<int64_t> positions_;
+  Buffer<Neighbor<R>> neighbors_;
+};
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from univfast import ops
+from univfast.ops._native import CPU_BACKENDS
 from univfast.ops.reference import mixtures as twin
 
 ALL_OPS = [ops.gmm_statistics, ops.fisher_vector, ops.super_coding, ops.mixture_encodings]
@@ -322,10 +323,10 @@ def test_bad_relevance(device, relevance):
         ("variances", (0, 0), -1.0),
     ],
 )
-def test_bad_mixture_raises_on_the_cpu_and_gives_nan_on_cuda(device, name, where, value):
+def test_bad_mixture_raises_on_the_cpu_and_gives_nan_on_cuda(device, backend, name, where, value):
     x, *mixture = sample(1, 5, 3, 4)
     mixture[["weights", "means", "variances"].index(name)][where] = value
-    if device.type == "cpu":
+    if backend in CPU_BACKENDS:
         with pytest.raises(ValueError, match=name):
             ops.fisher_vector(x, *mixture)
     else:
@@ -334,8 +335,8 @@ def test_bad_mixture_raises_on_the_cpu_and_gives_nan_on_cuda(device, name, where
 
 @pytest.mark.parametrize(("name", "value"), [("means", -math.inf), ("variances", math.inf)])
 @pytest.mark.parametrize("images", [0, 1])
-def test_infinite_mixture_raises_on_the_cpu(device, name, value, images):
-    if device.type != "cpu":
+def test_infinite_mixture_raises_on_the_cpu(device, backend, name, value, images):
+    if backend not in CPU_BACKENDS:
         pytest.skip("only the CPU reads the mixture's values")
     x, weights, means, variances = sample(images, 5, 19, 4)
     {"means": means, "variances": variances}[name][3, 18] = value
