@@ -15,7 +15,7 @@ void map_pages(int threads, void* output, int64_t bytes) {
                [&](int64_t page) { static_cast<char*>(output)[page * kHugePage] = 0; });
 }
 
-template <class T, class Pooler>
+template <template <class, class> class Pooler, class T, bool average>
 void run_tasks(int threads, const Array& features, const Boxes& boxes, const Array& pooled) {
   // Larger groups share more work; smaller ones bound the scratch memory and feed every thread.
   constexpr int64_t kFewestBoxes = 64, kMostBoxes = 4096;
@@ -26,7 +26,7 @@ void run_tasks(int threads, const Array& features, const Boxes& boxes, const Arr
   map_pages(threads, pooled.pointer, count * pooled.strides[0] * sizeof(T));
 
   share_tasks(threads, groups.size() * blocks, [&](Tasks& tasks) {
-    Pooler pooler(features, pooled);
+    Pooler<T, Pooling<Real<T>, average>> pooler(features, pooled);
     PooledWriter<T> writer(pooled);
     const BoxGroup* prepared = nullptr;
     for (int64_t task; tasks.next(task);) {
@@ -34,7 +34,7 @@ void run_tasks(int threads, const Array& features, const Boxes& boxes, const Arr
       if (std::exchange(prepared, &group) != &group) pooler.prepare(boxes, group);
       const int64_t first_channel = task % blocks * kChannels;
       writer.choose_channels(first_channel);
-      pooler.pool(group, MapReader<T>(features, group.image, first_channel), writer);
+      pooler.pool(group, {features, group.image, first_channel}, writer);
     }
   });
 }
@@ -45,8 +45,7 @@ int64_t pool(Context& context, const Array& features, const Array& table, double
   const Boxes boxes(table, scale, features);
   if (boxes.first_bad_row() >= 0) return boxes.first_bad_row();
   dispatch(features.dtype, [&]<class T>() {
-    const auto run = average ? run_tasks<T, Pooler<T, Pooling<Real<T>, true>>>
-                             : run_tasks<T, Pooler<T, Pooling<Real<T>, false>>>;
+    const auto run = average ? run_tasks<Pooler, T, true> : run_tasks<Pooler, T, false>;
     run(context.threads, features, boxes, pooled);
   });
   return -1;

@@ -1,6 +1,7 @@
 // Pools the bins of a group of boxes, one block of channels at a time.
 #pragma once
 
+#include "regions/cpu_input.h"
 #include "regions/cpu_output.h"
 #include "regions/cpu_plan.h"
 
@@ -17,11 +18,11 @@ class InsidePooler {
 
   void prepare(const Boxes& boxes, const BoxGroup& group) {
     plan_.prepare(boxes, group, Pool::kAverage);
-    const int64_t cells = plan_.tables ? plan_.tables * plan_.area() : 2 * length(plan_.across);
+    const int64_t cells = plan_.tables ? plan_.tables * plan_.area() : length(plan_.across);
     if (capacity_ < cells) scratch_ = Buffer<Cells>(capacity_ = cells);
   }
 
-  void pool(const BoxGroup& group, const MapReader<T>& map, const PooledWriter<T>& pooled) {
+  void pool(const BoxGroup& group, const MapReader<T, Pool>& map, const PooledWriter<T>& pooled) {
     if (plan_.tables) build_tables(map);
     const std::span visits(plan_.visits);
     const size_t ahead = ceil_div<size_t>(8, plan_.rows * plan_.columns);
@@ -44,12 +45,11 @@ class InsidePooler {
 
  private:
   // Each table doubles the width of the last one's windows. Those that leave the map are skipped.
-  void build_tables(const MapReader<T>& map) {
+  void build_tables(const MapReader<T, Pool>& map) {
     const int64_t width = length(plan_.across), area = plan_.area();
     for (int64_t y = 0; y < length(plan_.down); ++y) {
       Cells* line = scratch_.data() + y * width;
-      map.read(plan_.down.begin + y, plan_.across, line);
-      for (int64_t x = 0; x < width; ++x) line[x] = Pool::add(Pool::nothing(), line[x]);
+      map.read({plan_.down.begin + y, plan_.down.begin + y + 1}, plan_.across, line);
       for (int level = 1; level < plan_.tables; ++level, line += area) {
         pair_up(line + area, line, 1 << (level - 1), width - (1 << level) + 1);
       }
@@ -103,17 +103,12 @@ class InsidePooler {
   }
 
   // For boxes too few or too far apart to share work: pools each row of bins down, then across.
-  void pool_from_map(const MapReader<T>& map, const Span* spans) {
+  void pool_from_map(const MapReader<T, Pool>& map, const Span* spans) {
     const std::span down(spans, plan_.rows), across(spans + plan_.rows, plan_.columns);
     const Span whole{across.front().begin, across.back().end};
-    const int64_t width = length(whole);
-    Cells *line = scratch_.data(), *of_column = line + width, *bin = bins_.data();
+    Cells *of_column = scratch_.data(), *bin = bins_.data();
     for (const Span y : down) {
-      std::fill_n(of_column, width, Pool::nothing());
-      for (int64_t row = y.begin; row < y.end; ++row) {
-        map.read(row, whole, line);
-        for (int64_t i = 0; i < width; ++i) of_column[i] = Pool::add(of_column[i], line[i]);
-      }
+      map.read(y, whole, of_column);
       for (const Span x : across) {
         Cells total = Pool::nothing();
         for (int64_t i = x.begin; i < x.end; ++i)

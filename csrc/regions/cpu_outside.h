@@ -4,6 +4,7 @@
 #pragma once
 
 #include "regions/cpu_boxes.h"
+#include "regions/cpu_input.h"
 #include "regions/cpu_output.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -26,7 +27,7 @@ class OutsidePooler {
     }
   }
 
-  void pool(const BoxGroup& group, const MapReader<T>& map, const PooledWriter<T>& pooled) {
+  void pool(const BoxGroup& group, const MapReader<T, Pool>& map, const PooledWriter<T>& pooled) {
     Pool::kAverage ? add_rows(map) : add_bands(map);
     for (size_t i = 0; i < boxes_.size(); ++i) {
       const int64_t cells = height_ * width_ - length(boxes_[i].down) * length(boxes_[i].across);
@@ -61,11 +62,11 @@ class OutsidePooler {
   };
 
   // For maxima: the whole rows above and below a box, and the whole columns beside it, may overlap.
-  void add_bands(const MapReader<T>& map) {
+  void add_bands(const MapReader<T, Pool>& map) {
     of_row_.resize(height_);
     of_column_.assign(width_, Pool::nothing());
     for (int64_t y = 0; y < height_; ++y) {
-      map.read(y, {0, width_}, line_.data());
+      map.read({y, y + 1}, {0, width_}, line_.data());
       Cells total = Pool::nothing();
       for (int64_t x = 0; x < width_; ++x) {
         total = Pool::add(total, line_[x]);
@@ -81,10 +82,10 @@ class OutsidePooler {
   }
 
   // For sums: each row gives each box the cells that the box leaves free.
-  void add_rows(const MapReader<T>& map) {
+  void add_rows(const MapReader<T, Pool>& map) {
     std::ranges::fill(totals_, Pool::nothing());
     for (int64_t y = 0; y < height_; ++y) {
-      map.read(y, {0, width_}, line_.data());
+      map.read({y, y + 1}, {0, width_}, line_.data());
       across_.scan(line_);
       for (size_t i = 0; i < boxes_.size(); ++i) {
         const auto [down, across] = boxes_[i];

@@ -84,7 +84,7 @@ struct PoolingPlan {
       const int64_t height = length(spans[first + rows / 2]);
       const int64_t width = length(spans[first + rows + columns / 2]);
       tallest = std::max(tallest, height + 1), widest = std::max(widest, width + 1);
-      without_tables += kLoop + kRead * height * width;
+      without_tables += kLoop + (kRead + height) * width;
       for (int level = 0; level < most_levels; ++level) {
         const int64_t tall = windows(height, level), wide = windows(width, level);
         look_ups[level] += std::max(tall, wide) <= 2 ? 4 : kLoop + tall * wide;

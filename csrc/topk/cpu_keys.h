@@ -34,28 +34,6 @@ UNIVFAST_INLINE int64_t count_above(const Key* keys, int64_t count, Key bound) {
   return above;
 }
 
-// A key with k to k + slack keys above it; or, where ties leave none, the k-th largest itself.
-template <class Key>
-Key find_cut(const Key* keys, int64_t count, int64_t k, int64_t slack) {
-  Vector<Key> highest = load(keys), negated_lowest = broadcast(kNoKey<Key>);
-  for (int64_t i = 0; i < count; i += kLanes<Key>) {
-    const Vector<Key> some = load(keys + i);
-    highest = maximum(some, highest);
-    negated_lowest = maximum(some == kNoKey<Key> ? some : -some, negated_lowest);
-  }
-  Key low = -max_of_lanes(negated_lowest), high = max_of_lanes(highest);
-  if (count_above(keys, count, low) <= k + slack) return low;
-  while (low + 1 < high) {
-    const Key middle = (low >> 1) + (high >> 1) + (low & 1);
-    const int64_t above = count_above(keys, count, middle);
-    if (static_cast<uint64_t>(above - k) <= static_cast<uint64_t>(slack)) return middle;
-    const Key too_few = -Key{above < k};  // a mask, because a branch here cannot be predicted
-    high ^= (high ^ middle) & too_few;
-    low ^= (low ^ middle) & ~too_few;
-  }
-  return high;
-}
-
 // Gives each key's position in a stable descending order, by counting the keys that come before it.
 template <class Key>
 UNIVFAST_INLINE void rank_by_counting(const Key* keys, int64_t count, Key* ranks) {
@@ -78,6 +56,38 @@ UNIVFAST_INLINE void rank_by_counting(const Key* keys, int64_t count, Key* ranks
     }
     store(ranks + first, before[0] + before[1] + before[2] + before[3]);
   }
+}
+
+// A key with k to k + slack keys above it; or, where ties leave none, the k-th largest itself.
+template <class Key>
+Key find_cut(const Key* keys, int64_t count, int64_t k, int64_t slack) {
+  constexpr int kFew = 2 * kLanes<Key>;
+  if (count <= kFew) {
+    Key ranks[kFew];
+    rank_by_counting(keys, count, ranks);
+    Vector<Key> cut = broadcast(kNoKey<Key>);
+    for (int64_t i = 0; i < count; i += kLanes<Key>) {
+      cut = load(ranks + i) == static_cast<Key>(std::min(k, count - 1)) ? load(keys + i) : cut;
+    }
+    return max_of_lanes(cut);
+  }
+  Vector<Key> highest = load(keys), negated_lowest = broadcast(kNoKey<Key>);
+  for (int64_t i = 0; i < count; i += kLanes<Key>) {
+    const Vector<Key> some = load(keys + i);
+    highest = maximum(some, highest);
+    negated_lowest = maximum(some == kNoKey<Key> ? some : -some, negated_lowest);
+  }
+  Key low = -max_of_lanes(negated_lowest), high = max_of_lanes(highest);
+  if (count_above(keys, count, low) <= k + slack) return low;
+  while (low + 1 < high) {
+    const Key middle = (low >> 1) + (high >> 1) + (low & 1);
+    const int64_t above = count_above(keys, count, middle);
+    if (static_cast<uint64_t>(above - k) <= static_cast<uint64_t>(slack)) return middle;
+    const Key too_few = -Key{above < k};  // a mask, because a branch here cannot be predicted
+    high ^= (high ^ middle) & too_few;
+    low ^= (low ^ middle) & ~too_few;
+  }
+  return high;
 }
 
 // A stable descending sort of keys and their columns, a byte at a time, through two spare arrays.

@@ -126,17 +126,6 @@ class TestRegionPool:
         assert pooled.nbytes > 16 << 20
         assert (pooled.unflatten(0, (copies, -1)) == torchvision_maxima(maps, boxes, 5)).all()
 
-    @given(
-        corners=st.lists(st.tuples(*[st.integers(-20, 70)] * 4), min_size=1, max_size=8),
-        size=st.tuples(st.integers(1, 9), st.integers(1, 9)),
-        scale=st.sampled_from([1.0, 0.5, 0.25, 0.1, 1 / 3]),
-        dtype=st.sampled_from([torch.float32, torch.float64]),
-    )
-    def test_rounds_as_torchvision_does(self, device, corners, size, scale, dtype):
-        maps = torch.randn(1, 2, 23, 31, generator=torch.Generator().manual_seed(0)).to(dtype)
-        boxes = torch.tensor([(0, *box) for box in corners], dtype=dtype)
-        assert_equals_torchvision(device, maps, boxes, size, scale)
-
     @pytest.mark.parametrize("count", [4, 200])
     def test_maxima_skip_nan_as_torchvision_does(self, device, count):
         maps = torch.randn(1, 5, 12, 12)
@@ -342,6 +331,18 @@ class TestBothPools:
             torch.autograd.grad(pooled, maps, upstream, retain_graph=True)[0] for _ in range(2)
         )
         assert_matches(first, second)
+
+
+@given(
+    corners=st.lists(st.tuples(*[st.integers(-20, 70)] * 4), min_size=1, max_size=8),
+    size=st.tuples(st.integers(1, 9), st.integers(1, 9)),
+    scale=st.sampled_from([1.0, 0.5, 0.25, 0.1, 1 / 3]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+)
+def test_region_pool_rounds_as_torchvision_does(device, corners, size, scale, dtype):
+    maps = torch.randn(1, 2, 23, 31, generator=torch.Generator().manual_seed(0)).to(dtype)
+    boxes = torch.tensor([(0, *box) for box in corners], dtype=dtype)
+    assert_equals_torchvision(device, maps, boxes, size, scale)
 
 
 @pytest.mark.parametrize(

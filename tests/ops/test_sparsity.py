@@ -110,10 +110,6 @@ class TestTopk:
     def test_awkward_rows(self, device, pattern, columns, k):
         assert_topk_is_sort(PATTERNS[pattern](2, columns).to(device), k)
 
-    @given(scores=tied_rows(), dtype=st.sampled_from(DTYPES), share=st.floats(0, 1))
-    def test_any_values(self, device, scores, dtype, share):
-        assert_topk_is_sort(scores.to(device, dtype), round(share**2 * scores.shape[1]))
-
     @pytest.mark.parametrize("pattern", ["ascending", "few values", "some nan", "negative"])
     def test_one_huge_row(self, device, pattern):
         assert_topk_is_sort(PATTERNS[pattern](1, 300_007).to(device), 40)
@@ -218,10 +214,6 @@ class TestContentSparsity:
     def test_scores_far_from_one(self, device, scale):
         assert_follows_the_rule((probabilities(6, 500) * scale).to(device), alpha=4 / scale)
 
-    @given(scores=tied_rows(), alpha=st.sampled_from([0, 0.01, 4]), k_min=st.integers(0, 9))
-    def test_any_values(self, device, scores, alpha, k_min):
-        assert_follows_the_rule(scores.to(device), alpha, k_min, 60)
-
     def test_one_huge_row(self, device):
         assert_follows_the_rule(probabilities(1, 300_007).to(device), alpha=20.0, k_max=500)
 
@@ -286,6 +278,16 @@ class TestContentSparsity:
     def test_bad_arguments(self, settings, error, message):
         with pytest.raises(error, match=message):
             content_sparsity(torch.ones(9), **settings)
+
+
+@given(scores=tied_rows(), dtype=st.sampled_from(DTYPES), share=st.floats(0, 1))
+def test_topk_of_any_values(device, scores, dtype, share):
+    assert_topk_is_sort(scores.to(device, dtype), round(share**2 * scores.shape[1]))
+
+
+@given(scores=tied_rows(), alpha=st.sampled_from([0, 0.01, 4]), k_min=st.integers(0, 9))
+def test_content_sparsity_of_any_values(device, scores, alpha, k_min):
+    assert_follows_the_rule(scores.to(device), alpha, k_min, 60)
 
 
 @pytest.mark.parametrize("shape", [(203, 700), (2, 200_000)], ids=str)

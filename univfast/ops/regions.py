@@ -21,7 +21,7 @@ Size: TypeAlias = int | tuple[int, int]
 Mode: TypeAlias = Literal["max", "avg"]
 
 # region_scores pools about this many values at a time: in cache on a CPU, in few launches on a GPU.
-_SLICE_ELEMENTS = {"cpu": 1 << 22, "other": 1 << 26}
+_SLICE_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 26}
 _MIN_SLICE_CHANNELS = 16
 
 
@@ -90,6 +90,7 @@ def region_scores(
                 scores.addmm_(block[:, first * count : (first + step) * count], pooled.T)
                 if normalize:
                     squares += torch.linalg.vector_norm(pooled, dim=1).square()
+                del pooled  # so that the next slice reuses its memory, which is still in cache
         return (scores * squares.masked_fill(squares == 0, 1).rsqrt() if normalize else scores).T
 
     parts = boxes.split(max(1, budget // (max(bins) * _MIN_SLICE_CHANNELS)))

@@ -80,8 +80,8 @@ def _keep_as_csr(scores: Tensor, counts: Tensor, indices: Tensor) -> Tensor:
 
 
 def _topk_outputs(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    shape = (*scores.shape[:-1], k)
-    return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
+    values = scores.new_empty(*scores.shape[:-1], k)
+    return values, torch.empty_like(values, dtype=torch.int64)
 
 
 @operator(_topk_outputs)
