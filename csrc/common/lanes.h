@@ -15,6 +15,14 @@ namespace univfast::UNIVFAST_BACKEND {
 template <class R>
 constexpr R kInfinity = std::numeric_limits<R>::infinity();
 
+// Calls `body` with each constant from 0 to count - 1, so that arrays it indexes stay in registers.
+template <int count, class Body>
+UNIVFAST_INLINE void unroll(Body&& body) {
+  [&]<int... i>(std::integer_sequence<int, i...>) __attribute__((always_inline)) {
+    (body(std::integral_constant<int, i>()), ...);
+  }(std::make_integer_sequence<int, count>());
+}
+
 // The smaller in each lane; `current` where either is NaN.
 template <class V>
 UNIVFAST_INLINE V smaller(V candidate, V current) {
