@@ -97,15 +97,27 @@ class MixtureScreen {
  public:
   const int64_t width;  // of the rows in brackets
   const Precision precision;
+  const double affordable_pairs;
 
-  // Whether screening so many descriptors could repay coding them, and the components.
+  // How many pairs a descriptor may keep before computing all its costs would have been quicker.
+  // The terms are rough counts of cycles.
+  static double break_even(const Mixture<float>& mixture) {
+    const double vectors = mixture.padded_dim / kPanelRows;
+    const double product = vectors / (kFastestPrecision == Precision::int8 ? 4 : 2);
+    const double all = mixture.size * double(mixture.dim) / kPanelRows;
+    const double screening = mixture.size * (product + 7.0 / kPanelRows) + 10 * vectors;
+    return (all - screening) / (1.5 * vectors + 10);
+  }
+
+  // Whether screening so many descriptors could repay coding the components.
   static bool suits(const Mixture<float>& mixture, int64_t descriptors) {
-    return descriptors >= 128 && mixture.size >= 32 && 2 * mixture.padded_dim <= kMaxScreenDim;
+    return descriptors >= 128 && break_even(mixture) > 1.5 && 2 * mixture.dim < kMaxScreenDim;
   }
 
   MixtureScreen(const Mixture<float>& mixture, int threads)
       : width(2 * mixture.padded_dim),
         precision(fastest_precision(width)),
+        affordable_pairs(break_even(mixture)),
         centre_(mixture.padded_dim),
         unit_(mixture.padded_dim),
         components_(CodedRows::left, precision, mixture.size, width) {

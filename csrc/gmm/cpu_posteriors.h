@@ -119,8 +119,7 @@ class Posteriors {
       }
       for (V& limit : limits) limit += reach();
       list_all_components();
-      const int64_t pairs = keep_costs_within(limits);
-      if (pairs * (dim_ + 128) * 3 < count_ * mixture_.size * dim_) {
+      if (keep_costs_within(limits) < count_ * screen_->affordable_pairs) {
         compute_listed_costs();
         return true;
       }

@@ -172,6 +172,31 @@ def test_one_very_narrow_component(device):
     check_statistics(device, x, weights, means, variances)
 
 
+@pytest.mark.parametrize(
+    "hazard", ["none", "far", "tiny", "huge", "groups", "narrow", "wide", "outlier", "weights"]
+)
+def test_screening_many_components_loses_no_posterior(device, hazard):
+    # Components come in overlapping pairs, so that a wrongly dropped one shows.
+    x, weights, means, variances = sample(1, 150, 45, 100, spread=2.0)
+    means[1::2] = means[::2] + 0.3 * torch.randn(50, 45)
+    variances[1::2] = variances[::2]
+    x = (means + variances.sqrt() * torch.randn(2, 100, 45)).view(1, 200, 45)
+    scale = {"tiny": 1e-15, "huge": 1e15}.get(hazard, 1)
+    if hazard == "far":
+        x, means = x + 1e4, means + 1e4
+    elif hazard == "groups":
+        x[0, :30] += 1e3
+        means[:30] += 1e3
+    elif hazard in ("narrow", "wide"):
+        variances[7] = 1e-20 if hazard == "narrow" else 1e20
+        x[0, 7] = means[7]
+    elif hazard == "outlier":
+        x[0, 5] = means[5] = 1e10
+    elif hazard == "weights":
+        weights[::3], weights[1::7] = 0, 1e-30
+    check_statistics(device, x * scale, weights, means * scale, variances * scale**2)
+
+
 def test_two_points_far_apart_give_centred_statistics(device):
     x = torch.tensor([[9999.0], [0.0]])
     n, z1, z2 = run(ops.gmm_statistics, device, x, torch.ones(2) / 2, x, torch.full((2, 1), 0.1))
@@ -205,8 +230,9 @@ def test_unused_component_without_relevance_encodes_to_zeros(device):
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
-def test_a_non_finite_descriptor_spoils_its_image_alone(device, poison):
-    x, *mixture = sample(3, 40, 10, 20, spread=3.0)
+@pytest.mark.parametrize(("dim", "components"), [(10, 20), (48, 90)])
+def test_a_non_finite_descriptor_spoils_its_image_alone(device, poison, dim, components):
+    x, *mixture = sample(3, 50, dim, components, spread=3.0)
     clean = run(ops.fisher_vector, device, x, *mixture, normalize=False)
     x[1, 17, 3] = poison
     assert all(s[1].isnan().all() for s in run(ops.gmm_statistics, device, x, *mixture))

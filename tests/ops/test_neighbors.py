@@ -192,6 +192,28 @@ def test_knn_is_independent_of_batch_and_threads(device):
         torch.set_num_threads(previous)
 
 
+@pytest.mark.parametrize(
+    ("rows", "size", "dim", "noise"),
+    [
+        (2100, 70, 3, 1),
+        (9, 14_000, 2, 1),
+        (20, 9000, 40, 1e-2),
+        (20, 3000, 300, 1e-4),
+        (9, 20, 70_000, 1),
+    ],
+)
+def test_large_searches_equal_those_of_single_queries(device, backend, rows, size, dim, noise):
+    if backend.startswith("emulated"):
+        pytest.skip("too large to emulate")
+    keys = gaussian(4, dim)[torch.randint(4, (rows + size,))] + noise * gaussian(rows + size, dim)
+    queries, bank = keys[:rows], keys[rows:]
+    distances, indices = check_knn(device, queries, bank, 10, 3e-6 if dim < 1000 else 3e-5)
+    for row in (0, rows // 2, rows - 1):
+        alone = run(ops.knn, device, queries[row : row + 1], bank, 10)
+        assert torch.equal(alone[0][0], distances[row])
+        assert torch.equal(alone[1][0], indices[row])
+
+
 def test_knn_with_any_strides(device):
     queries, bank = small_integers(8, 20).to(device).T, small_integers(200, 16).to(device)[::2, ::2]
     _, indices = ops.knn(queries, bank, 5)
