@@ -4,8 +4,15 @@ import importlib
 from typing import Any
 
 # Everything loads on first use, which keeps `univfast --help` free of torch.
-_SUBPACKAGES = ("data", "evaluation", "features", "metrics", "ops")
-_EXPORTS = {"evaluate": "evaluation"}
+_SUBPACKAGES = ("data", "estimators", "evaluation", "features", "metrics", "ops")
+_EXPORTS = {
+    "AveragedLinearSVM": "estimators",
+    "GaussianMixture": "estimators",
+    "LinearSVM": "estimators",
+    "LinearSVMCV": "estimators",
+    "MixtureEncoder": "estimators",
+    "evaluate": "evaluation",
+}
 
 __all__ = [*_SUBPACKAGES, *_EXPORTS]
 

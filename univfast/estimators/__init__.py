@@ -1,0 +1,15 @@
+"""scikit-learn estimators on the native kernels."""
+
+from univfast.estimators.encoder import MixtureEncoder
+from univfast.estimators.mixture import GaussianMixture
+from univfast.estimators.storage import load
+from univfast.estimators.svm import AveragedLinearSVM, LinearSVM, LinearSVMCV
+
+__all__ = [
+    "AveragedLinearSVM",
+    "GaussianMixture",
+    "LinearSVM",
+    "LinearSVMCV",
+    "MixtureEncoder",
+    "load",
+]

@@ -1,0 +1,95 @@
+"""The steps of EM for a diagonal Gaussian mixture, and its densities."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from univfast import ops
+from univfast.estimators._samples import chunks
+from univfast.ops.reference import real_type
+
+_CHUNK_ELEMENTS = 1 << 25  # of the rows, on the device at a time
+_CHUNK_PRODUCTS = 1 << 34  # multiplications; Ctrl-C gets through between chunks
+_TABLE_ELEMENTS = {"cpu": 1 << 18, "other": 1 << 24}  # rows times components
+_MAX_COST_ERROR = 1e-3
+_STARVED = 1e-3  # rows; a component that explains fewer has nothing to estimate itself from
+
+
+class Mixture(NamedTuple):
+    """In float64 on the CPU, whatever the rows are."""
+
+    weights: Tensor  # [K]
+    means: Tensor  # [K, D]
+    variances: Tensor  # [K, D]
+
+
+def em_step(rows: Tensor, mixture: Mixture, device: torch.device) -> Mixture:
+    """The weights, means and variances of the rows under the mixture's posteriors.
+
+    The sums are taken about the old means, so they do not cancel far from the origin.
+    """
+    real = real_type(rows.dtype)
+    _check_range(mixture.variances.to(real), rows)
+    parts = [part.to(device, real) for part in mixture]
+    size = min(_CHUNK_ELEMENTS // rows.shape[1], _CHUNK_PRODUCTS // mixture.means.numel())
+    n, z1, z2 = totals = [torch.zeros_like(part) for part in mixture]
+    for chunk in chunks(rows, size, device):
+        for total, sums in zip(totals, ops.gmm_statistics(chunk, *parts), strict=True):
+            total += sums.cpu()
+    _check_range(z2, rows)
+
+    means, variances = (part.cpu().double() for part in parts[1:])  # as the kernel saw them
+    mass = n.clamp(min=torch.finfo(n.dtype).tiny)[:, None]
+    shift = z1 / mass
+    spread = (z2 / mass - shift.square()).clamp(min=0)
+    return Mixture(n / n.sum(), means + shift * variances.sqrt(), spread * variances)
+
+
+def _check_range(squares: Tensor, rows: Tensor) -> None:
+    if not squares.isfinite().all():
+        raise ValueError(f"X spans too wide a range to square in {rows.dtype}; scale it")
+
+
+def restart_starved(mixture: Mixture, count: int) -> None:
+    """Gives each starved component one half of the heaviest, cut across its widest axis."""
+    weights, means, variances = mixture
+    for starved in (weights * count < _STARVED).nonzero()[:, 0]:
+        heaviest = weights.argmax()
+        axis = variances[heaviest].argmax()
+        weights[starved] = weights[heaviest] = (weights[starved] + weights[heaviest]) / 2
+        means[starved], variances[starved] = means[heaviest], variances[heaviest]
+        offset = variances[heaviest, axis].sqrt() / 2
+        means[starved, axis] += offset
+        means[heaviest, axis] -= offset
+
+
+def divergence(new: Mixture, old: Mixture) -> float:
+    """KL(new || old) over rows and their components.
+
+    Near convergence, an EM step gains between once and twice this much in mean log-likelihood.
+    """
+    ratios = new.variances / old.variances
+    gaussians = (ratios - 1 - ratios.log() + (new.means - old.means).square() / old.variances) / 2
+    return float(new.weights @ (gaussians.sum(1) + (new.weights / old.weights).log()))
+
+
+def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator[Tensor]:
+    """log(weight_k) + log N(x | k), as [some rows, K] for one chunk after another."""
+    weights, means, variances = mixture
+    center = (weights @ means).to(real_type(rows.dtype))
+    offsets = means - center
+    distances = (offsets.square() / variances).sum(1)
+    bases = weights.log() - (distances + (2 * math.pi * variances).log().sum(1)) / 2
+    slopes = torch.cat([offsets / variances, -0.5 / variances], dim=1)
+
+    # Expanded squares cancel where components lie far apart for their width.
+    is_safe = distances.max() * torch.finfo(center.dtype).eps < _MAX_COST_ERROR
+    dtype = center.dtype if is_safe else torch.float64
+    center, bases, slopes = (part.to(device, dtype) for part in (center, bases, slopes))
+    size = _TABLE_ELEMENTS["cpu" if device.type == "cpu" else "other"] // max(means.shape)
+    for chunk in chunks(rows, size, device):
+        x = chunk - center
+        yield torch.addmm(bases, torch.cat([x, x.square()], dim=1), slopes.T)

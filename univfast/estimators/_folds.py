@@ -1,0 +1,86 @@
+"""Cross-validation folds as row weights, and the accuracy on them."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.model_selection import check_cv
+
+from univfast.estimators._targets import Targets
+from univfast.ops._arrays import Array
+from univfast.ops._checks import check_integer
+
+NEVER_HELD_OUT = -1
+
+
+class Fold(NamedTuple):
+    """Every row's weight in training, and in validation."""
+
+    train: Array
+    test: Array
+
+
+def make_folds(cv: Any, X: Array, targets: Targets, seed: int) -> list[Fold]:
+    """The folds that `cv` describes, or none if the classes are too small to validate on."""
+    if isinstance(cv, numbers.Integral):
+        return _dealt_folds(check_integer("cv", cv, 2), targets, seed)
+    y = targets.labels if targets.multilabel else targets.classes[targets.labels]
+
+    def weights(part: Array) -> Array:
+        return targets.row_weights * np.bincount(np.arange(len(y))[part], minlength=len(y))
+
+    pairs = check_cv(cv, y, classifier=True).split(X, y)
+    folds = [Fold(weights(train), weights(test)) for train, test in pairs]
+    if not any(fold.train.any() and fold.test.any() for fold in folds):
+        raise ValueError("cv must give a split with rows to train on and rows to test on")
+    return folds
+
+
+def _dealt_folds(count: int, targets: Targets, seed: int) -> list[Fold]:
+    weights = targets.row_weights
+    used = weights > 0
+    strata = np.zeros(used.sum(), int) if targets.multilabel else targets.labels[used]
+    # Validating on the few larger classes alone would reward a C that ignores all the others.
+    if (np.unique_counts(strata).counts == 1).mean() >= 0.5:
+        return []
+    fold_of_row = np.full(len(weights), NEVER_HELD_OUT)
+    fold_of_row[used] = stratified_folds(strata, count, seed)
+    held_out = [fold_of_row == fold for fold in np.setdiff1d(fold_of_row, NEVER_HELD_OUT)]
+    return [Fold(weights * ~rows, weights * rows) for rows in held_out]
+
+
+def stratified_folds(labels: Array, count: int, seed: int) -> Array:
+    """Each row's fold. Unlike StratifiedKFold, this deals out classes of any size."""
+    by_class = np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))
+    folds = np.empty_like(labels)
+    folds[by_class] = np.arange(len(labels)) % count
+    folds[np.bincount(labels)[labels] == 1] = NEVER_HELD_OUT
+    return folds
+
+
+class Tally:
+    """One fold's predictions for each value of C, as scores arrive some classes at a time."""
+
+    def __init__(self, targets: Targets, fold: Fold, trials: int) -> None:
+        self.targets = targets
+        self.rows = np.flatnonzero(fold.test)
+        self.weights, self.labels = fold.test[self.rows], targets.labels[self.rows]
+        self.best_scores = np.full((trials, len(self.rows)), -np.inf)
+        self.hits = np.zeros_like(self.best_scores)
+
+    def add(self, trial: int, problems: slice, scores: Array) -> None:
+        """Takes the scores [problems, all rows]."""
+        scores = scores[:, self.rows]
+        if self.targets.multilabel:
+            right = (scores > 0) == self.labels.T[problems]
+            self.hits[trial] += right.sum(0) / self.targets.problems
+        elif self.targets.problems == 1:
+            self.hits[trial] = (scores[0] > 0) == self.labels
+        else:
+            best, right = scores.max(0), problems.start + scores.argmax(0) == self.labels
+            np.copyto(self.hits[trial], right, where=best > self.best_scores[trial])
+            np.maximum(self.best_scores[trial], best, out=self.best_scores[trial])
+
+    def correct(self) -> Array:
+        """The weight of the rows predicted correctly, for each trial."""
+        return (self.hits * self.weights).sum(1)

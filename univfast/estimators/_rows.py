@@ -1,0 +1,122 @@
+"""The SVM's training rows, held in the form that makes its solver quickest."""
+
+import functools
+
+import numpy as np
+import scipy.sparse
+import torch
+from sklearn.utils import assert_all_finite
+from torch import Tensor
+
+from univfast.ops import _native
+from univfast.ops._arrays import Array, as_tensor
+
+_PRODUCTS_PER_CALL = 1 << 36  # multiplications; Ctrl-C gets through between calls
+_GRAM_BYTES = 1 << 28  # allowed even if the rows themselves take less
+# Working on the rows costs a problem about as much as this many rows of the Gram matrix.
+_GRAM_ROWS_PER_PROBLEM = 200
+
+
+class Rows:
+    """Dense rows, each followed by a constant feature whose square is `bias`.
+
+    A problem's `weights` are its duals times `values`.
+    """
+
+    gram = False
+    columns: Tensor | None = None
+    offsets: Tensor | None = None
+
+    def __init__(self, X: Array, bias: float) -> None:
+        self.X, self.bias = X, bias
+        self.count, self.width = X.shape
+        self._hold(X)
+        mean, products, squares = (part.double() for part in self._moments())
+        if not squares.max() < torch.finfo(self.values.dtype).max / self.count:
+            assert_all_finite(X, input_name="X")
+            raise ValueError(f"X holds values too large to square in {X.dtype}; scale it")
+        length = (mean.square().sum() + bias).sqrt().item() or 1.0
+        along = (products + bias) / length
+        self.geometry = torch.stack([along, (squares + bias - along**2).clamp(min=0)], dim=1)
+        self.axis = torch.cat([mean, mean.new_tensor([bias])]) / length
+
+    @functools.cached_property
+    def padded(self) -> Array:
+        """A float64 copy with the constant feature written out."""
+        parts = [self.X, np.full((self.count, 1), self.bias)]
+        return np.hstack(parts) if self.offsets is None else scipy.sparse.hstack(parts, "csr")
+
+    def products(self, weights: Tensor) -> Tensor:
+        """[problems, count]: the products with all rows, leaving out the constant feature."""
+        return _row_products(weights, self.values)
+
+    def coefficients(self, duals: Tensor, weights: Tensor) -> Tensor:
+        """[problems, features]: the duals times the rows."""
+        return weights
+
+    def _hold(self, X: Array) -> None:
+        self.values = self.dense = as_tensor("X", X)
+
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean row, each row's product with it, and each row's squared length."""
+        mean = self.dense.mean(0)
+        return mean, self.dense @ mean, torch.linalg.vector_norm(self.dense, dim=1).square()
+
+
+class GramRows(Rows):
+    """Few, long rows, which all problems see through one matrix of their inner products."""
+
+    gram = True
+
+    def products(self, weights: Tensor) -> Tensor:
+        return weights
+
+    def coefficients(self, duals: Tensor, weights: Tensor) -> Tensor:
+        return duals.to(self.dense) @ self.dense
+
+    def _hold(self, X: Array) -> None:
+        self.dense = as_tensor("X", X)
+        self.width = self.count
+        self.values = _row_products(self.dense, self.dense)
+
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.dense.mean(0), self.values.mean(1), self.values.diagonal()
+
+
+class SparseRows(Rows):
+    """Rows in CSR form."""
+
+    def products(self, weights: Tensor) -> Tensor:
+        return torch.from_numpy(self.X @ weights.numpy().T).T.contiguous()
+
+    def _hold(self, X: Array) -> None:
+        self.X = scipy.sparse.csr_array(X, copy=True)
+        self.X.check_format()  # the solver trusts the indices
+        self.X.sum_duplicates()
+        self.values = torch.from_numpy(self.X.data)
+        self.columns = torch.from_numpy(self.X.indices).long()
+        self.offsets = torch.from_numpy(self.X.indptr).long()
+
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        X = self.X.astype(np.float64, copy=False)
+        mean = X.mean(axis=0)
+        return torch.tensor(mean), torch.tensor(X @ mean), torch.tensor(X.power(2).sum(axis=1))
+
+
+def _row_products(left: Tensor, right: Tensor) -> Tensor:
+    products = left.new_empty((len(left), len(right)))
+    step = max(1, _PRODUCTS_PER_CALL // right.numel())
+    for first in range(0, len(left), step):
+        end = min(first + step, len(left))
+        _native.run_on_cpu("row_products", left, right, first, end, products)
+    return products
+
+
+def hold_rows(X: Array, fit_intercept: bool, problems: int) -> Rows:
+    """Prepares a C-ordered or CSR matrix for solving that many binary problems."""
+    count, features = X.shape
+    if scipy.sparse.issparse(X):
+        return SparseRows(X, float(fit_intercept))
+    fits = count <= features or count**2 * X.itemsize <= _GRAM_BYTES
+    pays = count <= 2 * features and count <= _GRAM_ROWS_PER_PROBLEM * problems
+    return (GramRows if fits and pays else Rows)(X, float(fit_intercept))

@@ -1,0 +1,63 @@
+"""Rows of any array kind, checked, and read in chunks on the device that does the work."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import check_array
+from torch import Tensor
+
+from univfast.ops._arrays import Array, as_tensor, is_array, keeps_array_kind
+from univfast.ops.reference import real_type
+
+FLOATS = (np.float64, np.float32)
+
+
+def is_device_array(X: Any) -> bool:
+    """Whether it is a torch tensor or a CuPy array, which scikit-learn cannot check for us."""
+    return is_array(X) and not isinstance(X, np.ndarray)
+
+
+def as_rows(name: str, X: Any, min_rows: int = 1) -> Tensor:
+    """Finite floats [rows, features], left on their device."""
+    if not is_device_array(X):
+        floats = (*FLOATS, np.float16)
+        X = check_array(X, dtype=floats, ensure_min_samples=min_rows, input_name=name)
+        return as_tensor(name, X)
+    rows = as_tensor(name, X).detach()
+    if rows.is_complex():
+        raise TypeError(f"{name} must hold real numbers, got {rows.dtype}")
+    if rows.ndim != 2 or len(rows) < min_rows or rows.shape[1] == 0:
+        raise ValueError(
+            f"{name} must be a matrix of at least {min_rows} x 1, got shape {list(rows.shape)}"
+        )
+    if len(rows) and not torch.stack(rows.aminmax()).isfinite().all():
+        raise ValueError(f"{name} contains NaN or infinity")
+    return rows if rows.is_floating_point() else rows.float()
+
+
+def on_host(X: Any) -> Any:
+    """A tensor or CuPy array as a NumPy array, and anything else as it is."""
+    if not is_device_array(X):
+        return X
+    tensor = as_tensor("X", X).detach().cpu()
+    return (tensor.to(real_type(tensor.dtype)) if tensor.is_floating_point() else tensor).numpy()
+
+
+def choose_device(device: Any, rows: Tensor) -> torch.device:
+    return rows.device if device is None else torch.device(device)
+
+
+def chunks(rows: Tensor, size: int, device: torch.device) -> Iterator[Tensor]:
+    return (chunk.to(device) for chunk in rows.split(max(1, size)))
+
+
+def like(X: Any, result: Tensor) -> Array:
+    """`result` in the kind of array that X is, on its device. Lists and tables get NumPy."""
+    return _exported(X, result) if is_device_array(X) else result.cpu().numpy()
+
+
+@keeps_array_kind
+def _exported(X: Array, result: Tensor) -> Tensor:
+    return result.to(as_tensor("X", X).device)

@@ -1,0 +1,97 @@
+"""Solves many binary SVMs on the same rows, in rounds.
+
+A round scores every row for every unfinished problem in one matrix product. csrc/svm then turns
+the scores into a duality gap, and descends on the few rows that matter. Rounds are short, so
+Ctrl-C gets through between them.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from univfast.estimators._newton import newton
+from univfast.estimators._rows import Rows
+from univfast.ops import _native
+
+_BATCH_PRODUCTS = 1 << 31  # multiplications in one pass over a batch: bounds a round's time
+_BATCH_ELEMENTS = 1 << 24  # problems times rows, or times features: bounds its memory
+_PASSES_BEFORE_NEWTON = 300
+
+
+def batches(rows: Rows, problems: int, copies: int = 1) -> Iterator[slice]:
+    """Splits problems, each to be solved `copies` times over, into groups of a workable size."""
+    size = min(_BATCH_PRODUCTS // (rows.values.numel() + 1), _BATCH_ELEMENTS // max(rows.X.shape))
+    size = max(size // copies, torch.get_num_threads())
+    return (slice(start, min(start + size, problems)) for start in range(0, problems, size))
+
+
+class Batch:
+    """Binary problems and their current solutions, from which the next `solve` starts.
+
+    `costs` [problems, rows] holds each row's label, +1 or -1, times its weight.
+    """
+
+    def __init__(self, rows: Rows, costs: Tensor, squared: bool, seed: int) -> None:
+        self.rows, self.squared, self.seed = rows, squared, seed
+        self.costs = costs.to(rows.values.dtype).contiguous()
+        self.duals = torch.zeros(costs.shape, dtype=torch.float64)
+        self.weights = self.costs.new_zeros((len(costs), rows.width))
+        self.shifts, self.gaps = self.duals.new_zeros((2, len(costs)))
+        self.passes = torch.zeros(len(costs), dtype=torch.int64)
+        self._products = torch.zeros_like(self.costs)
+        self._by_newton: dict[int, Tensor] = {}
+
+    def solve(self, C: float, tol: float, max_iter: int) -> None:
+        """Brings the relative duality gaps within `tol`, if `max_iter` allows.
+
+        Descent crawls on badly scaled features, so Newton's method takes over where it can.
+        """
+        self.descend(C, tol, min(max_iter, _PASSES_BEFORE_NEWTON) if self.squared else max_iter)
+        stuck = (~(self.gaps <= tol) & (self.passes < max_iter)).nonzero()[:, 0].tolist()
+        if not stuck:
+            return
+        for problem, start in zip(stuck, self.hyperplanes()[stuck].numpy(), strict=True):
+            costs = C * self.costs[problem].double().numpy()
+            allowed = max_iter - int(self.passes[problem])
+            plane, self.gaps[problem], steps = newton(self.rows.padded, costs, start, tol, allowed)
+            self._by_newton[problem] = torch.from_numpy(plane)
+            self.passes[problem] += steps
+
+    def descend(self, C: float, tol: float, max_passes: int) -> None:
+        """Dual coordinate descent alone."""
+        rows = self.rows
+        self.passes.zero_()
+        self.gaps.fill_(torch.inf)
+        pending = torch.tensor([p for p in range(len(self.costs)) if p not in self._by_newton])
+        products = self._products[pending.long()]
+        while len(pending):
+            before = self.passes.clone()
+            _native.run_on_cpu(
+                "svm_descend",
+                *(rows.values, rows.columns, rows.offsets, rows.gram, rows.bias, rows.geometry),
+                *(self.costs, C, self.squared, tol, max_passes, self.seed),
+                *(pending, products, self.duals, self.weights, self.shifts, self.passes, self.gaps),
+            )
+            pending = (self.passes > before).nonzero()[:, 0]
+            self._products[pending] = products = rows.products(self.weights[pending])
+
+    def hyperplanes(self) -> Tensor:
+        """[problems, features + 1]: the coefficients, then the intercept."""
+        coefficients = self.rows.coefficients(self.duals, self.weights)
+        planes = torch.cat([coefficients, self._intercepts()], dim=1)
+        planes.addr_(self.shifts, self.rows.axis, alpha=-1)
+        for problem, plane in self._by_newton.items():
+            planes[problem] = plane
+        return planes
+
+    def scores(self) -> Tensor:
+        """[problems, rows]: the decision values, also of the rows that a problem leaves out."""
+        scores = self._products + self._intercepts()
+        scores.addr_(self.shifts, self.rows.geometry[:, 0], alpha=-1)
+        for problem, plane in self._by_newton.items():
+            scores[problem] = torch.from_numpy(self.rows.padded @ plane.numpy())
+        return scores
+
+    def _intercepts(self) -> Tensor:
+        return self.rows.bias * self.duals.sum(1, keepdim=True)

@@ -1,0 +1,204 @@
+"""A Gaussian mixture with diagonal covariances, fitted by EM on `gmm_statistics`."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from univfast.estimators._em import Mixture, divergence, em_step, log_joints, restart_starved
+from univfast.estimators._kmeans import kmeans_mixture, nearest_mixture
+from univfast.estimators._samples import as_rows, choose_device, like
+from univfast.estimators._settings import check_choice, seed_from
+from univfast.estimators.storage import Stored
+from univfast.ops._arrays import Array
+from univfast.ops._checks import check_integer, check_number, check_shape, check_values
+from univfast.ops.reference import real_type
+
+
+class GaussianMixture(DensityMixin, Stored, BaseEstimator):
+    """As scikit-learn's with `covariance_type="diag"`, in bounded memory, on the CPU or a GPU.
+
+    Rows may be NumPy, torch or CuPy arrays, and results come back in the same kind. What is
+    learned is always kept in NumPy arrays.
+
+    Args:
+        n_components: The number of Gaussians.
+        max_iter: The most EM iterations.
+        tol: EM stops once an iteration gains about this little in mean log-likelihood.
+        reg_covar: Added to every variance.
+        random_state: Decides the k-means++ start.
+        weights_init, means_init, precisions_init: Replace those parts of the start.
+        device: Where to work; by default where the rows are. They are sent there in chunks.
+
+    Attributes:
+        weights_, means_, covariances_: [K], [K, D], and the variances [K, D].
+        converged_, n_iter_: How EM ended.
+        lower_bound_: The mean log-likelihood of the training rows.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        max_iter: int = 100,
+        tol: float = 1e-3,
+        reg_covar: float = 1e-6,
+        random_state: Any = None,
+        *,
+        covariance_type: str = "diag",
+        weights_init: Array | None = None,
+        means_init: Array | None = None,
+        precisions_init: Array | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.max_iter = max_iter
+        self.tol = tol
+        self.reg_covar = reg_covar
+        self.random_state = random_state
+        self.covariance_type = covariance_type
+        self.weights_init = weights_init
+        self.means_init = means_init
+        self.precisions_init = precisions_init
+        self.device = device
+
+    def fit(self, X: Array, y: None = None) -> Self:
+        """Runs EM on the rows of X. A component left without rows takes half of the heaviest."""
+        count = check_integer("n_components", self.n_components, 1)
+        max_iter = check_integer("max_iter", self.max_iter, 0)
+        tol = check_number("tol", self.tol, 0)
+        check_number("reg_covar", self.reg_covar, 0)
+        check_choice("covariance_type", self.covariance_type, ("diag",))
+        rows = self._rows(X, reset=True)
+        if len(rows) < count:
+            raise ValueError(f"n_components={count} needs as many rows, got n_samples={len(rows)}")
+        device = choose_device(self.device, rows)
+
+        mixture = self._start(rows, device)
+        self.n_iter_, self.converged_ = 0, False
+        while self.n_iter_ < max_iter and not self.converged_:
+            previous, mixture = mixture, self._repaired(em_step(rows, mixture, device), rows)
+            self.n_iter_ += 1
+            self.converged_ = 2 * abs(divergence(mixture, previous)) < tol
+        if max_iter and not self.converged_:
+            warnings.warn(
+                f"GaussianMixture did not converge in {max_iter} iterations; raise max_iter or tol",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        self.weights_, self.means_, self.covariances_ = (
+            part.to(real_type(rows.dtype)).numpy() for part in mixture
+        )
+        self.lower_bound_ = self._mean_log_likelihood(rows)
+        return self
+
+    def fit_predict(self, X: Array, y: None = None) -> Array:
+        """`fit`, then `predict`."""
+        return self.fit(X).predict(X)
+
+    def predict(self, X: Array) -> Array:
+        """Each row's most probable component."""
+        return like(X, self._reduce(self._rows(X), lambda joints: joints.argmax(1)))
+
+    def predict_proba(self, X: Array) -> Array:
+        """The posteriors [rows, K]."""
+        return like(X, self._reduce(self._rows(X), lambda joints: joints.softmax(1)))
+
+    def score_samples(self, X: Array) -> Array:
+        """Each row's log-likelihood."""
+        return like(X, self._reduce(self._rows(X), _log_sum))
+
+    def score(self, X: Array, y: None = None) -> float:
+        """The mean log-likelihood."""
+        return self._mean_log_likelihood(self._rows(X))
+
+    def aic(self, X: Array) -> float:
+        """Akaike's information criterion; lower is better."""
+        return -2 * self.score(X) * len(X) + 2 * self._free_parameters()
+
+    def bic(self, X: Array) -> float:
+        """The Bayesian information criterion; lower is better."""
+        return -2 * self.score(X) * len(X) + math.log(len(X)) * self._free_parameters()
+
+    def sample(self, n_samples: int = 1) -> tuple[Array, Array]:
+        """Draws rows from the mixture, and returns them with their components."""
+        check_is_fitted(self)
+        generator = np.random.default_rng(seed_from(self.random_state))
+        size = check_integer("n_samples", n_samples, 1)
+        labels = generator.choice(len(self.weights_), size, p=self.weights_ / self.weights_.sum())
+        noise = generator.standard_normal((size, self.n_features_in_), self.means_.dtype)
+        return self.means_[labels] + noise * np.sqrt(self.covariances_[labels]), labels
+
+    @property
+    def precisions_(self) -> Array:
+        """The inverse variances [K, D]."""
+        return 1 / self.covariances_
+
+    def _rows(self, X: Array, reset: bool = False) -> Tensor:
+        if not reset:
+            check_is_fitted(self, "means_")
+        rows = as_rows("X", X)
+        validate_data(self, X, reset=reset, skip_check_array=True)
+        return rows
+
+    def _start(self, rows: Tensor, device: torch.device) -> Mixture:
+        shape = (self.n_components, rows.shape[1])
+        weights = self._given("weights_init", shape[:1], low=0)
+        means = self._given("means_init", shape, low=torch.finfo(real_type(rows.dtype)).min)
+        precisions = self._given("precisions_init", shape, low=torch.finfo(torch.float32).tiny)
+        if weights is not None and abs(weights.sum() - 1) > 1e-4:
+            raise ValueError(f"weights_init must sum to 1, got {weights.sum().item()}")
+        given = (weights, means, None if precisions is None else 1 / precisions)
+        if all(part is not None for part in given):
+            return Mixture._make(given)
+        if means is None:
+            found = kmeans_mixture(rows, shape[0], seed_from(self.random_state), device)
+        else:
+            found = nearest_mixture(rows, means, device)
+        pairs = zip(given, self._repaired(found, rows), strict=True)
+        return Mixture._make(default if part is None else part for part, default in pairs)
+
+    def _given(self, name: str, shape: tuple[int, ...], low: float) -> Tensor | None:
+        if (value := getattr(self, name)) is None:
+            return None
+        part = torch.asarray(value, dtype=torch.float64, copy=True, requires_grad=False).cpu()
+        check_shape(name, part, *shape)
+        check_values(name, part, low)
+        return part
+
+    def _repaired(self, mixture: Mixture, rows: Tensor) -> Mixture:
+        mixture.variances.add_(self.reg_covar)
+        restart_starved(mixture, len(rows))
+        real = real_type(rows.dtype)
+        if mixture.variances.min() < torch.finfo(real).tiny:
+            raise ValueError(
+                "a component collapsed onto rows that agree in some feature, so its variance "
+                "there is 0; raise reg_covar or lower n_components"
+            )
+        # Rounded, so that EM can come to rest in the precision that the kernels use.
+        return Mixture._make(part.to(real).double() for part in mixture)
+
+    def _reduce(self, rows: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        parts = self.weights_, self.means_, self.covariances_
+        mixture = Mixture._make(torch.tensor(part, dtype=torch.float64) for part in parts)
+        tables = log_joints(rows, mixture, choose_device(self.device, rows))
+        result = torch.cat([reduce(table).to(rows.device) for table in tables])
+        return result.to(real_type(rows.dtype)) if result.is_floating_point() else result
+
+    def _mean_log_likelihood(self, rows: Tensor) -> float:
+        return self._reduce(rows, _log_sum).cpu().double().mean().item()
+
+    def _free_parameters(self) -> int:
+        return 2 * self.means_.size + len(self.weights_) - 1
+
+
+def _log_sum(joints: Tensor) -> Tensor:
+    # Unlike torch.logsumexp, keeps exp away from underflow, where it is many times slower.
+    best = joints.amax(1)
+    return best + joints.sub_(best[:, None]).clamp_(min=-60).exp_().sum(1).log()

@@ -1,0 +1,292 @@
+"""One-vs-rest linear SVMs.
+
+Each binary problem minimises LIBLINEAR's objective, with p = 1 for the hinge and 2 for its square:
+
+    (|w|^2 + b^2) / 2 + C sum_i weight_i max(0, 1 - y_i (w.x_i + b))^p
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from univfast.estimators._folds import Fold, Tally, make_folds
+from univfast.estimators._rows import Rows, hold_rows
+from univfast.estimators._samples import FLOATS, on_host
+from univfast.estimators._settings import check_choice, check_positive, seed_from
+from univfast.estimators._solver import Batch, batches
+from univfast.estimators._targets import Targets
+from univfast.estimators.storage import Stored
+from univfast.ops._arrays import Array
+from univfast.ops._checks import check_integer, check_number
+
+
+class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
+    loss: str
+    fit_intercept: bool
+    class_weight: Any
+    tol: float
+    max_iter: int
+    random_state: Any
+
+    def decision_function(self, X: Array) -> Array:
+        """Scores [rows, classes]; for two classes, [rows] in favour of the second."""
+        check_is_fitted(self)
+        X = validate_data(self, on_host(X), accept_sparse="csr", dtype=FLOATS, reset=False)
+        scores = X @ self.coef_.T + self.intercept_
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def predict(self, X: Array) -> Array:
+        """Each row's class, or its 0 or 1 for every label if the targets came as such."""
+        scores = self.decision_function(X)
+        if self.multilabel_:
+            return (scores > 0).astype(int)
+        return self.classes_[scores.argmax(1) if scores.ndim == 2 else (scores > 0).astype(int)]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.classifier_tags.multi_label = True
+        return tags
+
+    def _prepare(self, X: Array, y: Array, sample_weight: Array | None) -> tuple[Array, Targets]:
+        check_choice("loss", self.loss, ("squared_hinge", "hinge"))
+        check_number("tol", self.tol, 0)
+        check_integer("max_iter", self.max_iter, 1, 2**62)
+        X, y = validate_data(
+            self,
+            on_host(X),
+            on_host(y),
+            accept_sparse="csr",
+            dtype=FLOATS,
+            order="C",
+            multi_output=True,
+            ensure_all_finite=False,  # Rows finds such values without another pass
+        )
+        return X, Targets(y, on_host(sample_weight), self.class_weight)
+
+    def _hold(self, X: Array, problems: int) -> Rows:
+        # The plain hinge passes rounding errors, times C, straight on to the objective.
+        X = X.astype(np.float64, copy=False) if self.loss == "hinge" else X
+        return hold_rows(X, self.fit_intercept, problems)
+
+    def _batch(self, rows: Rows, costs: Array, seed: int) -> Batch:
+        return Batch(rows, torch.from_numpy(costs), self.loss == "squared_hinge", seed)
+
+    def _fit_exactly(self, X: Array, rows: Rows, targets: Targets, C: float, seed: int) -> Self:
+        solutions = []
+        for problems in batches(rows, targets.problems):
+            batch = self._batch(rows, targets.costs(problems), seed)
+            batch.solve(C, self.tol, self.max_iter)
+            solutions.append((batch.hyperplanes(), batch.passes, batch.gaps))
+        planes, passes, gaps = map(torch.cat, zip(*solutions, strict=True))
+        self._keep(X, targets, planes, int(passes.max()))
+        self.dual_gap_ = gaps.max().item()
+        self.converged_ = bool(self.dual_gap_ <= self.tol)
+        if not self.converged_:
+            warnings.warn(
+                f"{type(self).__name__} did not converge in {self.n_iter_} iterations: the "
+                f"relative duality gap is {self.dual_gap_:.2g}, and tol is {self.tol:g}. "
+                "Scale the features, lower C or raise max_iter.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        return self
+
+    def _keep(self, X: Array, targets: Targets, planes: Tensor, passes: int) -> None:
+        self.classes_, self.multilabel_, self.n_iter_ = targets.classes, targets.multilabel, passes
+        self.coef_ = planes[:, :-1].numpy().astype(X.dtype)
+        self.intercept_ = planes[:, -1].numpy().astype(X.dtype)
+
+
+class LinearSVM(_LinearClassifier):
+    """A linear SVM, as scikit-learn's LinearSVC, by dual coordinate descent on all cores.
+
+    Args:
+        C: The weight of the summed loss.
+        loss: `"squared_hinge"` or `"hinge"`.
+        fit_intercept: Whether to append a constant feature of 1.
+        class_weight: `"balanced"`, or a dict from class to weight.
+        tol: The share by which each objective may exceed its minimum, as the duality gap proves.
+        max_iter: The most work for one class, in passes over all rows.
+        random_state: Decides the order of the rows, and so the result only within `tol`.
+
+    Attributes:
+        coef_, intercept_: [classes, features] and [classes], with one row for two classes.
+        converged_, dual_gap_, n_iter_: Of the worst class.
+    """
+
+    def __init__(
+        self,
+        C: float = 1.0,
+        loss: str = "squared_hinge",
+        *,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        tol: float = 1e-5,
+        max_iter: int = 10_000,
+        random_state: Any = 0,
+    ) -> None:
+        self.C = C
+        self.loss = loss
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
+        """Fits to dense or sparse rows. `y` holds classes, or a column of 0 and 1 per label."""
+        C = check_positive("C", self.C)
+        X, targets = self._prepare(X, y, sample_weight)
+        rows = self._hold(X, targets.problems)
+        return self._fit_exactly(X, rows, targets, C, seed_from(self.random_state))
+
+
+class LinearSVMCV(_LinearClassifier):
+    """A `LinearSVM` whose C has the best cross-validated accuracy; ties go to the smaller C.
+
+    Args:
+        Cs: The values to try.
+        cv: A number of stratified folds, a scikit-learn splitter, or (train, test) index pairs.
+            With a number, a class's only row is never held out, and if half the classes or more
+            have only one, C is the value nearest to 1.
+        cv_tol: `tol` for the fits inside the folds, which only have to rank the values of C.
+        random_state: Also decides the folds, if `cv` is a number.
+
+    Attributes:
+        C_, Cs_: The chosen value, and all of them in ascending order.
+        cv_scores_: For each of `Cs_`, the share of held-out rows (or labels) predicted correctly.
+    """
+
+    def __init__(
+        self,
+        Cs: Sequence[float] = (0.01, 0.1, 1, 10, 100),
+        cv: Any = 3,
+        *,
+        loss: str = "squared_hinge",
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        tol: float = 1e-5,
+        cv_tol: float = 1e-3,
+        max_iter: int = 10_000,
+        random_state: Any = 0,
+    ) -> None:
+        self.Cs = Cs
+        self.cv = cv
+        self.loss = loss
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.tol = tol
+        self.cv_tol = cv_tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
+        """Chooses C, then fits to all rows with it."""
+        if np.ndim(self.Cs) != 1 or len(self.Cs) == 0:
+            raise ValueError(f"Cs must be a sequence of at least one value, got {self.Cs!r}")
+        Cs = np.unique([check_positive("each of Cs", C) for C in self.Cs])
+        check_number("cv_tol", self.cv_tol, 0)
+        X, targets = self._prepare(X, y, sample_weight)
+        seed = seed_from(self.random_state)
+        folds = make_folds(self.cv, X, targets, seed)
+        rows = self._hold(X, targets.problems * (len(folds) * len(Cs) + 1))
+        self.Cs_ = Cs
+        if folds:
+            self.cv_scores_ = self._cross_validate(rows, targets, folds, seed)
+            self.C_ = float(Cs[self.cv_scores_.argmax()])
+        else:
+            self.cv_scores_ = np.full(len(Cs), np.nan)
+            self.C_ = float(Cs[np.abs(np.log(Cs)).argmin()])
+        return self._fit_exactly(X, rows, targets, self.C_, seed)
+
+    def _cross_validate(self, rows: Rows, targets: Targets, folds: list[Fold], seed: int) -> Array:
+        tallies = [Tally(targets, fold, len(self.Cs_)) for fold in folds]
+        unfinished = set()
+        for problems in batches(rows, targets.problems, len(folds)):
+            costs = np.concatenate([targets.costs(problems, fold.train) for fold in folds])
+            batch = self._batch(rows, costs, seed)
+            for trial, C in enumerate(self.Cs_.tolist()):
+                batch.solve(C, self.cv_tol, self.max_iter)
+                if not (batch.gaps <= self.cv_tol).all():
+                    unfinished.add(C)
+                for tally, scores in zip(tallies, batch.scores().chunk(len(folds)), strict=True):
+                    tally.add(trial, problems, scores.numpy())
+        if unfinished:
+            warnings.warn(
+                f"LinearSVMCV did not converge in some folds for C in {sorted(unfinished)}. "
+                "Scale the features, drop those values or raise max_iter.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        return sum(tally.correct() for tally in tallies) / sum(fold.test.sum() for fold in folds)
+
+
+class AveragedLinearSVM(_LinearClassifier):
+    """The mean of a few SVMs, each stopped early and shown only some of the negative rows.
+
+    It suits hundreds of classes, where nearly all rows of a one-vs-rest problem are negatives.
+    The other arguments are those of `LinearSVM`, but reaching `max_iter` gives no warning.
+
+    Args:
+        n_rounds: How many SVMs to average.
+        negative_fraction: The share of its negatives that a class draws in each round. It keeps
+            all its positives, and at least as many negatives.
+    """
+
+    def __init__(
+        self,
+        C: float = 1.0,
+        loss: str = "squared_hinge",
+        *,
+        n_rounds: int = 3,
+        negative_fraction: float = 0.1,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        tol: float = 1e-5,
+        max_iter: int = 30,
+        random_state: Any = 0,
+    ) -> None:
+        self.C = C
+        self.loss = loss
+        self.n_rounds = n_rounds
+        self.negative_fraction = negative_fraction
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
+        """Fits to dense or sparse rows. `y` holds classes, or a column of 0 and 1 per label."""
+        C = check_positive("C", self.C)
+        rounds = check_integer("n_rounds", self.n_rounds, 1)
+        fraction = check_positive("negative_fraction", self.negative_fraction, 1)
+        X, targets = self._prepare(X, y, sample_weight)
+        rows = self._hold(X, max(1, int(targets.problems * rounds * fraction)))
+        seed = seed_from(self.random_state)
+        generator = np.random.default_rng(seed)
+        planes, passes = [], 0
+        for problems in batches(rows, targets.problems, rounds):
+            costs = targets.costs(problems).repeat(rounds, axis=0)
+            for problem in costs:
+                _thin_negatives(problem, fraction, generator)
+            batch = self._batch(rows, costs, seed)
+            batch.descend(C, self.tol, self.max_iter)
+            planes.append(batch.hyperplanes().unflatten(0, (-1, rounds)).mean(1))
+            passes = max(passes, int(batch.passes.max()))
+        self._keep(X, targets, torch.cat(planes), passes)
+        return self
+
+
+def _thin_negatives(costs: Array, fraction: float, generator: np.random.Generator) -> None:
+    negatives = np.flatnonzero(costs < 0)
+    kept = max(round(fraction * len(negatives)), int((costs > 0).sum()), 1)
+    costs[generator.permutation(negatives)[kept:]] = 0
