@@ -127,7 +127,7 @@ def _run_trials(
 def _score(task: Task, features: Features, seed: int) -> _Trial:
     fitted = probe.fit_probe(features.train, task.train.labels, seed)
     correct = int((fitted.predict(features.test) == task.test.labels).sum())
-    return _Trial(100 * correct / len(task.test), fitted.C, features.train.shape[1])
+    return _Trial(100 * correct / len(task.test), fitted.C_, features.train.shape[1])
 
 
 def _describe(plan: Plan, trials: _Trials, **settings: object) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
 from univfast import ops
+from univfast.estimators import GaussianMixture
 
 PCA_DIMENSION = 64
 MIXTURE_COMPONENTS = 32
@@ -47,14 +47,13 @@ class Vocabulary:
 
         mixture = GaussianMixture(
             min(MIXTURE_COMPONENTS, len(sample)),
-            covariance_type="diag",
             reg_covar=_VARIANCE_FLOOR,
             max_iter=_EM_ITERATIONS,
             random_state=seed,
         )
         # A vocabulary only has to cover the descriptors, so EM is stopped early on purpose.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            mixture.fit((sample @ projection).numpy())
+            mixture.fit((sample @ projection).to(cells))
 
         parts = center, projection, mixture.weights_, mixture.means_, mixture.covariances_
         return cls(*(torch.as_tensor(part).to(cells) for part in parts))
