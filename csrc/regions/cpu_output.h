@@ -71,7 +71,7 @@ class PooledWriter {
 
   void write_by_channel(T* target, const Cell<R>* cells) const {
     const int64_t bins = bins_, count = bins * chosen_;
-    T* staged = staged_.data();
+    R* staged = staged_.data();
     // The last tile spills into the next channel, so it goes first and the others overwrite that.
     for (int64_t first = (bins - 1) / kWidth * kWidth; first >= 0; first -= kWidth) {
       for (int part = 0; part < Cell<R>::kParts; ++part) {
@@ -80,23 +80,33 @@ class PooledWriter {
         for (int i = 0; i < kWidth; ++i) tile[i] = cells[first + i].parts[part];
         transpose(tile);
 #pragma GCC unroll 16
-        for (int i = 0; i < kWidth; ++i)
+        for (int i = 0; i < kWidth; ++i) {
           store(staged + (part * kWidth + i) * bins + first, tile[i]);
+        }
       }
     }
     int64_t done = 0;
     if (streaming_) {
       done = std::min<int64_t>(count, -reinterpret_cast<uintptr_t>(target) % 64 / sizeof(T));
-      std::copy_n(staged, done, target);
-      for (; done + kLine <= count; done += kLine) stream_line(target + done, staged + done);
+      narrow_all(target, staged, done);
+      for (T line[kLine]; done + kLine <= count; done += kLine) {
+        narrow_all(line, staged + done, kLine);
+        stream_line(target + done, line);
+      }
     }
-    std::copy(staged + done, staged + count, target + done);
+    narrow_all(target + done, staged + done, count - done);
+  }
+
+  UNIVFAST_INLINE static void narrow_all(T* target, const R* source, int64_t count) {
+    int64_t i = 0;
+    for (; i + kWidth <= count; i += kWidth) store(target + i, load(source + i));
+    if (i < count) store_first(target + i, load(source + i), count - i);
   }
 
   T* const output_;
   const int64_t channels_, bins_;
   const bool channels_last_, streaming_;
-  const Buffer<T> staged_;
+  const Buffer<R> staged_;
   T* origin_ = nullptr;
   int chosen_ = 0;
 };
