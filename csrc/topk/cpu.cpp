@@ -28,12 +28,14 @@ void for_each_row(int threads, const Array& scores, int64_t largest_k, Body body
 // within a factor sqrt(2) of 1, the series of ln m = 2 atanh((m - 1) / (m + 1)) converges fast.
 template <class R>
 UNIVFAST_INLINE Vector<R> log2_of(Vector<R> x) {
-  using Bits = IntegerLike<R>;
+  using Signed = IntegerLike<R>;
+  using Bits = std::make_unsigned_t<Signed>;  // may wrap around
   constexpr int kFractionBits = std::numeric_limits<R>::digits - 1;
   constexpr int kTerms = sizeof(R) == 4 ? 4 : 10;
   const auto bits = bit_cast<Vector<Bits>>(x);
-  const auto exponent = (bits - bit_cast<Bits>(std::numbers::sqrt2_v<R> / 2)) >> kFractionBits;
-  const auto mantissa = bit_cast<Vector<R>>(bits - (exponent << kFractionBits));
+  const auto lowered = bits - bit_cast<Bits>(std::numbers::sqrt2_v<R> / 2);
+  const auto exponent = bit_cast<Vector<Signed>>(lowered) >> kFractionBits;
+  const auto mantissa = bit_cast<Vector<R>>(bits - (lowered >> kFractionBits << kFractionBits));
   const Vector<R> z = (mantissa - 1) / (mantissa + 1);
   const auto coefficient = [](int term) { return 2 * std::numbers::log2e_v<R> / (2 * term + 1); };
   Vector<R> series = broadcast(coefficient(kTerms - 1));
