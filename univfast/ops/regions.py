@@ -5,7 +5,7 @@
 """
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -192,11 +192,10 @@ def _region_output(features: Tensor, boxes: Tensor, rows: int, columns: int, *_:
     )
 
 
-def _region_backward(features: Tensor, *arguments):  # type: ignore[no-untyped-def]
+def _region_backward(features: Tensor, *arguments: Any) -> tuple[Tensor]:
     *settings, upstream = arguments
-    return torch.func.vjp(lambda maps: reference.region_pool(maps, *settings), features)[1](
-        upstream
-    )
+    pull_back = torch.func.vjp(lambda maps: reference.region_pool(maps, *settings), features)[1]
+    return pull_back(upstream)
 
 
 @operator(_region_output, _region_backward)
@@ -211,11 +210,10 @@ def _background_output(features: Tensor, boxes: Tensor, *_: object) -> Tensor:
     return features.new_empty((boxes.shape[0], features.shape[1]))
 
 
-def _background_backward(features: Tensor, *arguments):  # type: ignore[no-untyped-def]
+def _background_backward(features: Tensor, *arguments: Any) -> tuple[Tensor]:
     *settings, upstream = arguments
-    return torch.func.vjp(lambda maps: reference.background_pool(maps, *settings), features)[1](
-        upstream
-    )
+    pull_back = torch.func.vjp(lambda maps: reference.background_pool(maps, *settings), features)[1]
+    return pull_back(upstream)
 
 
 @operator(_background_output, _background_backward)
