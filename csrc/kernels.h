@@ -12,12 +12,17 @@ namespace univfast {
 // scores [..., N] -> values [..., k] and int64 indices [..., k], where 1 <= k <= N.
 using TopK = void(Context&, const Array& scores, const Array& values, const Array& indices);
 
-// scores [..., N], where 0 <= k_min <= k_max <= N and k_max >= 1. Gives either `dense` [..., N], or
-// int64 `counts` [...] and `indices` [..., k_max]: each row's K, and its K best columns in any
-// order, followed by zeros. A row with NaN or +inf has the count -1.
+// scores [..., N], where 0 <= k_min <= k_max <= N and k_max >= 1. Gives `dense` [..., N], the
+// selection, or both. The selection is int64 `counts` [...] and `indices` [..., k_max]: each row's
+// K, and its K best columns in any order, then zeros. A row with NaN or +inf has the count -1.
 using ContentSparsity = void(Context&, const Array& scores, double alpha, int64_t k_min,
                              int64_t k_max, const Array& dense, const Array& counts,
                              const Array& indices);
+
+// Gives `dense` [..., N]: zeros, but for values [..., k] at their distinct int64 indices [..., k],
+// where k may be 0. The optional int64 counts [...] cut each row short. Stray indices are skipped.
+using ScatterRows = void(Context&, const Array& values, const Array& indices, const Array& counts,
+                         const Array& dense);
 
 // x [B, N, D], where N may be 0; optional int64 lengths [B]; Real weights [K], means [K, D] and
 // variances [K, D]. Gives Real n [B, K], z1 [B, K, D] and z2 [B, K, D].
@@ -30,6 +35,30 @@ using GmmEncode = void(Context&, const Array& x, const Array& lengths, const Arr
                        const Array& means, const Array& variances, bool normalize, double relevance,
                        const Array& fisher, const Array& super);
 
+// The second half of GmmEncode, from the statistics of images with `descriptors` or `lengths`.
+using EncodeStatistics = void(Context&, const Array& n, const Array& z1, const Array& z2,
+                              const Array& weights, const Array& lengths, int64_t descriptors,
+                              bool normalize, double relevance, const Array& fisher,
+                              const Array& super);
+
+// The same input, with the T gradient of exactly one of the two codes. Gives the Real gradients of
+// the statistics, and each image's share [B, K] of the weights' gradient.
+using EncodeStatisticsBackward = void(Context&, const Array& n, const Array& z1, const Array& z2,
+                                      const Array& weights, const Array& lengths,
+                                      int64_t descriptors, bool normalize, double relevance,
+                                      const Array& grad_fisher, const Array& grad_super,
+                                      const Array& grad_n, const Array& grad_z1,
+                                      const Array& grad_z2, const Array& grad_weights);
+
+// The input and results of GmmStatistics, and the results' gradients. Gives the T gradient of x
+// (zeros past the lengths), the three Real gradients of the mixture, or all four.
+using GmmStatisticsBackward = void(Context&, const Array& x, const Array& lengths,
+                                   const Array& weights, const Array& means, const Array& variances,
+                                   const Array& n, const Array& z1, const Array& z2,
+                                   const Array& grad_n, const Array& grad_z1, const Array& grad_z2,
+                                   const Array& grad_x, const Array& grad_weights,
+                                   const Array& grad_means, const Array& grad_variances);
+
 // Strided features [B, C, H, W], where B, H and W may be 0; float32 or float64 boxes [R, 5]. Gives
 // pooled [R, C, rows, columns], contiguous or channels-last. Returns the first bad box, or -1.
 using RegionPool = int64_t(Context&, const Array& features, const Array& boxes, double scale,
@@ -37,6 +66,11 @@ using RegionPool = int64_t(Context&, const Array& features, const Array& boxes, 
 
 // The same input and result. Gives pooled [R, C].
 using BackgroundPool = RegionPool;
+
+// The input of either pool, where R >= 1, and the strided gradient of its result. Fills the
+// non-empty grad_features, contiguous or channels-last, alike in every run. Bad boxes are skipped.
+using PoolBackward = void(Context&, const Array& features, const Array& boxes, double scale,
+                          bool average, const Array& grad_pooled, const Array& grad_features);
 
 // queries [Q, D] and bank [M, D] -> Real distances [Q, k] and int64 indices [Q, k], where
 // 1 <= k <= M and D >= 1. NaN distances come last.

@@ -96,7 +96,14 @@ class Gpu {
   int previous_;
 };
 
-inline Launch warp_per_job(int64_t jobs) { return {ceil_div(jobs, 8), dim3(32, 1, 8)}; }
+// A team of `warps` for each job, with `warp_bytes` of shared memory for each warp. Lone warps
+// share a block.
+inline Launch team_per_job(int64_t jobs, int warps, size_t warp_bytes = 0) {
+  const int teams = warps == 1 ? 4 : 1;
+  return {ceil_div(jobs, teams), dim3(32, warps, teams), warps * teams * warp_bytes};
+}
+
+inline Launch warp_per_job(int64_t jobs) { return team_per_job(jobs, 1); }
 
 // How many warps should share each of `jobs` jobs to fill the device: a power of two up to `most`.
 inline int warps_per_job(const Gpu& gpu, int64_t jobs, int64_t most) {

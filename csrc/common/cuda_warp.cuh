@@ -98,7 +98,7 @@ __device__ __forceinline__ int claim_slot(bool wanted, int& size) {
 }
 
 template <class T>
-struct alignas(4 * sizeof(T)) Quad {
+struct alignas(sizeof(T) == 2 ? 8 : 16) Quad {
   T at[4];
 
   __device__ T& operator[](int index) { return at[index]; }

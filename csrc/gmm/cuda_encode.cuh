@@ -7,86 +7,155 @@ namespace univfast::UNIVFAST_BACKEND {
 
 constexpr int kEncodingWarps = 8;
 
-template <class T>
-struct Encoder {
+// The statistics of a batch, as the encodings read them.
+struct Summaries {
   Statistics statistics;
   const float* weights;
   const int64_t* lengths;
   int64_t descriptors;
-  int components, dim, parts;
+  int components, dim;
   float relevance;
-  T* codes[2];  // the Fisher vectors and the super-codings; either may be null
+  int parts;  // blocks for each image
 
-  __device__ int64_t image() const { return job() / parts; }
+  __device__ int64_t image() const { return blockIdx.x / parts; }
+  __device__ int part() const { return blockIdx.x % parts; }
+  __device__ int64_t place(int k) const { return image() * components + k; }
 
-  // Calls `visit(code, k, d, terms)` for each quad of this block's part, in each wanted code.
+  // Where component k's mean terms (0) or variance terms (1) start in a batch of codes.
+  __device__ int64_t code_start(int k, int half) const {
+    return ((2 * image() + half) * components + k) * dim;
+  }
+
+  template <int kCode>
+  __device__ auto encoding(int k) const {
+    if constexpr (kCode == 0) {
+      return FisherEncoding<float>(weights[k], statistics.n[place(k)],
+                                   lengths ? lengths[image()] : descriptors);
+    } else {
+      return SuperEncoding<float>(weights[k], statistics.n[place(k)], relevance);
+    }
+  }
+
+  // Four dimensions of one component.
+  struct Sums {
+    int k, d, count;
+    Quad<float> z1, z2;
+
+    template <class Encoding>
+    __device__ CodeTerms<Quad<float>> encode(const Encoding& encoding) const {
+      CodeTerms<Quad<float>> terms;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const CodeTerms<float> own = i < count ? encoding(z1[i], z2[i]) : CodeTerms<float>{};
+        terms.mean[i] = own.mean, terms.variance[i] = own.variance;
+      }
+      return terms;
+    }
+  };
+
+  __device__ Sums sums(int k, int d) const {
+    return {k, d, dim - d, load_quad(statistics.z1 + place(k) * dim, d, dim),
+            load_quad(statistics.z2 + place(k) * dim, d, dim)};
+  }
+
   template <class Visit>
   __device__ void for_each_quad(Visit visit) const {
     const int quads = ceil_div(dim, 4), step = parts * team_threads();
-    const int64_t length = lengths ? lengths[image()] : descriptors;
-    for (int i = job() % parts * team_threads() + team_thread(); i < components * quads;
-         i += step) {
-      const int k = i / quads, d = i % quads * 4;
-      const int64_t place = image() * components + k;
-      const float n = statistics.n[place], weight = weights[k];
-      const Quad<float> z1 = load_quad(statistics.z1 + place * dim, d, dim);
-      const Quad<float> z2 = load_quad(statistics.z2 + place * dim, d, dim);
-      const auto encode = [&](int code, const auto& encoding) {
-        CodeTerms<Quad<float>> terms;
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const CodeTerms<float> own = d + j < dim ? encoding(z1[j], z2[j]) : CodeTerms<float>{};
-          terms.mean[j] = own.mean, terms.variance[j] = own.variance;
-        }
-        visit(code, k, d, terms);
-      };
-      if (codes[0]) encode(0, FisherEncoding<float>(weight, n, length));
-      if (codes[1]) encode(1, SuperEncoding<float>(weight, n, relevance));
+    for (int i = part() * team_threads() + team_thread(); i < components * quads; i += step) {
+      visit(sums(i / quads, i % quads * 4));
     }
   }
+};
 
-  // Each code's sum of absolute values over this block's part.
-  __device__ float2 magnitudes() const {
-    float sums[2] = {};
-    for_each_quad([&](int code, int, int, const CodeTerms<Quad<float>>& terms) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sums[code] += fabsf(terms.mean[j]) + fabsf(terms.variance[j]);
-    });
-    return {team_sum(sums[0]), team_sum(sums[1])};
+// Two sums over the whole of an image's code come from `measure(summaries)`, which covers one part.
+// With several parts, an earlier launch has left every part's share.
+template <class Measure>
+__global__ void measure_parts(Summaries summaries, Measure measure, float2* __restrict__ shares) {
+  const float2 share = measure(summaries);
+  if (team_thread() == 0) shares[blockIdx.x] = share;
+}
+
+template <class Measure>
+__device__ float2 measure_image(const Summaries& summaries, const Measure& measure,
+                                const float2* shares) {
+  if (summaries.parts == 1) return measure(summaries);
+  shares += summaries.image() * summaries.parts;
+  float2 sums{0, 0};
+  for (int part = lane(); part < summaries.parts; part += kWarp) {
+    sums.x += shares[part].x, sums.y += shares[part].y;
   }
+  return {lane_sum(sums.x), lane_sum(sums.y)};
+}
 
-  // The same over the whole image, given every part's share if there are several.
-  __device__ float2 whole_magnitudes(const float2* shares) const {
-    if (parts == 1) return magnitudes();
+// Launches `kernel(summaries, measure, normalize, shares, arguments...)`.
+template <class Kernel, class Measure, class... Arguments>
+void launch_on_parts(const Gpu& gpu, Kernel kernel, int64_t images, Summaries summaries,
+                     const Measure& measure, bool normalize, const Arguments&... arguments) {
+  const int size = checked_size("the size of the means",
+                                int64_t{summaries.components} * round_up(summaries.dim, 4));
+  summaries.parts = std::min(ceil_div(size, 8192), 256);
+  const Launch launch = team_per_job(images * summaries.parts, kEncodingWarps);
+  float2* shares = nullptr;
+  if (normalize && summaries.parts > 1) {
+    shares = gpu.context.scratch<float2>(launch.blocks);
+    gpu.launch(measure_parts<Measure>, launch, summaries, measure, shares);
+  }
+  gpu.launch(kernel, launch, summaries, measure, normalize, shares, arguments...);
+}
+
+__device__ __forceinline__ float magnitude_of(const CodeTerms<Quad<float>>& terms) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum += fabsf(terms.mean[i]) + fabsf(terms.variance[i]);
+  return sum;
+}
+
+// The sums of absolute values of the Fisher vector and of the super-coding, where wanted.
+struct Magnitudes {
+  bool fisher, super;
+
+  __device__ float2 operator()(const Summaries& summaries) const {
     float2 sums{0, 0};
-    for (int part = lane(); part < parts; part += kWarp) {
-      sums.x += shares[image() * parts + part].x, sums.y += shares[image() * parts + part].y;
-    }
-    return {lane_sum(sums.x), lane_sum(sums.y)};
+    summaries.for_each_quad([&](const Summaries::Sums& quad) {
+      if (fisher) sums.x += magnitude_of(quad.encode(summaries.encoding<0>(quad.k)));
+      if (super) sums.y += magnitude_of(quad.encode(summaries.encoding<1>(quad.k)));
+    });
+    return {team_sum(sums.x), team_sum(sums.y)};
   }
 };
 
 template <class T>
-__global__ void measure_codes(Encoder<T> encoder, float2* __restrict__ shares) {
-  const float2 share = encoder.magnitudes();
-  if (team_thread() == 0) shares[job()] = share;
+__global__ void write_codes(Summaries summaries, Magnitudes measure, bool normalize,
+                            const float2* __restrict__ shares, T* __restrict__ fisher,
+                            T* __restrict__ super) {
+  const float2 magnitudes = normalize ? measure_image(summaries, measure, shares) : float2{1, 1};
+  const float2 scales{normalizer(magnitudes.x), normalizer(magnitudes.y)};
+  summaries.for_each_quad([&](const Summaries::Sums& quad) {
+    const auto write = [&](T* codes, float scale, const CodeTerms<Quad<float>>& terms) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Quad<float> values = half == 0 ? terms.mean : terms.variance;
+        for (float& value : values.at) {
+          if (normalize) value = copysignf(fast_sqrt(fabsf(value) * scale), value);
+        }
+        store_quad(codes + summaries.code_start(quad.k, half), quad.d, summaries.dim, values);
+      }
+    };
+    if (fisher) write(fisher, scales.x, quad.encode(summaries.encoding<0>(quad.k)));
+    if (super) write(super, scales.y, quad.encode(summaries.encoding<1>(quad.k)));
+  });
 }
 
-template <class T>
-__global__ void write_codes(Encoder<T> encoder, bool normalize, const float2* __restrict__ shares) {
-  const float2 magnitudes = normalize ? encoder.whole_magnitudes(shares) : float2{1, 1};
-  const float scales[2] = {normalizer(magnitudes.x), normalizer(magnitudes.y)};
-  const int64_t half = int64_t{encoder.components} * encoder.dim;
-  encoder.for_each_quad([&](int code, int k, int d, const CodeTerms<Quad<float>>& terms) {
-    const auto write = [&](int64_t start, Quad<float> values) {
-      for (float& value : values.at) {
-        if (normalize) value = copysignf(fast_sqrt(fabsf(value) * scales[code]), value);
-      }
-      store_quad(encoder.codes[code] + start + int64_t{k} * encoder.dim, d, encoder.dim, values);
-    };
-    write(2 * encoder.image() * half, terms.mean);
-    write((2 * encoder.image() + 1) * half, terms.variance);
-  });
+inline Summaries summaries_of(const Statistics& statistics, const Array& weights, int64_t dim,
+                              const Array& lengths, int64_t descriptors, double relevance) {
+  return {.statistics = statistics,
+          .weights = weights.data<float>(),
+          .lengths = lengths.data<int64_t>(),
+          .descriptors = descriptors,
+          .components = checked_size("the number of components", weights.columns()),
+          .dim = checked_size("the length of a descriptor", dim),
+          .relevance = static_cast<float>(relevance),
+          .parts = 1};
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -119,6 +119,7 @@ inline Mixture prepare_mixture(const Gpu& gpu, const Array& weights, const Array
   mixture.error = 0x1.08p-8f + mixture.dim * 0x1p-19f;  // the float32 sums add a little
 
   const int64_t count = int64_t{mixture.words} * kWordComponents, width = mixture.padded_dim;
+  checked_size("the size of the means", count * width);
   const int64_t spare = kWordComponents * kStepDims;
   float* next = gpu.context.scratch<float>(2 * width + 3 * count + 3 * count * width + spare);
   const auto take = [&](int64_t size) { return (next += size) - size; };

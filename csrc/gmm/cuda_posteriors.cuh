@@ -36,12 +36,18 @@ struct Piece {
 // A descriptor's j-th candidate, in the order of the mask's bits, has its value in values[j, row].
 // Only the first few j are ever touched, unless the posteriors are flat.
 struct SparseTable {
-  uint32_t* masks;  // [words, rows]
-  int* before;      // [words, rows], the candidates in earlier words
-  float* values;    // [components, rows]
+  uint32_t* masks;                   // [words, rows]
+  int* before;                       // [words, rows], the candidates in earlier words
+  float* values;                     // [components, rows]
+  float negligible = kMinPosterior;  // sums leave out values no larger than this
 };
 
 constexpr int kRowLanes = 8, kRowsPerWarp = kWarp / kRowLanes;
+
+template <class T>
+Launch launch_for_rows(const Piece<T>& piece) {
+  return warp_per_job(ceil_div(piece.rows(), kRowsPerWarp));
+}
 
 // Walks the candidates of four descriptors together, kRowLanes lanes to each. `visit(k, j)` is
 // called on all lanes, with k = -1 on those whose descriptor is waiting. Returns their number.
@@ -70,42 +76,48 @@ __device__ __forceinline__ int for_each_candidate(const Mixture& mixture, const 
   return count;
 }
 
-// A descriptor shared by kRowLanes lanes. Its first kHeld quads in each lane stay in registers.
+constexpr int kMaxHeld = 4, kHeldDims = 4 * kMaxHeld * kRowLanes;
+
+// A descriptor shared by kRowLanes lanes. Each holds kHeld quads of it, from dimension `first` on.
 template <class T, int kHeld>
 class Descriptor {
  public:
-  __device__ Descriptor(const T* x, const Mixture& mixture) : x_(x), mixture_(mixture) {
+  __device__ Descriptor(const T* x, const Mixture& mixture, int first = 0)
+      : x_(x), mixture_(mixture), first_(first + 4 * (lane() % kRowLanes)) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) held_[i] = load_quad(x, start(i), mixture.dim);
   }
 
-  // Calls `visit(d, z)` on the lane's quads of z = (x - mean) / deviation for component k.
+  __device__ int start(int quad) const { return first_ + 4 * kRowLanes * quad; }
+
+  // A held quad of z = (x - mean) / deviation for component k.
+  __device__ Quad<float> standardised(int k, int quad) const {
+    return standardised(k, start(quad), held_[quad]);
+  }
+
+  // Calls `visit(d, z)` on all of the lane's quads of z, held or not.
   template <class Visit>
-  __device__ void standardise(int k, Visit visit) const {
-    const float* means = mixture_.means + int64_t{k} * mixture_.padded_dim;
-    const float* inverses = mixture_.inverse_deviations + int64_t{k} * mixture_.padded_dim;
-    const auto step = [&](int d, Quad<float> z) {
-      const Quad<float> mean = quad_at(means + d), inverse = quad_at(inverses + d);
+  __device__ void for_each_standardised(int k, Visit visit) const {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) z[i] = (z[i] - mean[i]) * inverse[i];
-      visit(d, z);
-    };
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) step(start(i), held_[i]);
-    if constexpr (kHeld == kMaxHeld) {
-      for (int d = start(kHeld); d < mixture_.padded_dim; d += 4 * kRowLanes) {
-        step(d, load_quad(x_, d, mixture_.dim));
-      }
+    for (int i = 0; i < kHeld; ++i) visit(start(i), standardised(k, i));
+    for (int i = kHeld; kHeld == kMaxHeld && start(i) < mixture_.padded_dim; ++i) {
+      visit(start(i), standardised(k, start(i), load_quad(x_, start(i), mixture_.dim)));
     }
   }
 
-  static constexpr int kMaxHeld = 4;
-
  private:
-  __device__ static int start(int quad) { return 4 * (quad * kRowLanes + lane() % kRowLanes); }
+  __device__ Quad<float> standardised(int k, int d, Quad<float> x) const {
+    const int at = k * mixture_.padded_dim + d;
+    const Quad<float> mean = quad_at(mixture_.means + at);
+    const Quad<float> inverse = quad_at(mixture_.inverse_deviations + at);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[i] = (x[i] - mean[i]) * inverse[i];
+    return x;
+  }
 
   const T* x_;
   const Mixture& mixture_;
+  const int first_;
   Quad<float> held_[kHeld];
 };
 
@@ -115,7 +127,7 @@ void with_held_quads(const Mixture& mixture, Body&& body) {
   if (mixture.padded_dim == 32) return body.template operator()<1>();
   if (mixture.padded_dim == 64) return body.template operator()<2>();
   if (mixture.padded_dim == 96) return body.template operator()<3>();
-  return body.template operator()<4>();
+  return body.template operator()<kMaxHeld>();
 }
 
 // Differences are taken before squaring, so nothing cancels however far the data lie from 0.
@@ -132,7 +144,7 @@ __global__ void find_posteriors(Piece<T> piece, Mixture mixture, SparseTable tab
         float square = 0, offset = -INFINITY;
         if (k >= 0) {
           offset = mixture.offsets[k];
-          x.standardise(k, [&](int, const Quad<float>& z) {
+          x.for_each_standardised(k, [&](int, const Quad<float>& z) {
             for (float value : z.at) square += value * value;
           });
         }
@@ -182,8 +194,7 @@ void for_each_piece(const Gpu& gpu, const Array& x, const Array& lengths, const 
       if (piece.rows() > 0) {
         screen(gpu, piece.x, piece.rows(), mixture, table.masks);
         with_held_quads(mixture, [&]<int kHeld>() {
-          gpu.launch(find_posteriors<T, kHeld>, warp_per_job(ceil_div(piece.rows(), kRowsPerWarp)),
-                     piece, mixture, table);
+          gpu.launch(find_posteriors<T, kHeld>, launch_for_rows(piece), piece, mixture, table);
         });
       }
       use(piece, table);

@@ -79,7 +79,7 @@ class ComponentSum {
                         __popc(bit_cast<uint32_t>(entry.weight) & (bit - 1));
           entry.weight = table.values[j * piece_.rows() + entry.row];
         }
-        const bool matters = !(entry.weight < float(kMinPosterior));
+        const bool matters = i < size && !(fabsf(entry.weight) <= table.negligible);
         const int slot = claim_slot(matters, kept);
         __syncwarp();
         if (matters) list[slot] = entry;
@@ -139,6 +139,15 @@ __device__ inline void gather_team(Moments& sums, int list_size) {
 
 struct Statistics {
   float *n, *z1, *z2;  // [B, K], [B, K, D] and [B, K, D]
+
+  Statistics(const Array& n, const Array& z1, const Array& z2)
+      : n(n.data<float>()), z1(z1.data<float>()), z2(z2.data<float>()) {}
+
+  // In scratch memory.
+  Statistics(Context& context, int64_t images, const Mixture& mixture) {
+    const int64_t count = images * mixture.components, sums = round_up(count * mixture.dim, 4);
+    z1 = context.scratch<float>(2 * sums + count), z2 = z1 + sums, n = z2 + sums;
+  }
 };
 
 // Writes the statistics or, for a later part of an image, adds to them.
@@ -179,11 +188,9 @@ void sum_over_piece(const Gpu& gpu, const Piece<T>& piece, const Mixture& mixtur
                     const SparseTable& table, const Statistics& statistics) {
   const int64_t jobs = int64_t{piece.images} * mixture.components * slices_of(mixture.dim);
   const int warps = warps_per_job(gpu, jobs, std::min(kSummingWarps, piece.height / 128));
-  const int teams = warps == 1 ? kSummingWarps : 1;
   const size_t list_bytes = ComponentSum<T>::kListSize * sizeof(WeightedRow);
-  gpu.launch(sum_statistics<T>,
-             {ceil_div(jobs, teams), dim3(kWarp, warps, teams), warps * teams * list_bytes}, piece,
-             mixture, table, statistics);
+  gpu.launch(sum_statistics<T>, team_per_job(jobs, warps, list_bytes), piece, mixture, table,
+             statistics);
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

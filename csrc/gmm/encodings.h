@@ -19,6 +19,12 @@ struct CodeTerms {
   V mean, variance;
 };
 
+// One dimension's share of the gradients of a component's statistics, and of the log of its weight.
+template <class V>
+struct StatisticTerms {
+  V n, z1, z2, log_weight;
+};
+
 template <class R>
 struct FisherEncoding {
   R n, mean_scale, variance_scale;
@@ -33,6 +39,12 @@ struct FisherEncoding {
   template <class V>
   UNIVFAST_INLINE CodeTerms<V> operator()(V z1, V z2) const {
     return {z1 * mean_scale, (z2 - n) * variance_scale};
+  }
+
+  template <class V>
+  UNIVFAST_INLINE StatisticTerms<V> backward(V z1, V z2, CodeTerms<V> grad) const {
+    const V grad_z1 = grad.mean * mean_scale, grad_z2 = grad.variance * variance_scale;
+    return {-grad_z2, grad_z1, grad_z2, (grad_z1 * z1 + grad_z2 * (z2 - n)) * R(-0.5)};
   }
 };
 
@@ -52,6 +64,15 @@ struct SuperEncoding {
     const V shift = z1 * inverse_mass;
     return {shift * mean_scale, ((z2 - n) * inverse_mass - shift * shift) * variance_scale};
   }
+
+  template <class V>
+  UNIVFAST_INLINE StatisticTerms<V> backward(V z1, V z2, CodeTerms<V> grad) const {
+    const CodeTerms<V> code = (*this)(z1, z2);
+    const V grad_z2 = grad.variance * (variance_scale * inverse_mass);
+    const V grad_z1 = (grad.mean * mean_scale - grad_z2 * z1 * R(2)) * inverse_mass;
+    return {-grad_z2 - (grad_z1 * z1 + grad_z2 * (z2 - n)) * inverse_mass, grad_z1, grad_z2,
+            (grad.mean * code.mean + grad.variance * code.variance) * R(0.5)};
+  }
 };
 
 // Signed square roots have the squared length sum(|code|), so the normalised code is
@@ -60,5 +81,22 @@ template <class R>
 UNIVFAST_INLINE R normalizer(R magnitude) {
   return magnitude == 0 ? 0 : 1 / magnitude;
 }
+
+// Takes a gradient back through the normalisation. With roots = sign(code) sqrt(|code|), it needs
+// the sums over the whole code of |code| and of gradient * roots.
+template <class R>
+struct NormalizationBackward {
+  R direct, shared;
+
+  UNIVFAST_INLINE NormalizationBackward(R magnitude, R alignment)
+      : direct(std::sqrt(normalizer(magnitude)) / 2),
+        shared(alignment * normalizer(magnitude) * direct) {}
+
+  // For a code that is not zero, given 1 / sqrt(|code|); a zero has the gradient 0.
+  template <class V>
+  UNIVFAST_INLINE V operator()(V code, V inverse_root, V grad) const {
+    return grad * inverse_root * direct - (code > 0 ? shared - V{} : -shared - V{});
+  }
+};
 
 }  // namespace univfast

@@ -9,6 +9,8 @@ namespace univfast::UNIVFAST_BACKEND {
 
 struct alignas(8) CellRange {
   int begin, end;
+
+  __device__ int size() const { return end - begin; }
 };
 
 // Bad boxes form a group of their own, after those of the images.

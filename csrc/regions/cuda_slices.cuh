@@ -11,28 +11,12 @@ namespace univfast::UNIVFAST_BACKEND {
 // Four channels of one cell. A plane is a map of them.
 using Cell = Quad<float>;
 
-constexpr int kMaxPoolingWarps = 24;
-
-struct Maximum {
-  static constexpr float kStart = kLowest<float>;
-  __device__ static float join(float sum, float value) { return fmaxf(sum, value); }
-  __device__ static float finish(float sum, int cells) { return cells > 0 ? sum : 0; }
-};
-
-struct Average {
-  static constexpr float kStart = 0;
-  __device__ static float join(float sum, float value) { return sum + value; }
-  __device__ static float finish(float sum, int cells) { return cells > 0 ? sum / cells : 0; }
-};
-
-__device__ __forceinline__ Cell uniform_cell(float value) { return {value, value, value, value}; }
-
-template <class Mode>
-__device__ __forceinline__ Cell join(Cell sum, const Cell value) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sum[i] = Mode::join(sum[i], value[i]);
-  return sum;
+template <class T>
+__device__ __forceinline__ Quad<T> uniform_quad(T value) {
+  return {value, value, value, value};
 }
+
+constexpr int kMaxPoolingWarps = 24;
 
 // [images or boxes, channels, height, width], with any strides and element type. The type is a
 // run-time matter because only the edges of a kernel meet it.
@@ -155,6 +139,33 @@ inline Launch plan_slices(const Gpu& gpu, const Maps& features, const Boxes& box
   const int64_t blocks = std::min<int64_t>(slicing.tasks, processors);
   slicing.scratch = gpu.context.scratch<Cell>(blocks * slicing.table_cells);
   return {blocks, block};
+}
+
+// Calls `visit(down, across, offset)` on each bin of the slice's boxes, with its offset in
+// `pooled`. A thread keeps to one bin and goes through the boxes, so that loop divides nothing.
+template <class Visit>
+__device__ __forceinline__ void for_each_bin(const Boxes& boxes, const Slice& slice,
+                                             const Maps& pooled, Visit visit) {
+  const int bins = pooled.cells(), together = max(team_threads() / bins, 1);
+  for (int task = team_thread(); task < together * bins; task += team_threads()) {
+    const int row = task % bins / pooled.width, column = task % pooled.width;
+    const int64_t offset = pooled.offset(0, slice.channel, row, column);
+    for (int i = slice.begin + task / bins; i < slice.end; i += together) {
+      const int box = boxes.order[i];
+      const CellRange* ranges = boxes.ranges_of(box);
+      visit(ranges[row], ranges[boxes.rows + column], offset + box * pooled.strides[0]);
+    }
+  }
+}
+
+// Calls `body.operator()<first, second>()`.
+template <class Body>
+void with_flags(bool first, bool second, Body&& body) {
+  if (first)
+    return second ? body.template operator()<true, true>()
+                  : body.template operator()<true, false>();
+  return second ? body.template operator()<false, true>()
+                : body.template operator()<false, false>();
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

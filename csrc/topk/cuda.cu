@@ -76,11 +76,27 @@ __global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, kMaxima == 16 ? 3 :
     }
   } else if (kept) {
     for (int i = team_thread(); i < columns; i += team_threads()) kept[i] = narrow<T>(NAN);
-  } else {
-    if (team_thread() == 0) counts[job()] = valid ? count : -1;
-    for (int i = team_thread(); i < k_max; i += team_threads()) {
-      indices[job() * k_max + i] = i < count ? best[i].index : 0;
-    }
+  }
+  if (!counts) return;
+  if (team_thread() == 0) counts[job()] = valid ? count : -1;
+  for (int i = team_thread(); i < k_max; i += team_threads()) {
+    indices[job() * k_max + i] = i < count ? best[i].index : 0;
+  }
+}
+
+template <class T>
+__global__ void spread_rows(const T* __restrict__ values, const int64_t* __restrict__ indices,
+                            const int64_t* __restrict__ counts, int64_t rows, int columns, int k,
+                            T* __restrict__ dense) {
+  if (job() >= rows) return;
+  T* row = dense + job() * columns;
+  for (int first = 4 * team_thread(); first < columns; first += 4 * team_threads()) {
+    store_quad(row, first, columns, {});
+  }
+  sync_team();
+  for (int i = team_thread(); i < k && (!counts || i < counts[job()]); i += team_threads()) {
+    const int64_t index = indices[job() * k + i];
+    if (index >= 0 && index < columns) row[index] = values[job() * k + i];
   }
 }
 
@@ -111,6 +127,18 @@ void content_sparsity(Context& context, const Array& scores, double alpha, int64
                  scores.data<T>(), scores.rows(), columns, SparsityRule{alpha, k_min, k_max},
                  dense.data<T>(), counts.data<int64_t>(), indices.data<int64_t>());
     });
+  });
+}
+
+void scatter_rows(Context& context, const Array& values, const Array& indices, const Array& counts,
+                  const Array& dense) {
+  const Gpu gpu(context);
+  const int columns = checked_size("the length of a row", dense.columns());
+  const int k = checked_size("k", values.columns());
+  const Launch launch = team_per_job(dense.rows(), std::clamp(columns / 1024, 1, 8));
+  dispatch<false>(dense.dtype, [&]<class T>() {
+    gpu.launch(spread_rows<T>, launch, values.data<T>(), indices.data<int64_t>(),
+               counts.data<int64_t>(), dense.rows(), columns, k, dense.data<T>());
   });
 }
 

@@ -136,7 +136,7 @@ class RowSelector {
     list.drop_below(floor);
   }
 
-  __device__ uint32_t largest_key() const {
+  __device__ __forceinline__ uint32_t largest_key() const {
     float largest = maxima_[0];
 #pragma unroll
     for (float maximum : maxima_) largest = fmaxf(largest, maximum);
@@ -195,9 +195,7 @@ inline Launch selection_launch(const Gpu& gpu, int64_t rows, int columns, int k,
   const size_t list_bytes = CandidateList::capacity_for(k) * sizeof(Candidate);
   const int most = std::min<int>(
       {kMaxSelectingWarps, columns / (2 * Tile::kSize), static_cast<int>(64 * 1024 / list_bytes)});
-  const int warps = std::max(least_warps, warps_per_job(gpu, rows, most));
-  const int teams = warps == 1 ? 4 : 1;
-  return {ceil_div(rows, teams), dim3(kWarp, warps, teams), warps * teams * list_bytes};
+  return team_per_job(rows, std::max(least_warps, warps_per_job(gpu, rows, most)), list_bytes);
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

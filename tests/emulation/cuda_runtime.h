@@ -80,6 +80,8 @@ using std::max;
 using std::min;
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 #define __expf expf
+inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
+inline uint32_t atomicAdd(uint32_t* sum, uint32_t amount) { return (*sum += amount) - amount; }
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
 inline int __clz(uint32_t bits) { return std::countl_zero(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
