@@ -24,6 +24,11 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend", EMULATED if emulate else [*cpu, *gpu])
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("emulate"):
+        items[:] = [item for item in items if "backend" in item.fixturenames]
+
+
 @pytest.fixture
 def device(backend, monkeypatch):
     """Where to put the ops' input so that it reaches the backend under test."""

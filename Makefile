@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc tests/emulation -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+
+.PHONY: demo test lint bench gpu-check
+
+demo: .venv/installed
+	$(BIN)/univfast demo
+
+test: .venv/installed
+	$(BIN)/python tests/emulation/run.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+bench: .venv/installed
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.run $(ARGS)
+
+# Needs no network: it builds against, and installs into, the environment that $(PYTHON) has.
+SANITIZED := tests/ops -q -k 'cuda and (leaves_its_input or awkward_rows or near_duplicates)'
+gpu-check:
+	CUDAARCHS=native $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -e .
+	$(PYTHON) -c 'import torch, univfast._C as C; assert C.cuda and torch.cuda.is_available()'
+	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 8 -k cuda -m 'large or not large'
+	printf '%s\n' memcheck racecheck synccheck | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P 3 -I TOOL \
+		compute-sanitizer --tool TOOL --kernel-name kns=univfast --error-exitcode 1 \
+		$(PYTHON) -m pytest $(SANITIZED)
+	$(PYTHON) -m benchmarks.run --device cuda --seconds 0.05 $(ARGS)
+
+.venv/installed: pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e '.[dev,bench]'
+	touch $@
