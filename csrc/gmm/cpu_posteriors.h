@@ -5,9 +5,10 @@
 // directly, so nothing cancels however far the data lie from the origin.
 #pragma once
 
+#include <optional>
 #include <span>
 
-#include "gmm/cpu_mixture.h"
+#include "gmm/cpu_screen.h"
 #include "gmm/encodings.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -92,8 +93,9 @@ class Posteriors {
   UNIVFAST_HOT void transpose_descriptors() {
     for (int v = 0; v < vectors_; ++v) {
       const R* rows[kLanes<R>];
-      for (int i = 0; i < kLanes<R>; ++i)
+      for (int i = 0; i < kLanes<R>; ++i) {
         rows[i] = descriptor(std::min(v * kLanes<R> + i, count_ - 1));
+      }
       transpose_rows(dim_, &columns_[v * dim_],
                      [&](int i, int64_t d) { return load(rows[i] + d); });
     }
@@ -201,8 +203,9 @@ class Posteriors {
     V limits[kVectors] = {}, least[kVectors];
     for (int v = 0; v < vectors_; ++v) {
       V cheapest = broadcast(kInfinity<R>);
-      for (const Share& share : candidates)
+      for (const Share& share : candidates) {
         cheapest = smaller(load(cell(share.component, v)), cheapest);
+      }
       least[v] = cheapest;
       limits[v] = cheapest + reach();
     }

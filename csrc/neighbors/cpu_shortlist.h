@@ -1,22 +1,15 @@
 // One query's search: the bank rows not yet ruled out, and the nearest measured so far.
 #pragma once
 
-#include <functional>
-
-#include "common/memory.h"
-#include "neighbors/cpu_selection.h"
+#include "neighbors/cpu_keys.h"
 
 namespace univfast::UNIVFAST_BACKEND {
-
-// Sets the distances of some neighbours from their indices.
-template <class R>
-using Measure = std::function<void(Neighbor<R>*, int64_t count)>;
 
 // Candidates must come in order of index. Bounds are floats even where distances are doubles, which
 // is safe because rounding keeps their order.
 template <class R>
 struct alignas(64) Shortlist {
-  int64_t k, capacity;
+  int64_t query, k, capacity;
   float *lower, *upper;  // each with a vector's worth to spare
   int64_t* indices;
   Neighbor<R>* nearest;
@@ -29,14 +22,14 @@ struct alignas(64) Shortlist {
 
   // Shortens the list to at most `room`: by its upper bounds, then by measuring the most promising
   // candidates, whose distances rule out many of the others, and at last by measuring all.
-  void settle(int64_t room, const Measure<R>& measure, NearestPicker<R>& picker) {
+  void settle(int64_t room, const Keys<R>& keys, NearestPicker<R>& picker) {
     cutoff = std::min(cutoff, picker.kth_bound(upper, size, k));
     keep(NotAbove{cutoff});
     if (size > std::max(room, 3 * k)) {
-      measure_up_to(picker.kth_bound(lower, size, k), measure, picker);
+      measure_up_to(picker.kth_bound(lower, size, k), keys, picker);
       keep(NotAbove{cutoff});
     }
-    if (size > room) measure_up_to(kInfinity<float>, measure, picker);
+    if (size > room) measure_up_to(kInfinity<float>, keys, picker);
   }
 
   void merge(std::span<const Neighbor<R>> sorted, NearestPicker<R>& picker) {
@@ -61,37 +54,43 @@ struct alignas(64) Shortlist {
   }
 
   // Takes out the candidates whose lower bound is not above `limit`, and measures them.
-  void measure_up_to(float limit, const Measure<R>& measure, NearestPicker<R>& picker) {
+  void measure_up_to(float limit, const Keys<R>& keys, NearestPicker<R>& picker) {
     Neighbor<R>* const taken = picker.candidates();
     int64_t count = 0;
     for_each_passing(lower, size, NotAbove{limit},
                      [&](int64_t i) { taken[count++].index = indices[i]; });
     keep([&](Vector<float> lows) { return ~NotAbove{limit}(lows); });
-    measure(taken, count);
+    keys.measure(query, taken, count);
     measured += count;
     merge(picker.pick(count, k), picker);
   }
 };
 
-// The memory of many shortlists.
+// The shortlists of `count` queries from `first` on, and their memory.
 template <class R>
 class Shortlists {
  public:
-  Shortlists(int64_t count, int64_t k, int64_t capacity)
-      : lists_(count),
+  Shortlists(int64_t first, int64_t count, int64_t k, int64_t capacity)
+      : count_(count),
+        lists_(count),
         bounds_(2 * count * (capacity + kLanes<float>)),
         indices_(count * capacity),
         nearest_(count * k) {
     for (int64_t i = 0; i < count; ++i) {
       float* lower = &bounds_[2 * i * (capacity + kLanes<float>)];
       float* upper = lower + capacity + kLanes<float>;
-      lists_[i] = {k, capacity, lower, upper, &indices_[i * capacity], &nearest_[i * k]};
+      lists_[i] = {first + i, k, capacity, lower, upper, &indices_[i * capacity], &nearest_[i * k]};
     }
   }
 
   Shortlist<R>& operator[](int64_t i) const { return lists_[i]; }
 
+  std::span<Shortlist<R>> tile(int64_t tile) const {
+    return {&lists_[tile * kTileRows], &lists_[std::min(count_, (tile + 1) * kTileRows)]};
+  }
+
  private:
+  int64_t count_;
   Buffer<Shortlist<R>> lists_;
   Buffer<float> bounds_;
   Buffer<int64_t> indices_;
