@@ -29,7 +29,8 @@ CV_SHAPES = [
 TEST_ROWS = 2000
 
 # How far ours may fall short.
-LIKELIHOOD_MARGIN = 0.05  # per descriptor
+LIKELIHOOD_MARGIN = 1e-3  # per descriptor
+SEED_MARGIN = 0.3  # the same, from different starts: two seeds of k-means differ this much
 OBJECTIVE_MARGIN = 1e-4  # relative
 ACCURACY_MARGIN = 0.005
 
@@ -90,7 +91,7 @@ def gaussian_mixture(device: torch.device) -> Iterator[Case]:
             ),
             (X,),
             lambda fitted: fitted.score(X),
-            LIKELIHOOD_MARGIN,
+            LIKELIHOOD_MARGIN if start else SEED_MARGIN,
             ITERATIONS * 4 * X.size * COMPONENTS,
         )
 

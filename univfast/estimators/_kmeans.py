@@ -12,9 +12,9 @@ from univfast.estimators._em import Mixture, em_step
 
 _SAMPLE_PER_COMPONENT = 64
 _MIN_SAMPLE = 4096
-_SAMPLE_ITERATIONS, _FULL_ITERATIONS = 20, 5
+_SAMPLE_ITERATIONS, _FULL_ITERATIONS = 15, 20
 _SHARPNESS = 1e4  # posteriors under Gaussians this much narrower than the clusters are 0 or 1
-_TOLERANCE = 1e-4  # of the centres' squared move, against the clusters' variance
+_TOLERANCE = 1e-6  # of the centres' squared move, against the clusters' variance
 
 
 def kmeans_mixture(rows: Tensor, count: int, seed: int, device: torch.device) -> Mixture:
@@ -51,10 +51,10 @@ def _seeds(sample: Tensor, count: int, generator: np.random.Generator) -> tuple[
     for draws in torch.from_numpy(generator.random((count - 1, 2 + int(math.log(count))))):
         totals = distances.cumsum(0)
         candidates = torch.searchsorted(totals, draws * totals[-1]).clamp(max=len(sample) - 1)
-        outcomes = (left[candidates] @ right).clamp_(min=0).clamp_(max=distances)
+        outcomes = (left[candidates] @ right).clamp_(max=distances)
         best = outcomes.sum(1).argmin()
         chosen.append(int(candidates[best]))
-        distances = outcomes[best]
+        distances = outcomes[best].clamp_(min=0)
 
     if (distinct := len(sample[chosen].unique(dim=0))) < count:
         warnings.warn(
