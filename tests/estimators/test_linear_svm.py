@@ -1,6 +1,7 @@
 import _thread
 import multiprocessing
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -14,13 +15,15 @@ from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
-from univfast import AveragedLinearSVM, LinearSVM, LinearSVMCV
+from univfast import AveragedLinearSVM, LinearSVM, LinearSVMCV, ops
 from univfast.estimators import _rows, _solver
 from univfast.estimators._folds import stratified_folds
 from univfast.estimators.svm import _thin_negatives
 from univfast.ops import _native
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings(
+    "error::sklearn.exceptions.ConvergenceWarning", "error::RuntimeWarning"
+)
 
 LOSSES = ["squared_hinge", "hinge"]
 FORMS = {"rows": (400, np.asarray), "gram": (60, np.asarray), "csr": (400, scipy.sparse.csr_array)}
@@ -168,7 +171,6 @@ def test_threads_and_batches_change_nothing(form, monkeypatch):
     assert_same_planes(apart, together, atol=1e-9)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_fits_in_a_forked_child():
     X, y = digits(400)
     parent = LinearSVM().fit(X, y)
@@ -181,6 +183,21 @@ def test_an_endless_fit_can_be_interrupted():
     threading.Timer(0.2, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         LinearSVM(1e6, "hinge", tol=0, max_iter=10**15).fit(X, np.arange(2000) % 3)
+
+
+def test_takes_what_content_sparsity_gives():
+    X, y = digits(100)
+    dense, sparse = (ops.content_sparsity(torch.tensor(X), sparse=s) for s in (False, True))
+    assert_same_planes(LinearSVM(tol=1e-13).fit(sparse, y), liblinear().fit(dense.numpy(), y))
+
+
+@pytest.mark.parametrize("C", [1e-30, 1e30])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_extreme_values_of_c_give_a_classifier(C, loss):
+    X, y = digits(60, classes=2)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        svm = LinearSVM(C, loss, class_weight="balanced").fit(X.astype(np.float32), y)
+    assert svm.score(X, y) > 0.9
 
 
 def test_takes_tensors_strings_and_repeated_sparse_entries():

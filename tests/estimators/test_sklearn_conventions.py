@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import scipy.sparse
+import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -59,6 +61,24 @@ def test_grid_search_over_a_pipeline_of_descriptor_sets():
     grid = {"mixtureencoder__encoding": ["fisher", "super"], "linearsvm__C": [0.1, 1]}
     search = GridSearchCV(pipeline, grid, cv=3, error_score="raise").fit(sets, labels)
     assert search.cv_results_["mean_test_score"].min() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("estimator", "convert", "method"),
+    [
+        (uf.LinearSVMCV(), np.asarray, "decision_function"),
+        (uf.LinearSVMCV(), lambda X: np.tile(X, 3), "decision_function"),
+        (uf.LinearSVMCV(), scipy.sparse.csr_array, "decision_function"),
+        (uf.GaussianMixture(3, reg_covar=0.1, random_state=0), np.asarray, "score_samples"),
+        (uf.MixtureEncoder(3, random_state=0), lambda X: X.reshape(-1, 16, 4), "transform"),
+    ],
+)
+def test_autocast_and_the_default_device_change_nothing(estimator, convert, method):
+    X, y = load_digits(return_X_y=True)
+    X, y = convert(np.float32(X[:200] / 16)), y[:200]
+    expected = getattr(estimator.fit(X, y), method)(X)
+    with torch.autocast("cpu"), torch.device("meta"):
+        np.testing.assert_array_equal(getattr(estimator.fit(X, y), method)(X), expected)
 
 
 def test_pipeline_on_digits():

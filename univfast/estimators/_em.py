@@ -92,4 +92,5 @@ def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator
     size = _TABLE_ELEMENTS["cpu" if device.type == "cpu" else "other"] // max(means.shape)
     for chunk in chunks(rows, size, device):
         x = chunk - center
-        yield torch.addmm(bases, torch.cat([x, x.square()], dim=1), slopes.T)
+        # In place, which autocast leaves alone.
+        yield bases.repeat(len(x), 1).addmm_(torch.cat([x, x.square()], dim=1), slopes.T)

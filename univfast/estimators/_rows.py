@@ -14,7 +14,7 @@ from univfast.ops._arrays import Array, as_tensor
 _PRODUCTS_PER_CALL = 1 << 36  # multiplications; Ctrl-C gets through between calls
 _GRAM_BYTES = 1 << 28  # allowed even if the rows themselves take less
 # Working on the rows costs a problem about as much as this many rows of the Gram matrix.
-_GRAM_ROWS_PER_PROBLEM = 200
+_GRAM_ROWS_PER_PROBLEM = 160
 
 
 class Rows:
@@ -60,7 +60,8 @@ class Rows:
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean row, each row's product with it, and each row's squared length."""
         mean = self.dense.mean(0)
-        return mean, self.dense @ mean, torch.linalg.vector_norm(self.dense, dim=1).square()
+        lengths = torch.linalg.vector_norm(self.dense, dim=1)
+        return mean, self.products(mean[None])[0], lengths.square()
 
 
 class GramRows(Rows):
@@ -71,6 +72,7 @@ class GramRows(Rows):
     def products(self, weights: Tensor) -> Tensor:
         return weights
 
+    @torch.autocast("cpu", enabled=False)
     def coefficients(self, duals: Tensor, weights: Tensor) -> Tensor:
         return duals.to(self.dense) @ self.dense
 
@@ -100,7 +102,8 @@ class SparseRows(Rows):
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
         X = self.X.astype(np.float64, copy=False)
         mean = X.mean(axis=0)
-        return torch.tensor(mean), torch.tensor(X @ mean), torch.tensor(X.power(2).sum(axis=1))
+        squares = X.power(2).sum(axis=1)
+        return torch.from_numpy(mean), torch.from_numpy(X @ mean), torch.from_numpy(squares)
 
 
 def _row_products(left: Tensor, right: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.utils import check_array
 from torch import Tensor
@@ -38,9 +39,12 @@ def as_rows(name: str, X: Any, min_rows: int = 1) -> Tensor:
 
 
 def on_host(X: Any) -> Any:
-    """A tensor or CuPy array as a NumPy array, and anything else as it is."""
+    """A tensor or CuPy array as a NumPy or SciPy array, and anything else as it is."""
     if not is_device_array(X):
         return X
+    if isinstance(X, Tensor) and X.layout == torch.sparse_csr:
+        parts = X.values(), X.col_indices(), X.crow_indices()
+        return scipy.sparse.csr_array(tuple(map(on_host, parts)), shape=X.shape)
     tensor = as_tensor("X", X).detach().cpu()
     return (tensor.to(real_type(tensor.dtype)) if tensor.is_floating_point() else tensor).numpy()
 

@@ -14,15 +14,16 @@ from univfast.estimators._newton import newton
 from univfast.estimators._rows import Rows
 from univfast.ops import _native
 
-_BATCH_PRODUCTS = 1 << 31  # multiplications in one pass over a batch: bounds a round's time
+_BATCH_PRODUCTS = 1 << 30  # a thread's multiplications in one pass: bounds a round's time
 _BATCH_ELEMENTS = 1 << 24  # problems times rows, or times features: bounds its memory
 _PASSES_BEFORE_NEWTON = 300
 
 
 def batches(rows: Rows, problems: int, copies: int = 1) -> Iterator[slice]:
     """Splits problems, each to be solved `copies` times over, into groups of a workable size."""
-    size = min(_BATCH_PRODUCTS // (rows.values.numel() + 1), _BATCH_ELEMENTS // max(rows.X.shape))
-    size = max(size // copies, torch.get_num_threads())
+    threads = torch.get_num_threads()
+    in_time = threads * _BATCH_PRODUCTS // (rows.values.numel() + 1)
+    size = max(min(in_time, _BATCH_ELEMENTS // max(rows.X.shape)) // copies, threads)
     return (slice(start, min(start + size, problems)) for start in range(0, problems, size))
 
 
@@ -35,10 +36,10 @@ class Batch:
     def __init__(self, rows: Rows, costs: Tensor, squared: bool, seed: int) -> None:
         self.rows, self.squared, self.seed = rows, squared, seed
         self.costs = costs.to(rows.values.dtype).contiguous()
-        self.duals = torch.zeros(costs.shape, dtype=torch.float64)
+        self.duals = torch.zeros_like(self.costs, dtype=torch.float64)
         self.weights = self.costs.new_zeros((len(costs), rows.width))
         self.shifts, self.gaps = self.duals.new_zeros((2, len(costs)))
-        self.passes = torch.zeros(len(costs), dtype=torch.int64)
+        self.passes = torch.zeros_like(self.gaps, dtype=torch.int64)
         self._products = torch.zeros_like(self.costs)
         self._by_newton: dict[int, Tensor] = {}
 
@@ -63,8 +64,10 @@ class Batch:
         rows = self.rows
         self.passes.zero_()
         self.gaps.fill_(torch.inf)
-        pending = torch.tensor([p for p in range(len(self.costs)) if p not in self._by_newton])
-        products = self._products[pending.long()]
+        pending = self.passes.new_tensor(
+            [p for p in range(len(self.gaps)) if p not in self._by_newton]
+        )
+        products = self._products[pending]
         while len(pending):
             before = self.passes.clone()
             _native.run_on_cpu(

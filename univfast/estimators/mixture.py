@@ -14,7 +14,7 @@ from torch import Tensor
 
 from univfast.estimators._em import Mixture, divergence, em_step, log_joints, restart_starved
 from univfast.estimators._kmeans import kmeans_mixture, nearest_mixture
-from univfast.estimators._samples import as_rows, choose_device, like
+from univfast.estimators._samples import as_rows, choose_device, like, on_host
 from univfast.estimators._settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
 from univfast.ops._arrays import Array
@@ -167,7 +167,7 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
     def _given(self, name: str, shape: tuple[int, ...], low: float) -> Tensor | None:
         if (value := getattr(self, name)) is None:
             return None
-        part = torch.asarray(value, dtype=torch.float64, copy=True, requires_grad=False).cpu()
+        part = torch.from_numpy(np.array(on_host(value), float))
         check_shape(name, part, *shape)
         check_values(name, part, low)
         return part
@@ -186,7 +186,7 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
 
     def _reduce(self, rows: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         parts = self.weights_, self.means_, self.covariances_
-        mixture = Mixture._make(torch.tensor(part, dtype=torch.float64) for part in parts)
+        mixture = Mixture._make(torch.from_numpy(part.astype(float)) for part in parts)
         tables = log_joints(rows, mixture, choose_device(self.device, rows))
         result = torch.cat([reduce(table).to(rows.device) for table in tables])
         return result.to(real_type(rows.dtype)) if result.is_floating_point() else result

@@ -174,7 +174,7 @@ class LinearSVMCV(_LinearClassifier):
         fit_intercept: bool = True,
         class_weight: Any = None,
         tol: float = 1e-5,
-        cv_tol: float = 1e-3,
+        cv_tol: float = 1e-4,
         max_iter: int = 10_000,
         random_state: Any = 0,
     ) -> None:
