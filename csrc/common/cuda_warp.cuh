@@ -106,6 +106,11 @@ struct alignas(sizeof(T) == 2 ? 8 : 16) Quad {
 };
 
 template <class T>
+__device__ __forceinline__ Quad<T> uniform_quad(T value) {
+  return {value, value, value, value};
+}
+
+template <class T>
 __device__ __forceinline__ bool is_quad_aligned(const T* address) {
   return reinterpret_cast<uintptr_t>(address) % sizeof(Quad<T>) == 0;
 }

@@ -97,22 +97,24 @@ __global__ void backpropagate_rows(Piece<T> piece, Mixture mixture, SparseTable 
 
   const Descriptor<T, kHeld> x(descriptor, mixture);
   float mean_worth = 0;
-  const int count = for_each_candidate(mixture, table, row, rows, used, [&](int k, int j) {
-    const float posterior = k < 0 ? 0 : posteriors[j * rows];
-    float worth = 0;
-    if (posterior != 0) {
+  const int count = for_each_batch(mixture, table, row, rows, used, [&](Batch batch) {
+    const float posterior = batch.k < 0 ? 0 : posteriors[batch.j * rows];
+    const int candidate = batch.k;
+    if (posterior == 0) batch.k = -1;  // its z may be infinite
+    float worth = batch.sum([&](int k) {
+      float sum = 0;
       x.for_each_standardised(k, [&](int d, const Quad<float>& z) {
         const auto [z1, z2] = upstream(k, d);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) worth += (z1[i] + z2[i] * z[i]) * z[i];
+        for (int i = 0; i < 4; ++i) sum += (z1[i] + z2[i] * z[i]) * z[i];
       });
-    }
-    worth = lane_sum<kRowLanes>(worth);
-    if (k < 0) return;
-    worth += grad.n[place + k];
+      return sum;
+    });
+    if (candidate < 0) return;
+    pulls[batch.j * rows] = worth += grad.n[place + candidate];
     mean_worth += posterior * worth;
-    if (j % kRowLanes == member) pulls[j * rows] = worth;
   });
+  mean_worth = lane_sum<kRowLanes>(mean_worth);
   for (int j = member; j < count; j += kRowLanes) {
     pulls[j * rows] = posteriors[j * rows] * (pulls[j * rows] - mean_worth);
   }
@@ -121,22 +123,26 @@ __global__ void backpropagate_rows(Piece<T> piece, Mixture mixture, SparseTable 
   for (int first = 0; grad_x && first < dim; first += kHeldDims) {
     const Descriptor<T, kHeld> part(descriptor, mixture, first);
     Quad<float> sums[kHeld] = {};
-    for_each_candidate(mixture, table, row, rows, used, [&](int k, int j) {
-      const float posterior = k < 0 ? 0 : posteriors[j * rows];
-      if (posterior == 0) return;
-      const float pull = pulls[j * rows];
+    for_each_batch(mixture, table, row, rows, used, [&](Batch batch) {
+      const float own_posterior = batch.k < 0 ? 0 : posteriors[batch.j * rows];
+      const float own_pull = batch.k < 0 ? 0 : pulls[batch.j * rows];
+      batch.for_each([&](int k, int owner) {
+        const float posterior = __shfl_sync(kAllLanes, own_posterior, owner, kRowLanes);
+        const float pull = __shfl_sync(kAllLanes, own_pull, owner, kRowLanes);
+        if (posterior == 0) return;
 #pragma unroll
-      for (int q = 0; q < kHeld; ++q) {
-        if (part.start(q) >= dim) continue;
-        const Quad<float> z = part.standardised(k, q);
-        const Quad<float> inverse =
-            quad_at(mixture.inverse_deviations + k * mixture.padded_dim + part.start(q));
-        const auto [z1, z2] = upstream(k, part.start(q));
+        for (int q = 0; q < kHeld; ++q) {
+          if (part.start(q) >= dim) continue;
+          const Quad<float> z = part.standardised(k, q);
+          const Quad<float> inverse =
+              quad_at(mixture.inverse_deviations + k * mixture.padded_dim + part.start(q));
+          const auto [z1, z2] = upstream(k, part.start(q));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          sums[q][i] += (posterior * (z1[i] + 2 * z2[i] * z[i]) - pull * z[i]) * inverse[i];
+          for (int i = 0; i < 4; ++i) {
+            sums[q][i] += (posterior * (z1[i] + 2 * z2[i] * z[i]) - pull * z[i]) * inverse[i];
+          }
         }
-      }
+      });
     });
 #pragma unroll
     for (int q = 0; q < kHeld; ++q) {

@@ -46,32 +46,71 @@ constexpr int kRowLanes = 8, kRowsPerWarp = kWarp / kRowLanes;
 
 template <class T>
 Launch launch_for_rows(const Piece<T>& piece) {
-  return warp_per_job(ceil_div(piece.rows(), kRowsPerWarp));
+  return team_per_job(ceil_div(piece.rows(), kRowsPerWarp), 1, kWarp * kWordComponents);
 }
 
-// Walks the candidates of four descriptors together, kRowLanes lanes to each. `visit(k, j)` is
-// called on all lanes, with k = -1 on those whose descriptor is waiting. Returns their number.
-template <class Visit>
-__device__ __forceinline__ int for_each_candidate(const Mixture& mixture, const SparseTable& table,
-                                                  int row, int rows, bool used, Visit visit) {
-  const int member = lane() % kRowLanes, leader = lane() - member;
-  int count = 0;
-  for (int word = member; word - member < mixture.words; word += kRowLanes) {
-    const bool present = used && word < mixture.words;
-    uint32_t bits = present ? table.masks[word * rows + row] : 0;
-    const int real = mixture.components - word * kWordComponents;
-    if (present && real < kWordComponents) bits &= (1u << real) - 1;
-    const int earlier = count + sum_before<kRowLanes>(__popc(bits));
-    if (present) table.before[word * rows + row] = earlier;
+// Up to kRowLanes candidates of each of a warp's descriptors, one to a lane.
+struct Batch {
+  int k;     // the lane's component, or -1
+  int j;     // its place among the descriptor's candidates
+  int size;  // of the fullest descriptor's share
 
-    while (const uint32_t waiting = __ballot_sync(kAllLanes, bits != 0)) {
-      const int owner = __ffs(waiting >> leader & 0xff) - 1;
-      const int k =
-          __shfl_sync(kAllLanes, word * kWordComponents + __ffs(bits) - 1, owner, kRowLanes);
-      if (member == owner) bits &= bits - 1;
-      visit(owner < 0 ? -1 : k, count);
-      count += owner >= 0;
+  // Calls `visit(k, i)` with the candidate of each of the descriptor's lanes i, or with k = -1.
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kRowLanes; ++i) {
+      if (i < size) visit(__shfl_sync(kAllLanes, k, i, kRowLanes), i);
     }
+  }
+
+  // The sum of `term(k)` over the descriptor's lanes, for this lane's own k.
+  template <class Term>
+  __device__ float sum(Term term) const {
+    float terms[kRowLanes] = {};
+    for_each([&](int k, int i) {
+      if (k >= 0) terms[i] = term(k);
+    });
+    // Each step hands over the half that the other lane keeps: 7 shuffles in place of 24.
+#pragma unroll
+    for (int half = kRowLanes / 2; half > 0; half /= 2) {
+      const bool upper = lane() & half;
+#pragma unroll
+      for (int i = 0; i < half; ++i) {
+        terms[i] = (upper ? terms[i + half] : terms[i]) +
+                   __shfl_xor_sync(kAllLanes, upper ? terms[i] : terms[i + half], half);
+      }
+    }
+    return terms[0];
+  }
+};
+
+// Calls `visit(Batch)` on all candidates of a warp's descriptors. Returns how many `row` has.
+template <class Visit>
+__device__ __forceinline__ int for_each_batch(const Mixture& mixture, const SparseTable& table,
+                                              int row, int rows, bool used, Visit visit) {
+  const int member = lane() % kRowLanes;
+  uint8_t* list =
+      dynamic_shared<uint8_t>() + (block_warp() * kWarp + lane() - member) * kWordComponents;
+  int count = 0;
+  for (int first_word = 0; first_word < mixture.words; first_word += kRowLanes) {
+    const int word = first_word + member, real = mixture.components - word * kWordComponents;
+    const bool present = used && real > 0;
+    uint32_t bits = present ? table.masks[word * rows + row] : 0;
+    if (present && real < kWordComponents) bits &= (1u << real) - 1;
+    int slot = sum_before<kRowLanes>(__popc(bits));
+    if (present) table.before[word * rows + row] = count + slot;
+    for (; bits != 0; bits &= bits - 1) list[slot++] = member * kWordComponents + __ffs(bits) - 1;
+    __syncwarp();
+
+    const int size = __shfl_sync(kAllLanes, slot, kRowLanes - 1, kRowLanes);
+    const int most = __reduce_max_sync(kAllLanes, size);
+    for (int i = member; i - member < most; i += kRowLanes) {
+      visit(Batch{i < size ? first_word * kWordComponents + list[i] : -1, count + i,
+                  most - (i - member)});
+    }
+    count += size;
+    __syncwarp();
   }
   return count;
 }
@@ -139,24 +178,27 @@ __global__ void find_posteriors(Piece<T> piece, Mixture mixture, SparseTable tab
   float* values = table.values + min(row, rows - 1);
 
   float best = -FLT_MAX;
-  const int count =
-      for_each_candidate(mixture, table, row, rows, piece.is_used(row), [&](int k, int j) {
-        float square = 0, offset = -INFINITY;
-        if (k >= 0) {
-          offset = mixture.offsets[k];
-          x.for_each_standardised(k, [&](int, const Quad<float>& z) {
-            for (float value : z.at) square += value * value;
-          });
-        }
-        const float log_likelihood = offset - lane_sum<kRowLanes>(square) / 2;
-        best = fmaxf(best, log_likelihood);
-        if (k >= 0 && j % kRowLanes == member) values[j * rows] = log_likelihood;
+  const int count = for_each_batch(mixture, table, row, rows, piece.is_used(row), [&](Batch batch) {
+    const float square = batch.sum([&](int k) {
+      float sum = 0;
+      x.for_each_standardised(k, [&](int, const Quad<float>& z) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sum += z[i] * z[i];
       });
+      return sum;
+    });
+    if (batch.k < 0) return;
+    const float log_likelihood = mixture.offsets[batch.k] - square / 2;
+    best = fmaxf(best, log_likelihood);
+    values[batch.j * rows] = log_likelihood;
+  });
+  best = across_lanes<kRowLanes>(best, Larger{});
 
-  // Each lane goes back over the values that it wrote itself.
   float sum = 0;
+#pragma unroll 1
   for (int j = member; j < count; j += kRowLanes) sum += __expf(values[j * rows] - best);
   const float inverse = 1 / lane_sum<kRowLanes>(sum);
+#pragma unroll 1
   for (int j = member; j < count; j += kRowLanes) {
     values[j * rows] = __expf(values[j * rows] - best) * inverse;
   }

@@ -73,14 +73,14 @@ struct Search {
       uint32_t open = 0;  // the lane's scores that are off the shortlist, yet could be near enough
 #pragma unroll
       for (int i = 0; i < 4 * Tile::kQuads; ++i) {
-        const int index = tile.column(i / 4) + i % 4;
+        const int index = tile.column_of(i);
         const Candidate candidate{tile.quads[i / 4][i % 4], static_cast<uint32_t>(index)};
         const bool too_far = bound.least_distance(candidate.score) > distance_of(kth);
         open |= (index < size && !too_far && rank_of(candidate) < rank_of(last)) << i;
       }
       while (const uint32_t waiting = __ballot_sync(kAllLanes, open != 0)) {
         const int owner = __ffs(waiting) - 1, i = max(__ffs(open) - 1, 0);
-        const int index = __shfl_sync(kAllLanes, tile.column(i / 4) + i % 4, owner);
+        const int index = __shfl_sync(kAllLanes, tile.column_of(i), owner);
         if (lane() == owner) open &= open - 1;
         const Candidate measured = measure(row, index);
         list.add(lane() == 0 && rank_of(measured) > rank_of(kth), measured, k);

@@ -5,21 +5,42 @@
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
 
-template <class Mode, bool kShared>
+__device__ void fill_with_nan(const Boxes& boxes, const Slice& slice, const Maps& pooled,
+                              int planes) {
+  for_each_bin(boxes, slice, pooled, [&](CellRange, CellRange, int64_t offset) {
+    for (int channel = 0; channel < 4 * planes; channel += 4) {
+      pooled.store(offset + channel * pooled.strides[1], slice.channel + channel,
+                   uniform_quad(NAN));
+    }
+  });
+}
+
+// Writing is most of the work here, so this kernel alone is compiled for each element type.
+template <class T, class Mode, bool kShared>
 __global__ void __launch_bounds__(kMaxPoolingWarps* kWarp, 1)
     pool_regions(Maps features, Boxes boxes, Slicing slicing, int level_count, Maps pooled) {
   const Levels<Mode> levels{tables_of<kShared>(slicing), features, level_count};
+  const int stride = static_cast<int>(pooled.strides[1]);
   for_each_slice(slicing, boxes, [&](const Slice& slice) {
     if (slice.begin == slice.end) return;
-    if (!slice.is_bad) levels.build(slice);
+    if (slice.is_bad) return fill_with_nan(boxes, slice, pooled, Mode::kPlanes);
+    levels.build(slice);
+    const int channels = pooled.channels - slice.channel;
     for_each_bin(boxes, slice, pooled, [&](CellRange down, CellRange across, int64_t offset) {
       Cell sums[Mode::kPlanes];
       levels.pool(down, across, sums);
 #pragma unroll
-      for (int plane = 0; plane < Mode::kPlanes; ++plane) {
-        const Cell result = finish<Mode>(sums[plane], down.size() * across.size());
-        pooled.store(offset + 4 * plane * pooled.strides[1], slice.channel + 4 * plane,
-                     slice.is_bad ? uniform_quad(NAN) : result);
+      for (int i = 0; i < Mode::kPlanes; ++i)
+        sums[i] = finish<Mode>(sums[i], down.size() * across.size());
+      T* out = static_cast<T*>(pooled.data) + offset;
+      if (stride == 1) {
+#pragma unroll
+        for (int i = 0; i < Mode::kPlanes; ++i) store_quad(out, 4 * i, channels, sums[i]);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4 * Mode::kPlanes; ++i, out += stride) {
+          if (i < channels) *out = narrow<T>(sums[i / 4][i % 4]);
+        }
       }
     });
   });
@@ -49,24 +70,21 @@ __global__ void __launch_bounds__(kMaxPoolingWarps* kWarp, 1)
 
   for_each_slice(slicing, boxes, [&](const Slice& slice) {
     if (slice.begin == slice.end) return;
-    if (!slice.is_bad) {
-      for_each_cell(height, width, [&](int y, int x) {
-        const Cell cell =
-            features.load(features.offset(slice.image, slice.channel, y, x), slice.channel);
-        for (int corner = 0; corner < 4; ++corner) at(corner, y, x) = cell;
-      });
-      __syncthreads();
-      for_each_cell(4, height, [&](int corner, int y) {
-        accumulate((corner * height + y) * width, 1, width);
-      });
-      __syncthreads();
-      for_each_cell(4, width, [&](int corner, int x) {
-        accumulate(corner * height * width + x, width, height);
-      });
-      __syncthreads();
-    }
+    if (slice.is_bad) return fill_with_nan(boxes, slice, pooled, 1);
+    for_each_cell(height, width, [&](int y, int x) {
+      const Cell cell =
+          features.load(features.offset(slice.image, slice.channel, y, x), slice.channel);
+      for (int corner = 0; corner < 4; ++corner) at(corner, y, x) = cell;
+    });
+    __syncthreads();
+    for_each_cell(4, height,
+                  [&](int corner, int y) { accumulate((corner * height + y) * width, 1, width); });
+    __syncthreads();
+    for_each_cell(4, width, [&](int corner, int x) {
+      accumulate(corner * height * width + x, width, height);
+    });
+    __syncthreads();
     for_each_bin(boxes, slice, pooled, [&](CellRange down, CellRange across, int64_t offset) {
-      if (slice.is_bad) return pooled.store(offset, slice.channel, uniform_quad(NAN));
       const Cell upper = join<Mode>(pooled_before(0, down.begin, across.end),
                                     pooled_before(1, down.end, width - across.end));
       const Cell lower = join<Mode>(pooled_before(2, height - down.begin, across.begin),
@@ -94,8 +112,10 @@ int64_t region_pool(Context& context, const Array& feature_array, const Array& t
   const Launch launch = plan_slices(gpu, features, boxes, pooled.cells(), true, slicing);
   if (const int64_t bad = first_bad_box(gpu, boxes); bad >= 0) return bad;
   with_flags(average, !slicing.scratch, [&]<bool kAverage, bool kShared>() {
-    gpu.launch(pool_regions<PoolingMode<kAverage>, kShared>, launch, features, boxes, slicing,
-               levels, pooled);
+    dispatch<false>(features.dtype, [&]<class T>() {
+      gpu.launch(pool_regions<T, PoolingMode<kAverage>, kShared>, launch, features, boxes, slicing,
+                 levels, pooled);
+    });
   });
   return -1;
 }

@@ -102,16 +102,22 @@ struct Levels {
     const int narrowest = min(down.size(), across.size());
     if (narrowest == 0) return;
     const int index = min(31 - __clz(narrowest), count - 1), side = 1 << index;
-    const Entry* table = level(index);
-    // One flat loop: bins of different shapes then wait less for each other than in two.
-    for (int y = down.begin, x = across.begin; y < down.end;) {
-      const int at = min(y, down.end - side) * features.width + min(x, across.end - side);
+    // One flat loop, in bytes: bins of different shapes wait less for each other than in two.
+    constexpr int kSize = sizeof(Entry);
+    const uint32_t pitch = features.width * kSize, plane_bytes = features.cells() * kSize;
+    const uint32_t x_step = side * kSize, y_step = side * pitch, first_x = across.begin * kSize;
+    const uint32_t last_x = across.end * kSize - x_step, last_y = down.end * pitch - y_step;
+    const char* table = reinterpret_cast<const char*>(level(index));
+    for (uint32_t y = down.begin * pitch, x = first_x;;) {
 #pragma unroll
       for (int plane = 0; plane < kPlanes; ++plane) {
-        sums[plane] = join<Mode>(sums[plane], table[plane * features.cells() + at]);
+        const char* entry = table + plane * plane_bytes + y + x;
+        sums[plane] = join<Mode>(sums[plane], *reinterpret_cast<const Entry*>(entry));
       }
-      x += side;
-      if (x >= across.end) x = across.begin, y += side;
+      const bool row_done = x == last_x;
+      if (row_done && y == last_y) break;
+      y = min(y + (row_done ? y_step : 0), last_y);
+      x = row_done ? first_x : min(x + x_step, last_x);
     }
   }
 };

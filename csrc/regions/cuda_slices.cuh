@@ -11,11 +11,6 @@ namespace univfast::UNIVFAST_BACKEND {
 // Four channels of one cell. A plane is a map of them.
 using Cell = Quad<float>;
 
-template <class T>
-__device__ __forceinline__ Quad<T> uniform_quad(T value) {
-  return {value, value, value, value};
-}
-
 constexpr int kMaxPoolingWarps = 24;
 
 // [images or boxes, channels, height, width], with any strides and element type. The type is a
@@ -30,7 +25,7 @@ struct Maps {
     const bool spatial = array.shape.size() == 4;
     channels = checked_size("the number of channels", array.shape[1]);
     checked_size("the size of a map",
-                 spatial ? 8 * (array.shape[2] + 1) * (array.shape[3] + 1) : 0);
+                 spatial ? 16 * (array.shape[2] + 1) * (array.shape[3] + 1) : 0);
     height = spatial ? static_cast<int>(array.shape[2]) : 1;
     width = spatial ? static_cast<int>(array.shape[3]) : 1;
     for (size_t i = 0; i < 4; ++i) strides[i] = i < array.strides.size() ? array.strides[i] : 0;
@@ -150,10 +145,18 @@ __device__ __forceinline__ void for_each_bin(const Boxes& boxes, const Slice& sl
   for (int task = team_thread(); task < together * bins; task += team_threads()) {
     const int row = task % bins / pooled.width, column = task % pooled.width;
     const int64_t offset = pooled.offset(0, slice.channel, row, column);
-    for (int i = slice.begin + task / bins; i < slice.end; i += together) {
-      const int box = boxes.order[i];
-      const CellRange* ranges = boxes.ranges_of(box);
-      visit(ranges[row], ranges[boxes.rows + column], offset + box * pooled.strides[0]);
+    // A box's number is read two turns ahead and its ranges one, to hide the loads' latency.
+    const auto box_at = [&](int i) { return boxes.order[min(i, slice.end - 1)]; };
+    int i = slice.begin + task / bins;
+    if (i >= slice.end) continue;
+    int box = box_at(i), next = box_at(i + together);
+    CellRange down = boxes.ranges_of(box)[row], across = boxes.ranges_of(box)[boxes.rows + column];
+    for (; i < slice.end; i += together) {
+      const CellRange* ranges = boxes.ranges_of(next);
+      const CellRange next_down = ranges[row], next_across = ranges[boxes.rows + column];
+      const int after_next = box_at(i + 2 * together);
+      visit(down, across, offset + box * pooled.strides[0]);
+      box = next, next = after_next, down = next_down, across = next_across;
     }
   }
 }

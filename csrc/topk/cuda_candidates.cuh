@@ -22,6 +22,17 @@ __device__ __forceinline__ Candidate candidate_of(Rank rank) {
   return {score_of_key<float>(rank >> 32), ~static_cast<uint32_t>(rank)};
 }
 
+// For a handful of candidates, each goes after as many as outrank it.
+__device__ __forceinline__ void sort_by_counting(Candidate* items, int size) {
+  const Candidate own = lane() < size ? items[lane()] : Candidate{};
+  const Rank rank = rank_of(own);
+  int place = 0;
+#pragma unroll 1
+  for (int other = 0; other < size; ++other) place += __shfl_sync(kAllLanes, rank, other) > rank;
+  __syncwarp();
+  if (lane() < size) items[place] = own;
+}
+
 // A bitonic network in registers, for up to 32 * kOwn candidates. A lane holds kOwn neighbouring
 // places, so the most frequent exchanges need no shuffle.
 template <int kOwn>
@@ -94,7 +105,9 @@ class CandidateList {
   // Sorts the list, and cuts it at k.
   __device__ void keep_best(int k) {
     __syncwarp();
-    if (size <= kWarp) {
+    if (size <= 12) {
+      sort_by_counting(items(), size);
+    } else if (size <= kWarp) {
       sort_in_registers<1>(items(), size);
     } else if (size <= 2 * kWarp) {
       sort_in_registers<2>(items(), size);
@@ -126,6 +139,7 @@ class CandidateList {
   __device__ void drop_below(float floor) {
     int kept = 0;
     __syncwarp();
+#pragma unroll 1
     for (int first = 0; first < size; first += kWarp) {
       const bool present = first + lane() < size;
       const Candidate candidate = present ? items()[first + lane()] : Candidate{};

@@ -19,11 +19,28 @@ struct Tile {
 
   __device__ int column(int quad) const { return start + quad * kQuadStride + 4 * lane(); }
 
-  // Lets a loop go through the quads without indexing registers.
-  __device__ void drop_first_quad() {
+  __device__ int column_of(int i) const { return column(i >> 2) + (i & 3); }
+
+  // Score i, for an i known only at run time: registers cannot be indexed.
+  __device__ float pick(int i) const {
+    const auto one_of = [](int bits, float first, float second, float third, float fourth) {
+      const float low = bits & 1 ? second : first, high = bits & 1 ? fourth : third;
+      return bits & 2 ? high : low;
+    };
+    const auto in = [&](int q) {
+      return one_of(i, quads[q][0], quads[q][1], quads[q][2], quads[q][3]);
+    };
+    return one_of(i >> 2, in(0), in(1), in(2), in(3));
+  }
+
+  // Bit i is set if score i is NaN or reaches `bound`.
+  __device__ uint32_t not_below(float bound) const {
+    uint32_t bits = 0;
 #pragma unroll
-    for (int q = 1; q < kQuads; ++q) quads[q - 1] = quads[q];
-    start += kQuadStride;
+    for (int i = 0; i < 4 * kQuads; ++i) {
+      if (!(quads[i / 4][i % 4] < bound)) bits |= 1 << i;
+    }
+    return bits;
   }
 
   template <class T>
@@ -32,6 +49,11 @@ struct Tile {
       // Without branches between them, the loads are all in flight together.
 #pragma unroll
       for (int q = 0; q < kQuads; ++q) quads[q] = quad_at(row + column(q));
+    } else if (columns % 4 == 0 && is_quad_aligned(row)) {
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) {
+        quads[q] = column(q) < columns ? quad_at(row + column(q)) : uniform_quad(-INFINITY);
+      }
     } else {
 #pragma unroll
       for (int q = 0; q < kQuads; ++q) quads[q] = load_quad(row, column(q), columns, -INFINITY);
@@ -54,7 +76,7 @@ class RowSelector {
  public:
   __device__ explicit RowSelector(int k) : list(k), k_(k) {
 #pragma unroll
-    for (float& maximum : maxima_) maximum = -INFINITY;
+    for (int i = 0; i < kMaxima; ++i) maxima_[i] = -INFINITY;
   }
 
   CandidateList list;
@@ -64,9 +86,9 @@ class RowSelector {
     for (int i = 0; i < 4 * Tile::kQuads; ++i) {
       maxima_[i % kMaxima] = fmaxf(maxima_[i % kMaxima], tile.quads[i / 4][i % 4]);
     }
-    if (entry_ > -INFINITY && admit<Tile::kQuads>(tile)) return;
+    if (entry_ > -INFINITY && admit(tile, tile.not_below(entry_))) return;
     raise_floor(floor_under(k_));
-    if (!admit<Tile::kQuads>(tile)) admit_by_quads(tile);
+    if (!admit(tile, tile.not_below(entry_))) admit_by_quads(tile);
     shut_out_ties();
   }
 
@@ -88,32 +110,26 @@ class RowSelector {
   }
 
  private:
-  // Adds the passing scores of the first quads to the list, unless they do not fit.
-  template <int kQuads>
-  __device__ bool admit(const Tile& tile) {
-    int own = 0;
-#pragma unroll
-    for (int i = 0; i < 4 * kQuads; ++i) own += !(tile.quads[i / 4][i % 4] < entry_);
-    const int total = __reduce_add_sync(kAllLanes, own);
+  // Adds the scores whose bits are set to the list, unless they do not fit.
+  __device__ bool admit(const Tile& tile, uint32_t bits) {
+    const int total = __reduce_add_sync(kAllLanes, __popc(bits));
     if (total == 0) return true;
     if (list.size + total > list.capacity) return false;
-    Candidate* slot = list.items() + list.size + sum_before(own);
-#pragma unroll
-    for (int i = 0; i < 4 * kQuads; ++i) {
-      const float score = tile.quads[i / 4][i % 4];
-      if (!(score < entry_)) *slot++ = {score, static_cast<uint32_t>(tile.column(i / 4) + i % 4)};
+    for (int slot = list.size + sum_before(__popc(bits)); bits != 0; ++slot) {
+      const int i = 31 - __clz(bits);
+      list.items()[slot] = {tile.pick(i), static_cast<uint32_t>(tile.column_of(i))};
+      bits ^= 1 << i;
     }
     list.size += total;
     return true;
   }
 
   // For a tile with more ties at the floor than fit: the earliest of them will do.
-  __device__ void admit_by_quads(Tile tile) {
-#pragma unroll 1
-    for (int left = Tile::kQuads; left > 0;) {
+  __device__ void admit_by_quads(const Tile& tile) {
+    for (int quad = 0; quad < Tile::kQuads;) {
       shut_out_ties();
-      if (admit<1>(tile)) {
-        tile.drop_first_quad(), --left;
+      if (admit(tile, tile.not_below(entry_) & 0xf << 4 * quad)) {
+        ++quad;
       } else {
         list.make_room(k_);
         require_more_than(list.items()[k_ - 1].score);
@@ -136,10 +152,10 @@ class RowSelector {
     list.drop_below(floor);
   }
 
-  __device__ __forceinline__ uint32_t largest_key() const {
+  __device__ uint32_t largest_key() const {
     float largest = maxima_[0];
 #pragma unroll
-    for (float maximum : maxima_) largest = fmaxf(largest, maximum);
+    for (int i = 1; i < kMaxima; ++i) largest = fmaxf(largest, maxima_[i]);
     return __reduce_max_sync(kAllLanes, rank_key(largest));
   }
 
@@ -160,7 +176,7 @@ class RowSelector {
         const float trial = score_of_key<float>(middle);
         int own = 0;
 #pragma unroll
-        for (float maximum : maxima_) own += maximum >= trial;
+        for (int i = 0; i < kMaxima; ++i) own += maxima_[i] >= trial;
         const int reached = __reduce_add_sync(kAllLanes, own);
         if (reached < count) {
           high = middle - 1;
