@@ -84,14 +84,20 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
                      const Array& labels, int64_t k, double alpha, double bandwidth,
                      const Array& settings, const Array& rectified);
 
-#define UNIVFAST_FOR_EACH_KERNEL(X)    \
-  X(TopK, topk)                        \
-  X(ContentSparsity, content_sparsity) \
-  X(GmmStatistics, gmm_statistics)     \
-  X(GmmEncode, gmm_encode)             \
-  X(RegionPool, region_pool)           \
-  X(BackgroundPool, background_pool)   \
-  X(Knn, knn)                          \
+#define UNIVFAST_FOR_EACH_KERNEL(X)                       \
+  X(TopK, topk)                                           \
+  X(ContentSparsity, content_sparsity)                    \
+  X(ScatterRows, scatter_rows)                            \
+  X(GmmStatistics, gmm_statistics)                        \
+  X(GmmEncode, gmm_encode)                                \
+  X(EncodeStatistics, encode_statistics)                  \
+  X(EncodeStatisticsBackward, encode_statistics_backward) \
+  X(GmmStatisticsBackward, gmm_statistics_backward)       \
+  X(RegionPool, region_pool)                              \
+  X(BackgroundPool, background_pool)                      \
+  X(PoolBackward, region_pool_backward)                   \
+  X(PoolBackward, background_pool_backward)               \
+  X(Knn, knn)                                             \
   X(Rectify, rectify)
 
 // The entry points that only the CPU backends provide.

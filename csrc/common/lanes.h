@@ -84,6 +84,11 @@ UNIVFAST_INLINE Vector<Real<T>> load_within(const T* row, int64_t d, int64_t dim
   return d + kLanes<Real<T>> <= dim ? load(row + d) : load_first(row + d, dim - d);
 }
 
+template <class T>
+UNIVFAST_INLINE void store_within(T* row, int64_t d, int64_t dim, Vector<Real<T>> vector) {
+  d + kLanes<Real<T>> <= dim ? store(row + d, vector) : store_first(row + d, vector, dim - d);
+}
+
 // How many sums `add_up_each` finishes at once.
 template <class R>
 constexpr int kSumsAtOnce = std::min(4, kLanes<R>);

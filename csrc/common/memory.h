@@ -6,7 +6,7 @@
 #include <memory>
 #include <new>
 
-#include "common/scalars.h"
+#include "common/array.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -18,6 +18,13 @@ inline void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] siz
   const uintptr_t first = round_up(start, kHugePage), last = (start + bytes) & ~(kHugePage - 1);
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
+}
+
+// The elements of an optional output that a kernel is about to fill.
+template <class T>
+T* prepare_output(const Array& array) {
+  if (array) prefer_huge_pages(array.pointer, array.rows() * array.columns() * sizeof(T));
+  return array.data<T>();
 }
 
 // Starts loading the cache line some bytes past `base`, which need not belong to any array.

@@ -1,4 +1,4 @@
-// gmm_statistics and gmm_encode on the CPU: one pass over the descriptors, reported in two ways.
+// Mixture statistics and encodings on the CPU: one pass over the descriptors, reported in two ways.
 #include "gmm/cpu_pass.h"
 #include "kernels.h"
 
@@ -7,24 +7,20 @@ namespace {
 
 // Writes one image's code. `encoding_of(k)` gives a component's encoding.
 template <class T, class R, class EncodingOf>
-void write_code(const Mixture<R>& mixture, const Statistics<R>& statistics, bool normalize, T* code,
-                EncodingOf encoding_of) {
+void write_code(const Summary<R> summary, bool normalize, T* code, EncodingOf encoding_of) {
   using V = Vector<R>;
-  const int64_t size = mixture.size, dim = mixture.dim;
+  const int64_t size = summary.size, dim = summary.dim;
   const auto for_each_vector = [&](int64_t k, auto body) {
     const auto encoding = encoding_of(k);
-    const R *z1 = statistics.z1(k), *z2 = statistics.z2(k);
-    for (int64_t d = 0; d < dim; d += kLanes<R>) body(d, encoding(load(z1 + d), load(z2 + d)));
+    summary.for_each_vector(k, [&](int64_t d, V z1, V z2) { body(d, encoding(z1, z2)); });
   };
 
   double magnitude = 0;
   for (int64_t k = 0; normalize && k < size; ++k) {
-    if (statistics.n(k) == 0) continue;
+    if (summary.n[k] == 0) continue;
     V sum{};
     for_each_vector(k, [&](int64_t d, CodeTerms<V> terms) {
-      sum += lane_numbers<R>() < IntegerLike<R>(dim - d)
-                 ? absolute(terms.mean) + absolute(terms.variance)
-                 : 0;
+      sum += summary.within(d, absolute(terms.mean) + absolute(terms.variance));
     });
     magnitude += sum_of_lanes(sum);
   }
@@ -32,11 +28,11 @@ void write_code(const Mixture<R>& mixture, const Statistics<R>& statistics, bool
   const R scale = normalizer(magnitude);
   const auto write = [&](T* row, int64_t d, V terms) {
     if (normalize) terms = with_sign_of(terms, square_root(absolute(terms) * scale));
-    d + kLanes<R> <= dim ? store(row + d, terms) : store_first(row + d, terms, dim - d);
+    store_within(row, d, dim, terms);
   };
   for (int64_t k = 0; k < size; ++k) {
     T *means = code + k * dim, *variances = means + size * dim;
-    if (statistics.n(k) == 0) {
+    if (summary.n[k] == 0) {
       std::fill_n(means, dim, T{});
       std::fill_n(variances, dim, T{});
       continue;
@@ -48,11 +44,26 @@ void write_code(const Mixture<R>& mixture, const Statistics<R>& statistics, bool
   }
 }
 
-template <class T>
-T* prepare_output(const Array& array) {
-  if (array) prefer_huge_pages(array.pointer, array.rows() * array.columns() * sizeof(T));
-  return array.data<T>();
-}
+// Writes an image's row in whichever of the two outputs are wanted.
+template <class T, class R = Real<T>>
+struct CodeWriter {
+  bool normalize;
+  double relevance;
+  T *fishers, *supers;
+
+  void operator()(int64_t image, const Summary<R>& summary, int threads = 1) const {
+    const int64_t start = image * 2 * summary.size * summary.dim;
+    parallel_for(fishers && supers ? threads : 1, 2, [&](int64_t which) {
+      if (which == 0 && fishers) {
+        write_code(summary, normalize, fishers + start,
+                   [&](int64_t k) { return summary.fisher(k); });
+      } else if (which == 1 && supers) {
+        write_code(summary, normalize, supers + start,
+                   [&](int64_t k) { return summary.super(k, relevance); });
+      }
+    });
+  }
+};
 
 }  // namespace
 
@@ -78,22 +89,21 @@ void gmm_encode(Context& context, const Array& x, const Array& lengths, const Ar
                 const Array& fisher, const Array& super) {
   dispatch(x.dtype, [&]<class T, class R = Real<T>>() {
     const Pass<R> pass(context, x, lengths, weights, means, variances);
-    const Mixture<R>& mixture = pass.mixture();
-    T *const fishers = prepare_output<T>(fisher), *const supers = prepare_output<T>(super);
+    const CodeWriter<T> write{normalize, relevance, prepare_output<T>(fisher),
+                              prepare_output<T>(super)};
     pass.run([&](int64_t image, const Statistics<R>& statistics, int threads) {
-      const int64_t start = image * 2 * mixture.size * mixture.dim;
-      parallel_for(fisher && super ? threads : 1, 2, [&](int64_t which) {
-        if (which == 0 && fisher) {
-          write_code(mixture, statistics, normalize, fishers + start, [&](int64_t k) {
-            return FisherEncoding<R>(mixture.weights[k], statistics.n(k), pass.length(image));
-          });
-        } else if (which == 1 && super) {
-          write_code(mixture, statistics, normalize, supers + start, [&](int64_t k) {
-            return SuperEncoding<R>(mixture.weights[k], statistics.n(k), relevance);
-          });
-        }
-      });
+      write(image, statistics.summary(pass.length(image)), threads);
     });
+  });
+}
+
+void encode_statistics(Context& context, const Array& n, const Array& z1, const Array& z2,
+                       const Array& weights, const Array& lengths, int64_t descriptors,
+                       bool normalize, double relevance, const Array& fisher, const Array& super) {
+  dispatch((fisher ? fisher : super).dtype, [&]<class T>() {
+    const CodeWriter<T> write{normalize, relevance, prepare_output<T>(fisher),
+                              prepare_output<T>(super)};
+    for_each_summary<Real<T>>(context.threads, n, z1, z2, weights, lengths, descriptors, write);
   });
 }
 

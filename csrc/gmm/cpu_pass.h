@@ -30,6 +30,19 @@ class Pass {
 
   const Mixture<R>& mixture() const { return mixture_; }
   int64_t length(int64_t image) const { return lengths_ ? lengths_[image] : x_.shape[1]; }
+  int threads() const { return threads_; }
+
+  Posteriors<R> make_posteriors() const { return {mixture_, screen_ ? &*screen_ : nullptr}; }
+
+  // For a block of `count` descriptors of an image, from `first` on.
+  void find_posteriors(int64_t image, int64_t first, int count, Posteriors<R>& posteriors) const {
+    dispatch(x_.dtype, [&]<class T>() {
+      if constexpr (std::is_same_v<Real<T>, R>) {
+        posteriors.read(x_.data<T>() + (image * x_.shape[1] + first) * mixture_.dim, count);
+      }
+    });
+    posteriors.compute();
+  }
 
   // Threads take runs of whole images, and split any left over that are worth it.
   void run(const Report& report) const {
@@ -54,8 +67,6 @@ class Pass {
   static constexpr int64_t kMinSharedParameters = 1 << 14;
   static constexpr int kRunsPerThread = 4;
   static constexpr int64_t kLongestSum = 256 * kBlock;  // longer ones would lose precision
-
-  Posteriors<R> make_posteriors() const { return {mixture_, screen_ ? &*screen_ : nullptr}; }
 
   void split(int64_t image, const Report& report) const {
     const int64_t count = length(image), blocks = ceil_div(count, kBlock);
@@ -87,13 +98,7 @@ class Pass {
       }
     }
     for (; first < end; first += kBlock) {
-      dispatch(x_.dtype, [&]<class T>() {
-        if constexpr (std::is_same_v<Real<T>, R>) {
-          const T* block = x_.data<T>() + (image * x_.shape[1] + first) * mixture_.dim;
-          posteriors.read(block, std::min<int64_t>(kBlock, end - first));
-        }
-      });
-      posteriors.compute();
+      find_posteriors(image, first, std::min<int64_t>(kBlock, end - first), posteriors);
       statistics.add(posteriors);
     }
   }

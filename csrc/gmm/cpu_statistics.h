@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gmm/cpu_posteriors.h"
+#include "gmm/cpu_summary.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -22,6 +23,11 @@ class Statistics {
   // Unused components share one row of zeros, so a small image touches little of a large mixture.
   const R* z1(int64_t k) const { return &moments_[2 * (n_[k] == 0 ? mixture_.size : k) * dim_]; }
   const R* z2(int64_t k) const { return z1(k) + dim_; }
+
+  Summary<R> summary(int64_t descriptors) const {
+    return {mixture_.size, mixture_.dim, descriptors,     mixture_.weights,
+            n_.data(),     &moments_[0], &moments_[dim_], 2 * dim_};
+  }
 
   void clear() { std::fill_n(n_.data(), mixture_.size, 0); }
 

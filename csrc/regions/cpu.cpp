@@ -15,7 +15,7 @@ void map_pages(int threads, void* output, int64_t bytes) {
                [&](int64_t page) { static_cast<char*>(output)[page * kHugePage] = 0; });
 }
 
-template <template <class, class> class Pooler, class T, bool average>
+template <template <class> class Pooler, class T, bool average>
 void run_tasks(int threads, const Array& features, const Boxes& boxes, const Array& pooled) {
   // Larger groups share more work; smaller ones bound the scratch memory and feed every thread.
   constexpr int64_t kFewestBoxes = 64, kMostBoxes = 4096;
@@ -26,7 +26,8 @@ void run_tasks(int threads, const Array& features, const Boxes& boxes, const Arr
   map_pages(threads, pooled.pointer, count * pooled.strides[0] * sizeof(T));
 
   share_tasks(threads, groups.size() * blocks, [&](Tasks& tasks) {
-    Pooler<T, Pooling<Real<T>, average>> pooler(features, pooled);
+    using Pool = Pooling<Real<T>, average>;
+    Pooler<Pool> pooler(features, pooled);
     PooledWriter<T> writer(pooled);
     const BoxGroup* prepared = nullptr;
     for (int64_t task; tasks.next(task);) {
@@ -34,12 +35,12 @@ void run_tasks(int threads, const Array& features, const Boxes& boxes, const Arr
       if (std::exchange(prepared, &group) != &group) pooler.prepare(boxes, group);
       const int64_t first_channel = task % blocks * kChannels;
       writer.choose_channels(first_channel);
-      pooler.pool(group, {features, group.image, first_channel}, writer);
+      pooler.pool(group, MapReader<T, Pool>(features, group.image, first_channel), writer);
     }
   });
 }
 
-template <template <class, class> class Pooler>
+template <template <class> class Pooler>
 int64_t pool(Context& context, const Array& features, const Array& table, double scale,
              bool average, const Array& pooled) {
   const Boxes boxes(table, scale, features);

@@ -7,9 +7,9 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
-template <class T, class Pool>
+template <class Pool>
 class InsidePooler {
-  using Cells = Cell<Real<T>>;
+  using Cells = decltype(Pool::nothing());
 
  public:
   InsidePooler(const Array&, const Array& pooled)
@@ -22,7 +22,8 @@ class InsidePooler {
     if (capacity_ < cells) scratch_ = Buffer<Cells>(capacity_ = cells);
   }
 
-  void pool(const BoxGroup& group, const MapReader<T, Pool>& map, const PooledWriter<T>& pooled) {
+  // `map` works like a MapReader, and `pooled` like a PooledWriter.
+  void pool(const BoxGroup& group, const auto& map, const auto& pooled) {
     if (plan_.tables) build_tables(map);
     const std::span visits(plan_.visits);
     const size_t ahead = ceil_div<size_t>(8, plan_.rows * plan_.columns);
@@ -45,7 +46,7 @@ class InsidePooler {
 
  private:
   // Each table doubles the width of the last one's windows. Those that leave the map are skipped.
-  void build_tables(const MapReader<T, Pool>& map) {
+  void build_tables(const auto& map) {
     const int64_t width = length(plan_.across), area = plan_.area();
     for (int64_t y = 0; y < length(plan_.down); ++y) {
       Cells* line = scratch_.data() + y * width;
@@ -103,7 +104,7 @@ class InsidePooler {
   }
 
   // For boxes too few or too far apart to share work: pools each row of bins down, then across.
-  void pool_from_map(const MapReader<T, Pool>& map, const Span* spans) {
+  void pool_from_map(const auto& map, const Span* spans) {
     const std::span down(spans, plan_.rows), across(spans + plan_.rows, plan_.columns);
     const Span whole{across.front().begin, across.back().end};
     Cells *of_column = scratch_.data(), *bin = bins_.data();

@@ -9,9 +9,9 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
-template <class T, class Pool>
+template <class Pool>
 class OutsidePooler {
-  using Cells = Cell<Real<T>>;
+  using Cells = decltype(Pool::nothing());
 
  public:
   OutsidePooler(const Array& features, const Array&)
@@ -27,7 +27,7 @@ class OutsidePooler {
     }
   }
 
-  void pool(const BoxGroup& group, const MapReader<T, Pool>& map, const PooledWriter<T>& pooled) {
+  void pool(const BoxGroup& group, const auto& map, const auto& pooled) {
     Pool::kAverage ? add_rows(map) : add_bands(map);
     for (size_t i = 0; i < boxes_.size(); ++i) {
       const int64_t cells = height_ * width_ - length(boxes_[i].down) * length(boxes_[i].across);
@@ -62,7 +62,7 @@ class OutsidePooler {
   };
 
   // For maxima: the whole rows above and below a box, and the whole columns beside it, may overlap.
-  void add_bands(const MapReader<T, Pool>& map) {
+  void add_bands(const auto& map) {
     of_row_.resize(height_);
     of_column_.assign(width_, Pool::nothing());
     for (int64_t y = 0; y < height_; ++y) {
@@ -82,7 +82,7 @@ class OutsidePooler {
   }
 
   // For sums: each row gives each box the cells that the box leaves free.
-  void add_rows(const MapReader<T, Pool>& map) {
+  void add_rows(const auto& map) {
     std::ranges::fill(totals_, Pool::nothing());
     for (int64_t y = 0; y < height_; ++y) {
       map.read({y, y + 1}, {0, width_}, line_.data());

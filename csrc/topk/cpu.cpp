@@ -75,8 +75,8 @@ int64_t count_to_keep(const T* row, int64_t width, const SparsityRule& rule) {
 void topk(Context& context, const Array& scores, const Array& values, const Array& indices) {
   dispatch(scores.dtype, [&]<class T>() {
     const int64_t width = scores.columns(), k = values.columns();
-    prefer_huge_pages(values.pointer, values.rows() * k * sizeof(T));
-    prefer_huge_pages(indices.pointer, values.rows() * k * sizeof(int64_t));
+    prepare_output<T>(values);
+    prepare_output<int64_t>(indices);
     for_each_row<T>(context.threads, scores, k, [&, width, k](Selector<T>& selector, int64_t row) {
       const T* own = scores.data<T>() + row * width;
       const int64_t* best = selector.select_sorted(own, k);
@@ -93,7 +93,7 @@ void content_sparsity(Context& context, const Array& scores, double alpha, int64
                       const Array& indices) {
   dispatch(scores.dtype, [&]<class T>() {
     const int64_t width = scores.columns();
-    if (dense) prefer_huge_pages(dense.pointer, scores.rows() * width * sizeof(T));
+    prepare_output<T>(dense);
     for_each_row<T>(context.threads, scores, k_max, [&](Selector<T>& selector, int64_t row) {
       const T* own = scores.data<T>() + row * width;
       const int64_t count = count_to_keep(own, width, {alpha, k_min, k_max});
@@ -102,7 +102,8 @@ void content_sparsity(Context& context, const Array& scores, double alpha, int64
         T* kept = dense.data<T>() + row * width;
         std::fill_n(kept, width, narrow<T>(count < 0 ? NAN : 0));
         for (int64_t i = 0; i < count; ++i) kept[best[i]] = own[best[i]];
-      } else {
+      }
+      if (counts) {
         counts.data<int64_t>()[row] = count;
         int64_t* columns = indices.data<int64_t>() + row * k_max;
         std::fill(std::copy_n(best, count, columns), columns + k_max, 0);

@@ -20,6 +20,8 @@ def pytest_generate_tests(metafunc):
         return
     gpu = ["cuda"] if _C.cuda and torch.cuda.device_count() else []
     cpu = [] if metafunc.definition.get_closest_marker("cuda_kernels") else _native.CPU_BACKENDS
+    if metafunc.definition.get_closest_marker("kernels"):
+        cpu = _C.instruction_sets
     emulate = metafunc.config.getoption("emulate")
     metafunc.parametrize("backend", EMULATED if emulate else [*cpu, *gpu])
 

@@ -21,9 +21,10 @@ def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> in
 def check_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    value = float(value)
     if not (low <= value <= high and value < math.inf):
         raise ValueError(f"{name} must be finite and {_describe(low, high)}, got {value}")
-    return float(value)
+    return value
 
 
 def check_shape(name: str, tensor: Tensor, *expected: int | str) -> None:
@@ -39,7 +40,9 @@ def check_shape(name: str, tensor: Tensor, *expected: int | str) -> None:
 
 
 def can_read(tensor: Tensor) -> bool:
-    """Whether the host may wait for the values: not while a CUDA graph is being captured."""
+    """Whether the host may wait for the values: not while a graph is being traced or captured."""
+    if torch.compiler.is_compiling():
+        return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 

@@ -1,76 +1,134 @@
 """Registers kernels with torch.library, without making eager calls pay for it."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+from univfast.ops._contracts import Contract, enforce
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
+class Gradient(NamedTuple):
+    """How an op is differentiated.
+
+    `save(results, *arguments)` picks the tensors and settings that `backward` needs.
+    `backward(wanted, upstream, *saved)` gets a flag for each argument, and for each result a
+    gradient or None. It returns the gradients of the leading arguments; those that are not wanted
+    may be anything.
+    """
+
+    save: Callable[..., tuple[Any, ...]]
+    backward: Callable[..., tuple[Tensor | None, ...]]
+
+    def remember(self, ctx: Any, inputs: tuple[object, ...], output: object) -> None:
+        saved = self.save(output, *inputs)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in saved])
+        ctx.settings = [None if isinstance(value, Tensor) else value for value in saved]
+
+    def differentiate(self, ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad
+        gradients: list[Tensor | None] = [None] * len(wanted)
+        # Some of torch's own gradients are zeros without storage, which no kernel can read.
+        given = [None if grad is None or grad._is_zerotensor() else grad for grad in upstream]
+        if any(grad is not None for grad in given):
+            saved = [
+                setting if tensor is None else tensor
+                for tensor, setting in zip(ctx.saved_tensors, ctx.settings, strict=True)
+            ]
+            for place, gradient in enumerate(self.backward(wanted, given, *saved)):
+                gradients[place] = gradient if wanted[place] else None
+        return tuple(gradients)
+
+
 def needs_gradient(*values: object) -> bool:
-    if torch.is_grad_enabled():
-        for value in values:
-            if isinstance(value, Tensor) and value.requires_grad:
-                return True
-    return False
-
-
-def _is_traced(lead: object) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or type(lead) is not Tensor
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-    )
+    if not torch.is_grad_enabled():
+        return False
+    for value in values:
+        if isinstance(value, Tensor) and value.requires_grad:
+            return True
+    return torch.compiler.is_exporting()  # an exported program may be trained later
 
 
 def operator(
-    outputs: Callable[..., Any], backward: Callable[..., tuple[Tensor | None, ...]] | None = None
+    outputs: Callable[..., Any], contract: Contract, gradient: Gradient | None = None
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Makes the function `_name` the op `torch.ops.univfast.name`.
 
     `outputs` takes the same arguments and returns empty results, which is all that tracing needs.
-    `backward` takes the same arguments, then the results' gradients, and returns the gradients of
-    the leading arguments.
+    Eager calls, whose arguments the public functions have checked, skip both the dispatcher and
+    the contract.
     """
 
     def register(kernel: Callable[P, R]) -> Callable[P, R]:
         name = kernel.__name__.removeprefix("_")
-        qualified = f"univfast::{name}"
-        torch.library.define(qualified, torch.library.infer_schema(kernel, mutates_args=()))
-        torch.library.impl(qualified, "default", kernel)
-        torch.library.register_fake(qualified, outputs)
-        if backward is not None:
-            _register_backward(qualified, backward)
-        registered = getattr(torch.ops.univfast, name).default
+        rule = gradient or Gradient(lambda *_: (name,), _refuse)
+        registered = _define(name, kernel, outputs, contract, rule)
+        record = _autograd_function(name, kernel, rule).apply
 
         @functools.wraps(kernel)
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-            if _is_traced(arguments[0]) or (backward is not None and needs_gradient(*arguments)):
+            if _is_traced(arguments[0]):
                 return registered(*arguments, **keywords)
-            return kernel(*arguments, **keywords)
+            return (record if needs_gradient(*arguments) else kernel)(*arguments, **keywords)
 
         return call
 
     return register
 
 
-def _register_backward(qualified: str, backward: Callable[..., tuple[Tensor | None, ...]]) -> None:
-    def save_arguments(ctx: Any, inputs: tuple[object, ...], output: object) -> None:
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
-        ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
+def _is_traced(lead: object) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or (type(lead) is not Tensor and type(lead) is not torch.nn.Parameter)
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+    )
 
-    def differentiate(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = [
-            setting if tensor is None else tensor
-            for tensor, setting in zip(ctx.saved_tensors, ctx.settings, strict=True)
-        ]
-        gradients = backward(*arguments, *upstream)
-        return (*gradients, *[None] * (len(arguments) - len(gradients)))
 
-    torch.library.register_autograd(qualified, differentiate, setup_context=save_arguments)
+def _define(
+    name: str,
+    kernel: Callable[..., Any],
+    outputs: Callable[..., Any],
+    contract: Contract,
+    gradient: Gradient,
+) -> Callable[..., Any]:
+    parameters = list(inspect.signature(kernel).parameters)
+
+    def guarded(*arguments: object) -> Any:
+        enforce(contract, dict(zip(parameters, arguments, strict=True)))
+        return kernel(*arguments)
+
+    qualified = f"univfast::{name}"
+    schema = torch.library.infer_schema(kernel, mutates_args=())
+    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
+    torch.library.impl(qualified, "default", guarded)
+    torch.library.register_fake(qualified, outputs)
+    torch.library.register_autograd(
+        qualified, gradient.differentiate, setup_context=gradient.remember
+    )
+    return getattr(torch.ops.univfast, name).default
+
+
+def _autograd_function(name: str, kernel: Callable[..., Any], gradient: Gradient) -> Any:
+    def forward(ctx: Any, *arguments: object) -> Any:
+        results = kernel(*arguments)
+        gradient.remember(ctx, arguments, results)
+        return results
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient.differentiate)}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+
+def _refuse(wanted: object, upstream: object, name: str) -> NoReturn:
+    raise RuntimeError(
+        f"torch.ops.univfast.{name} has no gradient. The public ops can be differentiated once: "
+        "double backward is not supported."
+    )

@@ -4,7 +4,8 @@
 [K, D] and `variances` [K, D].
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from univfast.ops import _native
 from univfast.ops._arrays import Array, as_floats, as_integers, keeps_array_kind
 from univfast.ops._checks import check_number, check_shape, check_values
-from univfast.ops._registry import needs_gradient, operator
+from univfast.ops._registry import Gradient, needs_gradient, operator
 from univfast.ops.reference import mixtures as reference
 from univfast.ops.reference import real_type
 
@@ -131,16 +132,18 @@ class _Inputs(NamedTuple):
                 raise ValueError("weights must have a positive entry, got only zeros")
 
     def run(self, kernel: str, *arguments: object) -> None:
-        self.check_lengths()
         if self.x.shape[0] == 0:
             return self.check_mixture()
-        x, *mixture = [tensor.contiguous() for tensor in self[:4]]
-        lengths = None if self.lengths is None else self.lengths.contiguous()
+        x, *mixture, lengths = _contiguous(*self)
         try:
             _native.run(kernel, x, lengths, *mixture, *arguments)
         except ValueError:
             self.check_mixture()  # the CPU kernels notice a bad value for free, but cannot name it
             raise
+
+
+def _contiguous(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def _statistics(inputs: _Inputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -163,15 +166,30 @@ def _encode(
 ) -> list[Tensor]:
     """The Fisher vector if `fisher`, then the super-coding if it has a `relevance`."""
     inputs = _Inputs.checked(x, weights, means, variances, lengths)
-    if _native.serves(inputs.x) and not needs_gradient(*inputs):
-        codes = _gmm_encode(*inputs, bool(normalize), fisher, relevance)
-    else:
+    if not _native.serves(inputs.x):
         statistics = (*_statistics(inputs), inputs.weights)
         codes = [reference.fisher_vector(*statistics, inputs.x, inputs.lengths)] if fisher else []
         if relevance is not None:
             codes.append(reference.super_coding(*statistics, relevance))
         codes = [(reference.normalize(c) if normalize else c).to(inputs.x.dtype) for c in codes]
+    elif needs_gradient(*inputs):
+        summary = (*_gmm_statistics(*inputs), inputs.weights, inputs.lengths, inputs.x.shape[1])
+        kinds = [None] * fisher + [relevance] * (relevance is not None)
+        codes = [_encode_statistics(*summary, bool(normalize), k, inputs.x.dtype) for k in kinds]
+    else:
+        codes = _gmm_encode(*inputs, bool(normalize), fisher, relevance)
     return codes if x.ndim == 3 else [code[0] for code in codes]
+
+
+_MIXTURE = {
+    "x": "T B N D+",
+    "weights": "Real K+",
+    "means": "Real K D",
+    "variances": "Real K D",
+    "lengths": "int64 B",
+}
+_STATISTICS = {"n": "Real B K+", "z1": "Real B K D+", "z2": "Real B K D"}
+_SUMMARY = _STATISTICS | {"weights": "Real K", "lengths": "int64 B"}
 
 
 def _statistics_outputs(
@@ -181,26 +199,69 @@ def _statistics_outputs(
     return means.new_empty(shape[:2]), means.new_empty(shape), means.new_empty(shape)
 
 
-def _statistics_backward(
+def _statistics_gradients(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x, *mixture = arguments[:4]
+    *_, for_x, for_mixture = arguments
+    weights, means, variances = (p.new_empty(p.shape if for_mixture else (0,)) for p in mixture)
+    return x.new_empty(x.shape if for_x else (0,)), weights, means, variances
+
+
+@operator(
+    _statistics_gradients,
+    _MIXTURE | _STATISTICS | {f"grad_{name}": form for name, form in _STATISTICS.items()},
+)
+def _gmm_statistics_backward(
     x: Tensor,
     weights: Tensor,
     means: Tensor,
     variances: Tensor,
     lengths: Tensor | None,
-    *upstream: Tensor,
+    n: Tensor,
+    z1: Tensor,
+    z2: Tensor,
+    grad_n: Tensor,
+    grad_z1: Tensor,
+    grad_z2: Tensor,
+    for_x: bool,
+    for_mixture: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    inputs = _Inputs(x, weights, means, variances, lengths)
+    gradients = _statistics_gradients(*inputs, for_x, for_mixture)
+    if x.is_cpu:  # the CUDA kernels keep within bounds by themselves, so nothing need wait for them
+        inputs.check_lengths()
+    if x.numel() and (for_x or for_mixture):
+        arrays = _contiguous(n, z1, z2, grad_n, grad_z1, grad_z2)
+        wanted = (gradient if gradient.numel() else None for gradient in gradients)
+        inputs.run("gmm_statistics_backward", *arrays, *wanted)
+    else:
+        for gradient in gradients:
+            gradient.zero_()
+    return gradients
+
+
+def _statistics_backward(
+    wanted: Sequence[bool], upstream: Sequence[Tensor | None], *saved: Any
 ) -> tuple[Tensor, ...]:
-    def statistics(x: Tensor, w: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        return reference.gmm_statistics(x, w, m, v, lengths)
+    grads = [
+        torch.zeros_like(statistic) if grad is None else grad
+        for statistic, grad in zip(saved[-3:], upstream, strict=True)
+    ]
+    arguments: tuple[Any, ...] = (*saved, *grads, wanted[0], any(wanted[1:4]))
+    return _gmm_statistics_backward(*arguments)
 
-    return torch.func.vjp(statistics, x, weights, means, variances)[1](upstream)
 
-
-@operator(_statistics_outputs, _statistics_backward)
+@operator(
+    _statistics_outputs,
+    _MIXTURE,
+    Gradient(lambda statistics, *inputs: (*inputs, *statistics), _statistics_backward),
+)
 def _gmm_statistics(
     x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, lengths: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     statistics = _statistics_outputs(x, weights, means)
-    _Inputs(x, weights, means, variances, lengths).run("gmm_statistics", *statistics)
+    inputs = _Inputs(x, weights, means, variances, lengths)
+    inputs.check_lengths()
+    inputs.run("gmm_statistics", *statistics)
     return statistics
 
 
@@ -210,7 +271,7 @@ def _encode_outputs(x: Tensor, weights: Tensor, means: Tensor, *settings: object
     return [x.new_empty((x.shape[0], 2 * means.numel())) for _ in range(count)]
 
 
-@operator(_encode_outputs)
+@operator(_encode_outputs, _MIXTURE)
 def _gmm_encode(
     x: Tensor,
     weights: Tensor,
@@ -222,7 +283,9 @@ def _gmm_encode(
     relevance: float | None,
 ) -> list[Tensor]:
     codes = _encode_outputs(x, weights, means, fisher, relevance)
-    _Inputs(x, weights, means, variances, lengths).run(
+    inputs = _Inputs(x, weights, means, variances, lengths)
+    inputs.check_lengths()
+    inputs.run(
         "gmm_encode",
         normalize,
         relevance or 0.0,
@@ -230,3 +293,79 @@ def _gmm_encode(
         None if relevance is None else codes[-1],
     )
     return codes
+
+
+def _choose_code(relevance: float | None, code: Tensor) -> tuple[object, ...]:
+    """The kernels' `relevance`, `fisher` and `super`. A Fisher vector has no relevance."""
+    return (0.0, code, None) if relevance is None else (relevance, None, code)
+
+
+def _summary_gradients(
+    n: Tensor, z1: Tensor, z2: Tensor, *_: object
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return n.new_empty(n.shape), n.new_empty(z1.shape), n.new_empty(z1.shape), n.new_empty(n.shape)
+
+
+@operator(_summary_gradients, _SUMMARY | {"grad_code": "T B 2*K*D"})
+def _encode_statistics_backward(
+    n: Tensor,
+    z1: Tensor,
+    z2: Tensor,
+    weights: Tensor,
+    lengths: Tensor | None,
+    descriptors: int,
+    normalize: bool,
+    relevance: float | None,
+    grad_code: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the statistics, and each image's share of the weights' gradient."""
+    gradients = _summary_gradients(n, z1, z2)
+    if n.numel():
+        summary: tuple[Any, ...] = (
+            *_contiguous(n, z1, z2, weights, lengths),
+            descriptors,
+            normalize,
+        )
+        code = _choose_code(relevance, grad_code.contiguous())
+        _native.run("encode_statistics_backward", *summary, *code, *gradients)
+    return gradients
+
+
+def _code_output(n: Tensor, z1: Tensor, *arguments: Any) -> Tensor:
+    images, components, dim = z1.shape
+    return n.new_empty((images, 2 * components * dim), dtype=arguments[-1])
+
+
+def _code_backward(
+    wanted: Sequence[bool], upstream: Sequence[Tensor], *saved: Any
+) -> tuple[Tensor | None, ...]:
+    arguments: tuple[Any, ...] = (*saved, upstream[0])
+    *grad_statistics, shares = _encode_statistics_backward(*arguments)
+    return *grad_statistics, shares.sum(0) if wanted[3] else None
+
+
+@operator(
+    _code_output,
+    _SUMMARY | {"dtype": "T"},
+    Gradient(lambda code, *arguments: arguments[:-1], _code_backward),
+)
+def _encode_statistics(
+    n: Tensor,
+    z1: Tensor,
+    z2: Tensor,
+    weights: Tensor,
+    lengths: Tensor | None,
+    descriptors: int,
+    normalize: bool,
+    relevance: float | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    code = _code_output(n, z1, dtype)
+    if code.numel():
+        summary: tuple[Any, ...] = (
+            *_contiguous(n, z1, z2, weights, lengths),
+            descriptors,
+            normalize,
+        )
+        _native.run("encode_statistics", *summary, *_choose_code(relevance, code))
+    return code

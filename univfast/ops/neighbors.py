@@ -1,5 +1,7 @@
 """Exact nearest neighbours, and rectifying scores by their vote."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -13,9 +15,12 @@ from univfast.ops._arrays import (
     keeps_array_kind,
 )
 from univfast.ops._checks import can_read, check_integer, check_number, check_shape, check_values
-from univfast.ops._registry import needs_gradient, operator
+from univfast.ops._registry import Gradient, needs_gradient, operator
 from univfast.ops.reference import neighbors as reference
 from univfast.ops.reference import real_type
+
+# knn's backward holds about this many differences at a time: in cache on a CPU, more on a GPU.
+_CHUNK_ELEMENTS = {"cpu": 1 << 18, "other": 1 << 24}
 
 
 @keeps_array_kind
@@ -71,7 +76,7 @@ def rectify(
     if settings is not None and is_array(k) and settings.numel():
         reach = min(reach, _largest_k(settings))
 
-    if _native.serves(keys, reach) and not needs_gradient(scores, keys, bank, labels, settings):
+    if _native.serves(keys, reach) and not needs_gradient(keys, bank, labels, settings):
         rectified = _rectify(wide_scores, keys, bank, labels, reach, *shared[1:], settings)
     else:
         _check_values(scores, labels, settings)
@@ -113,7 +118,7 @@ def _settings_table(scores: Tensor, k: Array, alpha: Array, bandwidth: Array) ->
 
 def _largest_k(settings: Tensor) -> int:
     """The largest of the rows' own k or, where they cannot be read, the most that CUDA selects."""
-    if torch.compiler.is_compiling() or not can_read(settings):
+    if not can_read(settings):
         return _native.MAX_CUDA_SELECTION
     return max(1, int(settings[:, 0].max().item()))
 
@@ -130,9 +135,6 @@ def _check_values(scores: Tensor, labels: Tensor, settings: Tensor | None) -> No
 def _search(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if not _native.serves(queries, k):
         return reference.knn(queries, bank, k)
-    if needs_gradient(queries, bank):
-        _, indices = _knn(queries.detach(), bank.detach(), k)
-        return reference.distances_to(queries, bank, indices), indices
     return _knn(queries, bank, k)
 
 
@@ -144,7 +146,47 @@ def _knn_outputs(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]
     )
 
 
-@operator(_knn_outputs)
+def _knn_gradients(
+    queries: Tensor, bank: Tensor, indices: Tensor, upstream: Tensor, for_bank: bool
+) -> tuple[Tensor, Tensor]:
+    return queries.new_empty(queries.shape), bank.new_empty(bank.shape if for_bank else (0,))
+
+
+@operator(
+    _knn_gradients,
+    {"queries": "T Q D", "bank": "T M D", "indices": "int64 Q k", "upstream": "Real Q k"},
+)
+def _knn_backward(
+    queries: Tensor, bank: Tensor, indices: Tensor, upstream: Tensor, for_bank: bool
+) -> tuple[Tensor, Tensor]:
+    grad_queries = upstream.new_empty(queries.shape)
+    grad_bank = upstream.new_zeros(bank.shape if for_bank else (0,))
+    k, dim = indices.shape[1], bank.shape[1]
+    step = max(1, _CHUNK_ELEMENTS["cpu" if bank.is_cpu else "other"] // max(1, k * dim))
+    chunks = (tensor.split(step) for tensor in (queries, indices, -2 * upstream, grad_queries))
+    for some, theirs, factors, grad in zip(*chunks, strict=True):
+        pulls = bank.index_select(0, theirs.flatten()).to(grad.dtype).view(*theirs.shape, dim)
+        torch.sum(pulls.sub_(some[:, None]).mul_(factors[..., None]), 1, out=grad)
+        if for_bank:
+            grad_bank.index_add_(0, theirs.flatten(), pulls.flatten(0, 1).neg_())
+    return grad_queries.to(queries.dtype), grad_bank.to(bank.dtype)
+
+
+def _distances_backward(
+    wanted: Sequence[bool],
+    upstream: Sequence[Tensor],
+    queries: Tensor,
+    bank: Tensor,
+    indices: Tensor,
+) -> tuple[Tensor, Tensor]:
+    return _knn_backward(queries, bank, indices, upstream[0], wanted[1])
+
+
+@operator(
+    _knn_outputs,
+    {"queries": "T Q D+", "bank": "T M D", "k": (0, "M")},
+    Gradient(lambda found, queries, bank, k: (queries, bank, found[1]), _distances_backward),
+)
 def _knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     distances, indices = _knn_outputs(queries, bank, k)
     if indices.numel():
@@ -156,7 +198,34 @@ def _rectify_output(scores: Tensor, *_: object) -> Tensor:
     return scores.new_empty(scores.shape)
 
 
-@operator(_rectify_output)
+def _rectify_saves(*arguments: object) -> tuple[object, object]:
+    *_, alpha, _, settings = arguments
+    return alpha, settings
+
+
+def _rectify_backward(
+    wanted: Sequence[bool], upstream: Sequence[Tensor], alpha: float, settings: Tensor | None
+) -> tuple[Tensor]:
+    if any(wanted[1:]):
+        raise RuntimeError(
+            "torch.ops.univfast.rectify has a gradient for scores only; "
+            "univfast.ops.rectify has them all"
+        )
+    return (upstream[0] * (1 - (alpha if settings is None else settings[:, 1:2])),)
+
+
+@operator(
+    _rectify_output,
+    {
+        "scores": "Real Q C",
+        "keys": "T Q D+",
+        "bank": "T M D",
+        "labels": "int64 M | Real M C",
+        "k": (1, "M"),
+        "settings": "Real Q 3",
+    },
+    Gradient(_rectify_saves, _rectify_backward),
+)
 def _rectify(
     scores: Tensor,
     keys: Tensor,
@@ -171,5 +240,6 @@ def _rectify(
     rectified = _rectify_output(scores)
     if rectified.numel():
         arrays = (tensor.contiguous() for tensor in (scores, keys, bank, labels))
-        _native.run("rectify", *arrays, k, alpha, bandwidth, settings, rectified)
+        table = None if settings is None else settings.contiguous()
+        _native.run("rectify", *arrays, k, alpha, bandwidth, table, rectified)
     return rectified

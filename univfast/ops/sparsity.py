@@ -1,12 +1,15 @@
 """Top-K selection, with a fixed K or with a K chosen from each row's content."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from univfast.ops import _native
 from univfast.ops._arrays import Array, as_floats, keeps_array_kind
 from univfast.ops._checks import check_integer, check_number, check_shape
-from univfast.ops._registry import needs_gradient, operator
+from univfast.ops._contracts import Contract
+from univfast.ops._registry import Gradient, needs_gradient, operator
 from univfast.ops.reference import sparsity as reference
 
 
@@ -21,9 +24,6 @@ def topk(scores: Array, k: int) -> tuple[Array, Array]:
     k = check_integer("k", k, 0, scores.shape[-1])
     if not _native.serves(scores, k):
         return reference.topk(scores, k)
-    if needs_gradient(scores):
-        _, indices = _topk(scores.detach(), k)
-        return scores.gather(-1, indices), indices
     return _topk(scores, k)
 
 
@@ -48,8 +48,10 @@ def content_sparsity(
     if sparse:
         check_shape("scores, for sparse output,", scores, "rows", "columns")
 
-    native = _native.serves(scores, k_max)
-    if native and not sparse and not needs_gradient(scores):
+    native = k_max > 0 and _native.serves(scores, k_max)
+    if native and not sparse:
+        if needs_gradient(scores):
+            return _sparsify_and_select(scores, *rule)[0]
         return _content_sparsity(scores, *rule)
     select = _select_by_content if native else reference.select_by_content
     counts, indices = select(scores.detach(), *rule)
@@ -79,12 +81,35 @@ def _keep_as_csr(scores: Tensor, counts: Tensor, indices: Tensor) -> Tensor:
     return torch.sparse_csr_tensor(starts, columns, values, scores.shape, check_invariants=False)
 
 
+def _scatter_output(values: Tensor, indices: Tensor, counts: Tensor | None, width: int) -> Tensor:
+    return values.new_empty((*values.shape[:-1], width))
+
+
+@operator(_scatter_output, {"values": "T ... k", "indices": "int64 ... k", "counts": "int64 ..."})
+def _scatter_rows(values: Tensor, indices: Tensor, counts: Tensor | None, width: int) -> Tensor:
+    dense = _scatter_output(values, indices, counts, width)
+    if dense.numel():
+        counts = None if counts is None else counts.contiguous()
+        _native.run("scatter_rows", values.contiguous(), indices.contiguous(), counts, dense)
+    return dense
+
+
 def _topk_outputs(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values = scores.new_empty(*scores.shape[:-1], k)
     return values, torch.empty_like(values, dtype=torch.int64)
 
 
-@operator(_topk_outputs)
+def _topk_backward(
+    wanted: object, upstream: Sequence[Tensor], indices: Tensor, width: int
+) -> tuple[Tensor]:
+    return (_scatter_rows(upstream[0], indices, None, width),)
+
+
+@operator(
+    _topk_outputs,
+    {"scores": "T ... N", "k": (0, "N")},
+    Gradient(lambda results, scores, k: (results[1], scores.shape[-1]), _topk_backward),
+)
 def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values, indices = _topk_outputs(scores, k)
     if values.numel():
@@ -92,15 +117,22 @@ def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
+_RULE: Contract = {"scores": "T ... N", "k_max": (1, "N"), "k_min": (0, "k_max")}
+
+
+def _apply_rule(scores: Tensor, *arguments: object) -> None:
+    if scores.numel():
+        _native.run("content_sparsity", scores.contiguous(), *arguments)
+
+
 def _dense_output(scores: Tensor, *_: object) -> Tensor:
     return torch.empty_like(scores, memory_format=torch.contiguous_format)
 
 
-@operator(_dense_output)
+@operator(_dense_output, _RULE)
 def _content_sparsity(scores: Tensor, alpha: float, k_min: int, k_max: int) -> Tensor:
     dense = _dense_output(scores)
-    if dense.numel():
-        _native.run("content_sparsity", scores.contiguous(), alpha, k_min, k_max, dense, None, None)
+    _apply_rule(scores, alpha, k_min, k_max, dense, None, None)
     return dense
 
 
@@ -114,12 +146,32 @@ def _selection_outputs(
     )
 
 
-@operator(_selection_outputs)
+@operator(_selection_outputs, _RULE)
 def _select_by_content(
     scores: Tensor, alpha: float, k_min: int, k_max: int
 ) -> tuple[Tensor, Tensor]:
-    counts, indices = _selection_outputs(scores, alpha, k_min, k_max)
-    if not scores.numel():
-        return counts.zero_(), indices
-    _native.run("content_sparsity", scores.contiguous(), alpha, k_min, k_max, None, counts, indices)
-    return counts, indices
+    selection = _selection_outputs(scores, alpha, k_min, k_max)
+    _apply_rule(scores, alpha, k_min, k_max, None, *selection)
+    return selection
+
+
+def _all_outputs(
+    scores: Tensor, alpha: float, k_min: int, k_max: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _dense_output(scores), *_selection_outputs(scores, alpha, k_min, k_max)
+
+
+def _sparsity_backward(
+    wanted: object, upstream: Sequence[Tensor], counts: Tensor, indices: Tensor
+) -> tuple[Tensor]:
+    grad = upstream[0]
+    return (_scatter_rows(grad.gather(-1, indices), indices, counts, grad.shape[-1]),)
+
+
+@operator(_all_outputs, _RULE, Gradient(lambda results, *_: results[1:], _sparsity_backward))
+def _sparsify_and_select(
+    scores: Tensor, alpha: float, k_min: int, k_max: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    results = _all_outputs(scores, alpha, k_min, k_max)
+    _apply_rule(scores, alpha, k_min, k_max, *results)
+    return results

@@ -1,0 +1,80 @@
+"""What a registered op demands of its arguments, so that no caller can send a kernel out of bounds.
+
+The public functions check more, and name the user's own arguments. A contract guards the other way
+in: `torch.ops.univfast`, and the compiled or exported programs that call it.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from univfast.ops import _native
+from univfast.ops._arrays import as_tensor
+from univfast.ops._checks import check_integer, check_shape
+from univfast.ops.reference import real_type
+
+Contract: TypeAlias = Mapping[str, str | tuple[int, str | None]]
+"""One clause for each argument that sizes memory, checked in order.
+
+A tensor's clause is its type, then its axes, as in "Real B K D+". The type is T (any float, the
+same throughout), Real (the type of sums over T), Wide (float32 or float64) or int64. An axis takes
+its size where it is first named; "+" rules out 0, "..." is any leading axes, and "2*K" a product.
+"|" separates forms of different ranks. An integer's clause is its least value, and the axis or
+argument that bounds it.
+"""
+
+
+def enforce(contract: Contract, arguments: Mapping[str, Any]) -> None:
+    lead = next(iter(arguments.values()))
+    typed = next(arguments[name] for name, clause in contract.items() if clause[0] == "T")
+    known: dict[str, Any] = {"T": typed.dtype if isinstance(typed, Tensor) else typed}
+    if not known["T"].is_floating_point:
+        raise TypeError(f"expected a floating-point type, got {known['T']}")
+    for name, clause in contract.items():
+        value = arguments[name]
+        if isinstance(clause, tuple):
+            _enforce_range(name, value, *clause, known, lead)
+        elif isinstance(value, Tensor):
+            forms = [form.split() for form in clause.split("|")]
+            kind, *axes = next((form for form in forms if len(form) == value.ndim + 1), forms[0])
+            _enforce_type(name, as_tensor(name, value, lead), kind, known)
+            _enforce_shape(name, value, axes, known)
+
+
+def _enforce_range(
+    name: str, value: Any, low: int, bound: str | None, known: dict[str, Any], lead: Tensor
+) -> None:
+    high = math.inf if bound is None else known[bound]
+    if bound is not None and lead.is_cuda:  # whatever has a bound is the size of a selection
+        high = min(high, _native.MAX_CUDA_SELECTION)
+    for integer in value if isinstance(value, list) else [value]:
+        known[name] = check_integer(name, integer, low, high)
+
+
+def _enforce_type(name: str, tensor: Tensor, kind: str, known: dict[str, Any]) -> None:
+    if kind == "T":
+        expected = known["T"]
+    elif kind == "int64":
+        expected = torch.int64
+    else:
+        expected = real_type(known["T"] if kind == "Real" else tensor.dtype)
+    if tensor.dtype != expected:
+        raise TypeError(f"{name} must be {expected}, got {tensor.dtype}")
+
+
+def _enforce_shape(name: str, tensor: Tensor, axes: list[str], known: dict[str, Any]) -> None:
+    expected: list[int | str] = []
+    if axes[0] == "...":
+        axes = axes[1:]
+        expected += known.setdefault("...", tensor.shape[: max(0, tensor.ndim - len(axes))])
+    for axis in (axis.rstrip("+") for axis in axes):
+        factors = [int(f) if f.isdigit() else known.get(f, -1) for f in axis.split("*")]
+        expected.append(axis if -1 in factors else math.prod(factors))
+    check_shape(name, tensor, *expected)
+    for axis, size in zip(axes, tensor.shape[tensor.ndim - len(axes) :], strict=True):
+        if size == 0 and axis.endswith("+"):
+            raise ValueError(f"{name} must have {axis[:-1]} > 0, got shape {list(tensor.shape)}")
+        known[axis.rstrip("+")] = size
