@@ -6,8 +6,10 @@ Each command imports what it needs when it runs, so that `--help` answers at onc
 from __future__ import annotations
 
 import argparse
+import csv
 import json
 import math
+import os
 import platform
 import sys
 import warnings
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from univfast.evaluation import Evaluation
 
 _DEMO_MODEL = "timm/resnet18.a1_in1k"
+_DEMO_ENCODERS = ("avg", "spm", "fisher", "super", "cbs")
+_DEVICE_HELP = "such as cpu or cuda:1 (default: cuda if available)"
 _FAILED = 1
 _INTERRUPTED = 130
 
@@ -33,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell("note", message)
+            warnings.showwarning = lambda message, *_, **__: _note(message)
             # Pillow warns of large images just before we refuse them in our own words.
             warnings.filterwarnings("ignore", "Image size .* exceeds limit")
             arguments.run(arguments)
@@ -55,28 +59,49 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    evaluate = command("evaluate", "rank models and encoders on your image folders")
+    evaluate = command("evaluate", "rank models and encoders on your labelled images")
     evaluate.set_defaults(run=_evaluate)
     option = evaluate.add_argument
-    option("tasks", nargs="+", metavar="TASK", help="folder with train/<class>/ and test/<class>/")
+    option(
+        "tasks",
+        nargs="+",
+        metavar="TASK",
+        help="class folders, a CSV manifest, Parquet, ready features, or torchvision/<name>[=ROOT]",
+    )
     option(
         "--model",
         action="append",
-        required=True,
         metavar="M",
-        help="timm/<name> or torchvision/<name>; may be repeated",
+        help="timm/<name> or torchvision/<name>, then perhaps @LAYER and =CHECKPOINT; "
+        "features/<name> for ready features; A+B concatenates; may be repeated",
     )
     option(
         "--encoder",
         action="append",
         metavar="E",
-        help="avg (default), spm, fisher, super or cbs; may be repeated",
+        help="avg (default), spm, fisher, super, cbs or cle; may be repeated",
     )
+    option("--out", required=True, metavar="DIR", help="folder for the report and the results")
+    option("--probe", default="svm", metavar="P", help="svm (default), logistic or knn")
+    option("--shots", type=int, metavar="N", help="train on at most N images per class")
     option("--reference", metavar="M:E", help="pair to measure gains from (default: lowest Avg)")
-    option("--out", required=True, metavar="DIR", help="folder for scores.csv and results.json")
-    option("--device", help="such as cpu or cuda:1 (default: cuda if available)")
+    caching = evaluate.add_mutually_exclusive_group()
+    caching.add_argument("--cache", metavar="DIR", help="default: ~/.cache/univfast/features")
+    caching.add_argument("--no-cache", action="store_true", help="keep nothing for later runs")
+    option("--device", help=_DEVICE_HELP)
+    option("--precision", default="auto", help="auto (default), float32 or bfloat16")
     option("--batch-size", type=int, metavar="N", help="default: 8 on the CPU, 64 elsewhere")
     option("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+
+    predict = command("predict", "label new images with a model that evaluate has fitted")
+    predict.set_defaults(run=_predict)
+    option = predict.add_argument
+    option("results", metavar="RESULTS", help="the --out folder of evaluate")
+    option("task", metavar="TASK_NAME", help="the task whose classes to use")
+    option("images", nargs="+", type=Path, metavar="IMAGE", help="a file, or a folder of them")
+    option("--model", metavar="M:E", help="default: the first in the ranking")
+    option("--device", help=_DEVICE_HELP)
+    option("--json", action="store_true", help="print {image: label}")
 
     score = command("score", "compute the universality metrics of a table of scores")
     score.set_defaults(run=_score)
@@ -84,6 +109,14 @@ def _parser() -> argparse.ArgumentParser:
     option("table", metavar="TABLE.csv", help="a column 'model', then one per task, in percent")
     option("--reference", required=True, metavar="NAME", help="row to measure gains from")
     option("--vdc-factor", type=float, default=2, metavar="F", help="default: %(default)s")
+    option(
+        "--lower-is-better",
+        action="append",
+        default=[],
+        metavar="TASK",
+        help="a column of errors, whose best is 0; may be repeated",
+    )
+    option("--best", type=float, default=100, metavar="B", help="of the others (default: 100)")
     option("--json", action="store_true", help="print {model: {metric: value}}")
 
     info = command("info", "show the instruction set, threads and CUDA state")
@@ -93,34 +126,62 @@ def _parser() -> argparse.ArgumentParser:
     demo = command("demo", "run evaluate on sample images that come with the dependencies")
     demo.set_defaults(run=_demo)
     demo.add_argument("--model", default=_DEMO_MODEL, metavar="M", help="default: %(default)s")
-    demo.add_argument("--out", metavar="DIR", help="also save the results in this folder")
+    demo.add_argument("--out", metavar="DIR", help="keep the images, report and results here")
     return parser
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
+    from univfast.data.locations import cache_home
     from univfast.evaluation import evaluate
 
     evaluation = evaluate(
         arguments.tasks,
         arguments.model,
         arguments.encoder or "avg",
+        probe=arguments.probe,
+        shots=arguments.shots,
         reference=arguments.reference,
         out=arguments.out,
+        cache=None if arguments.no_cache else arguments.cache or cache_home() / "features",
         device=arguments.device,
+        precision=arguments.precision,
         batch_size=arguments.batch_size,
         seed=arguments.seed,
+        distributed=_under_torchrun(),
     )
-    _print_evaluation(evaluation, arguments.out)
+    if _speaks():
+        _print_evaluation(evaluation, arguments.out)
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    from univfast.data.folders import find_images
+    from univfast.data.spreadsheets import escape
+    from univfast.data.tasks import clean_name
+    from univfast.evaluation import load_predictor
+    from univfast.evaluation.settings import choose_device
+
+    images = [i for p in arguments.images for i in (find_images(p) if p.is_dir() else [p])]
+    if not images:
+        raise ValueError(f"there is no image in {', '.join(map(str, arguments.images))}")
+    device = choose_device(arguments.device)
+    predictor = load_predictor(arguments.results, arguments.task, arguments.model).to(device)
+    rows = zip(map(str, images), predictor.predict(images), strict=True)
+    if arguments.json:
+        print(json.dumps(dict(rows), indent=2))
+        return
+    writer = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
+    for image, label in rows:
+        text = label if isinstance(label, str) else ";".join(label)
+        writer.writerow([escape(clean_name(image)), escape(text)])
 
 
 def _demo(arguments: argparse.Namespace) -> None:
     from univfast.data.samples import write_sample_tasks
     from univfast.evaluation import evaluate
-    from univfast.evaluation.encoders import ENCODERS
 
-    with TemporaryDirectory() as folder:
-        tasks = write_sample_tasks(Path(folder))
-        evaluation = evaluate(tasks, arguments.model, ENCODERS, out=arguments.out)
+    with TemporaryDirectory() as scratch:
+        tasks = write_sample_tasks(Path(arguments.out or scratch, "demo-tasks"))
+        evaluation = evaluate(tasks, arguments.model, _DEMO_ENCODERS, out=arguments.out)
     _print_evaluation(evaluation, arguments.out)
 
 
@@ -128,7 +189,10 @@ def _score(arguments: argparse.Namespace) -> None:
     from univfast.metrics import metrics_as_json, rank, read_scores, universality
 
     scores = read_scores(arguments.table)
-    metrics = rank(universality(scores, arguments.reference, vdc_factor=arguments.vdc_factor))
+    if unknown := [task for task in arguments.lower_is_better if task not in scores.columns]:
+        raise ValueError(f"{unknown[0]!r} is not one of the tasks: {', '.join(scores.columns)}")
+    best = [0 if task in arguments.lower_is_better else arguments.best for task in scores.columns]
+    metrics = rank(universality(scores, arguments.reference, best, arguments.vdc_factor))
     if arguments.json:
         print(json.dumps(metrics_as_json(metrics), indent=2))
     else:
@@ -156,12 +220,15 @@ def _info(arguments: argparse.Namespace) -> None:
 
 
 def _print_evaluation(evaluation: Evaluation, out: str | None) -> None:
-    _print_table("Test accuracy (%)", evaluation.scores)
+    kinds = dict.fromkeys(task["metric"] for task in evaluation.details["tasks"].values())
+    _print_table(f"Test {' or '.join(kinds)} (%)", evaluation.scores)
     print()
     vdc_factor = evaluation.details["settings"]["vdc_factor"]
     _print_ranking(evaluation.metrics, evaluation.reference, vdc_factor)
+    if tied := evaluation.tied_with_best:
+        print(f"\nWithin noise of the first: {', '.join(tied)}")
     if out is not None:
-        print(f"\nSaved scores.csv and results.json in {out}")
+        print(f"\nThe report is {Path(out, 'report.html')}")
 
 
 def _print_ranking(metrics: pd.DataFrame, reference: str, vdc_factor: float) -> None:
@@ -181,6 +248,20 @@ def _print_table(title: str, values: pd.DataFrame) -> None:
     console = Console(markup=False, emoji=False, highlight=False, width=sys.maxsize)
     console.out(title, style="bold")
     console.print(table)
+
+
+def _under_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def _speaks() -> bool:
+    """Of several processes, only the first prints anything but errors."""
+    return not _under_torchrun() or os.environ["RANK"] == "0"
+
+
+def _note(message: object) -> None:
+    if _speaks():
+        _tell("note", message)
 
 
 def _tell(kind: str, message: object) -> None:

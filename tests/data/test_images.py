@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
-from univfast.data import check_image, read_image
+from univfast.data import read_image
 
 RAMP = np.tile(np.arange(256, dtype=np.uint8), (16, 1))
 GREY = Image.fromarray(RAMP)
@@ -36,7 +36,6 @@ RAMPS = {
 @pytest.mark.parametrize("name", RAMPS)
 def test_every_mode_shows_the_same_ramp(tmp_path, name):
     RAMPS[name].save(tmp_path / name)
-    check_image(tmp_path / name)
     np.testing.assert_allclose(read_image(tmp_path / name), np.dstack([RAMP] * 3), atol=2)
 
 
@@ -55,12 +54,32 @@ def test_exif_orientation_is_applied(tmp_path, suffix, orientation, quarter_turn
     np.testing.assert_allclose(np.asarray(read_image(path))[..., 0], RAMP, atol=2)
 
 
+def red_and_blue_swapped():
+    """sRGB, but with the primaries of its first and last channel exchanged."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return profile.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.jpg", "RGB"), ("a.png", "RGBA"), ("a.png", "P"), ("a.tif", "RGB")]
+)
+def test_a_colour_profile_is_applied(tmp_path, name, mode):
+    stored = Image.new("RGB", (8, 8), (204, 102, 51)).convert(mode)
+    stored.save(tmp_path / name, icc_profile=red_and_blue_swapped())
+    np.testing.assert_allclose(read_image(tmp_path / name).getpixel((0, 0)), (51, 102, 204), atol=2)
+
+
+@pytest.mark.parametrize("profile", [b"damaged", red_and_blue_swapped()], ids=["damaged", "of RGB"])
+def test_a_profile_that_does_not_fit_is_ignored_as_viewers_do(tmp_path, profile):
+    GREY.save(tmp_path / "a.png", icc_profile=profile)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), np.dstack([RAMP] * 3))
+
+
 def truncated(path):
     Image.effect_noise((64, 64), 50).save(path)
     path.write_bytes(path.read_bytes()[:-500])
 
 
-@pytest.mark.parametrize("reader", [read_image, check_image])
 @pytest.mark.parametrize(
     ("name", "write", "cause"),
     [
@@ -68,13 +87,14 @@ def truncated(path):
         ("text.jpg", lambda path: path.write_text("<html>"), "damaged"),
         ("cut.jpg", truncated, "truncated"),
         ("cut.png", truncated, "truncated"),
-        ("link.png", lambda path: path.symlink_to(path.with_name("gone.png")), "not a file"),
+        ("link.png", lambda path: path.symlink_to(path.with_name("gone.png")), "no such file"),
+        ("folder.png", lambda path: path.mkdir(), "not a file"),
         ("huge.pbm", lambda path: path.write_bytes(b"P4 9000 9000 "), "80,000,000 pixels"),
         ("vast.pbm", lambda path: path.write_bytes(b"P4 90000 90000 "), "80,000,000 pixels"),
         ("strip.png", lambda path: Image.new("L", (9000, 1)).save(path), "aspect ratio"),
     ],
 )
-def test_an_unreadable_file_is_named_with_its_cause(tmp_path, reader, name, write, cause):
+def test_an_unreadable_file_is_named_with_its_cause(tmp_path, name, write, cause):
     write(tmp_path / name)
     with pytest.raises(ValueError, match=f"{name}: .*{cause}"):
-        reader(tmp_path / name)
+        read_image(tmp_path / name)

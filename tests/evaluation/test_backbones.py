@@ -126,7 +126,7 @@ def test_timm_models_get_their_own_preprocessing(photo, tag, overlay):
     backbone = Backbone(tag, network)
     (batch,) = backbone.preprocessing.batches([photo], 1, CPU)
     assert_close(batch[0], timm.data.create_transform(**config)(Image.open(photo)))
-    assert backbone.describe()["preprocessing"] == config
+    assert vars(backbone.preprocessing) == config
 
 
 def test_all_torchvision_weights_get_their_own_preprocessing(photo):
@@ -170,3 +170,90 @@ def test_a_wrong_name_gets_a_suggestion_that_is_right(wrong, guess):
     with pytest.raises(ValueError, match=f"unknown model '{wrong}'.*did you mean.*{guess}"):
         check_model_name(wrong)
     check_model_name(guess)
+
+
+def outputs_of(backbone, images, **options):
+    with backbone.frozen_on(CPU):
+        return backbone(images, **options)
+
+
+@pytest.mark.parametrize("layer", ["layer2", "layer3.0.conv1", "avgpool"])
+def test_a_chosen_layer_is_the_representation(images, layer):
+    network = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1]).eval()
+    expected = create_feature_extractor(network, [layer])(images)[layer]
+    outputs = outputs_of(
+        Backbone("net", network, SMALL, layer).for_inference(torch.float32), images
+    )
+    assert_close(outputs.pooled, expected.mean(dim=(2, 3)))
+    assert_close(outputs.map, None if layer == "avgpool" else expected)
+
+
+def test_a_chosen_block_of_a_transformer_gives_its_patch_tokens(images):
+    network = timm.create_model("test_vit", img_size=64).eval()
+    (expected,) = network.forward_intermediates(images, [2], intermediates_only=True)
+    assert_close(outputs_of(Backbone("vit", network, SMALL, "blocks.2"), images).map, expected)
+    with pytest.raises(ValueError, match=r"vit has no layer 'block\.2'; it has blocks\.2"):
+        Backbone("vit", network, SMALL, "block.2")
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext"])
+def test_the_tuned_copy_has_no_batch_norm_and_the_same_outputs(images, name):
+    network = timm.create_model(name)
+    for norm in filter(lambda module: isinstance(module, nn.BatchNorm2d), network.modules()):
+        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            nn.init.uniform_(tensor, 0.5, 1)
+    backbone = Backbone(name, network, SMALL)
+    expected = outputs_of(backbone, images)
+    exact, reduced = map(backbone.for_inference, (torch.float32, torch.bfloat16))
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in exact.network.modules())
+    assert_close(vars(outputs_of(exact, images)), vars(expected))
+    error = (outputs_of(reduced, images).pooled - expected.pooled).norm() / expected.pooled.norm()
+    assert 1e-4 < error < 0.03
+    assert torch.equal(outputs_of(backbone, images).pooled, expected.pooled)
+
+
+def test_nothing_is_folded_where_that_would_change_the_outputs(images):
+    class Shortcut(nn.Sequential):
+        def forward(self, x):
+            convolved = self[0](x)
+            return self[1](convolved) + convolved
+
+    network = timm.create_model("test_resnet")
+    network.maxpool = Shortcut(nn.LazyConv2d(network.bn1.num_features, 1), nn.LazyBatchNorm2d())
+    network(images)
+    backbone = Backbone("net", network, SMALL)
+    tuned = backbone.for_inference(torch.float32)
+    assert_close(outputs_of(tuned, images).pooled, outputs_of(backbone, images).pooled)
+
+
+def test_regions_are_the_whole_image_then_its_corners_and_centre(images):
+    network = timm.create_model("test_resnet").eval()
+    logits = outputs_of(Backbone("net", network, SMALL), images, regions=True).region_logits
+    corner = nn.functional.interpolate(images[:, :, :43, -43:], 64, mode="bilinear")
+    assert logits.shape == (2, 6, 1000)
+    assert_close([logits[:, 0], logits[:, 2]], [network(images), network(corner)])
+
+
+@pytest.mark.parametrize("classes", [5, None])
+@pytest.mark.parametrize("name", ["timm/test_resnet", "torchvision/shufflenet_v2_x0_5"])
+def test_a_training_checkpoint_loads_with_any_classifier_or_none(tmp_path, images, name, classes):
+    library, _, architecture = name.partition("/")
+    build = timm.create_model if library == "timm" else torchvision.models.get_model
+    network = build(architecture, num_classes=5).eval()
+    if classes is None:
+        network.fc = nn.Identity()
+    state = {f"module.{key}": value for key, value in network.state_dict().items()}
+    torch.save({"epoch": 3, "state_dict": state}, tmp_path / "last.pth")
+    outputs = outputs_of(load_backbone(f"{name}={tmp_path / 'last.pth'}"), images)
+    assert_close(outputs.logits if classes else outputs.pooled, network(images))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [({"encoder.w": torch.ones(1)}, r"lacks \d+ .*encoder\.w"), (nn.Flatten(), "[Ww]eights.only")],
+    ids=["other names", "pickled module"],
+)
+def test_a_checkpoint_that_is_not_the_models_weights_is_refused(tmp_path, content, message):
+    torch.save(content, tmp_path / "other.pth")
+    with pytest.raises(OSError, match=message):
+        load_backbone(f"timm/test_resnet={tmp_path / 'other.pth'}")

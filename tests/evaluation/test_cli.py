@@ -5,19 +5,9 @@ import sys
 import pytest
 import torch
 
-from univfast.cli import main
-from univfast.evaluation import plan
+from univfast.evaluation import models
 from univfast.evaluation.encoders import ENCODERS
 from univfast.features import Backbone
-
-
-@pytest.fixture
-def univfast(capsys):
-    def run(*arguments):
-        status = main([str(argument) for argument in arguments])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_evaluate_writes_scores_that_score_reads_back(
@@ -56,12 +46,24 @@ def test_score_prints_a_ranking_with_whole_names_and_a_one_line_note(univfast, t
     assert note.endswith("easy")
 
 
+def test_score_takes_tasks_on_which_lower_is_better(univfast, tmp_path):
+    (tmp_path / "t.csv").write_text("model,accuracy,error\nbase,0.6,0.4\nnew,0.7,0.1\n")
+    command = "score", tmp_path / "t.csv", "--reference=base", "--best=1", "--json"
+    metrics = json.loads(univfast(*command, "--lower-is-better=error")[1])["new"]
+    assert (metrics["Avg"], metrics["BC"]) == (None, 4)
+    assert metrics["aNRG"] == pytest.approx((25 + 75) / 2)
+    assert "'eror' is not one of the tasks" in univfast(*command, "--lower-is-better=eror")[2]
+
+
 @pytest.mark.parametrize(
     ("command", "named"),
     [
         ("evaluate nowhere --model timm/resnet18 --out out", "nowhere"),
         ("evaluate colours --model timm/resnet19 --out out", "timm/resnet19"),
         ("evaluate colours --model timm/resnet18 --encoder max --out out", "max"),
+        ("evaluate colours --out out", "at least one model"),
+        ("evaluate colours --model timm/resnet18=gone.pth --out out", "gone.pth"),
+        ("predict colours colours colours", "results.json"),
         ("score absent.csv --reference a", "absent.csv"),
         ("score colours/test/red/0.png --reference a", "0.png"),
     ],
@@ -80,7 +82,8 @@ def test_a_mistake_gives_one_line_and_writes_nothing(
 
 def test_demo_learns_its_tasks(univfast, tiny_backbone, monkeypatch, tmp_path):
     pixels = Backbone("pixels", torch.nn.Flatten(), tiny_backbone.preprocessing)
-    monkeypatch.setattr(plan, "load_backbone", lambda _: pixels)
+    monkeypatch.setattr(models, "load_backbone", lambda _: pixels)
+    monkeypatch.setattr(models, "weight_files", lambda *_: [])
     status, table, _ = univfast("demo", "--out", tmp_path)
     assert status == 0
     assert "textures" in table

@@ -6,45 +6,29 @@ from skimage.feature import fisher_vector
 from sklearn.decomposition import PCA
 from sklearn.mixture import GaussianMixture
 
-from univfast.data import load_task
-from univfast.evaluation import extraction
-from univfast.evaluation.encoders import ENCODERS, Encoders
+from univfast.evaluation import encoders
+from univfast.evaluation.encoders import ENCODERS
 from univfast.evaluation.vocabulary import Vocabulary
 from univfast.features import Outputs
-
-CPU = torch.device("cpu")
-MAP_ENCODERS = ["avg", "spm", "fisher", "super"]
 
 
 @pytest.fixture
 def outputs():
     torch.manual_seed(0)
     maps = torch.randn(20, 80, 7, 6) * torch.linspace(1, 9, 80)[:, None, None] + 3
-    return Outputs(pooled=torch.randn(20, 9), logits=torch.randn(20, 50), map=maps)
+    return Outputs(torch.randn(20, 9), torch.randn(20, 50), maps, torch.randn(20, 6, 50))
 
 
 def encode(names, outputs):
-    encoders = Encoders(names)
-    encoders.fit([outputs], seed=0)
-    return encoders(outputs)
-
-
-def extract(task, backbone, names=MAP_ENCODERS, batch_size=5, encoders=None):
-    return extraction.extract_features(
-        load_task(task),
-        backbone,
-        encoders or Encoders(names),
-        device=CPU,
-        batch_size=batch_size,
-        seed=0,
-        advance=lambda _: None,
-    )
+    vocabulary = None if outputs.map is None else encoders.fit_vocabulary([outputs], seed=0)
+    return encoders.encode(outputs, names, vocabulary)
 
 
 def test_encoders_give_unit_rows_and_the_same_ones_alone_as_together(outputs):
     together = encode(ENCODERS, outputs)
     assert {name: codes.shape[1] for name, codes in together.items()} == {
-        "avg": 9, "spm": 5 * 80, "fisher": 2 * 32 * 64, "super": 2 * 32 * 64, "cbs": 50
+        "avg": 9, "spm": 5 * 80, "fisher": 2 * 32 * 64, "super": 2 * 32 * 64, "cbs": 50,
+        "cle": 50,
     }  # fmt: skip
     for name, codes in together.items():
         torch.testing.assert_close(codes.norm(dim=1), torch.ones(20))
@@ -63,6 +47,14 @@ def test_cbs_keeps_the_clear_concepts_at_temperature_three():
     codes = encode(["cbs"], Outputs(logits, logits, None))["cbs"][0]
     assert codes.count_nonzero() == 5
     torch.testing.assert_close(codes[[7, 2]], torch.tensor([4, 1]) / 17**0.5)
+
+
+def test_cle_keeps_each_regions_own_concept_and_none_of_its_noise():
+    logits = torch.zeros(1, 3, 1000)
+    logits[0, 0, 700], logits[0, 1, 800] = 60, 60  # The third region shows nothing.
+    codes = encode(["cle"], Outputs(logits[:, 0], None, None, logits))["cle"][0]
+    torch.testing.assert_close(codes[[700, 800]], torch.full((2,), 0.5**0.5))
+    assert codes.count_nonzero() == 2 + 4
 
 
 def test_fisher_is_scikit_images_on_scikit_learns_principal_components(outputs):
@@ -90,39 +82,3 @@ def test_fisher_is_scikit_images_on_scikit_learns_principal_components(outputs):
 )
 def test_degenerate_maps_give_finite_codes(maps):
     assert all(codes.isfinite().all() for codes in Vocabulary.fit([maps], seed=0).encode(maps))
-
-
-def test_test_images_change_nothing_that_is_fitted(make_task, tiny_backbone):
-    first = extract(make_task("first"), tiny_backbone)
-    second = extract(make_task("second", mislabelled=5, test_seed=2), tiny_backbone)
-    for name in MAP_ENCODERS:
-        np.testing.assert_array_equal(first[name].train, second[name].train)
-        assert not np.allclose(first[name].test, second[name].test)
-
-
-def test_each_image_passes_through_the_backbone_once(make_task, tiny_backbone):
-    batch_sizes = []
-    tiny_backbone.network.register_forward_pre_hook(lambda _, x: batch_sizes.append(len(x[0])))
-    extract(make_task(), tiny_backbone)
-    assert sum(batch_sizes) == 12 + 10
-
-
-def test_only_a_bounded_sample_is_held_and_rows_keep_their_order(
-    make_task, tiny_backbone, monkeypatch
-):
-    class Watched(Encoders):
-        def fit(self, sample, seed):
-            self.held_bytes = sum(batch.map.nbytes for batch in sample)
-            super().fit(sample, seed)
-
-    task, encoders = make_task(), Watched(MAP_ENCODERS)
-    monkeypatch.setattr(extraction, "MAX_HELD_BYTES", 10_000)
-    features = extract(task, tiny_backbone, encoders=encoders, batch_size=3)
-    assert 0 < encoders.held_bytes <= 10_000
-
-    loaded = load_task(task)
-    with tiny_backbone.frozen_on(CPU):
-        (at_once,) = tiny_backbone.stream(loaded.train.images + loaded.test.images, 100, CPU)
-    for name, expected in encoders(at_once).items():
-        rows = np.concatenate([features[name].train, features[name].test])
-        np.testing.assert_allclose(rows, expected, atol=1e-3)

@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, PredefinedSplit
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import LinearSVC
 
 from univfast.estimators._folds import stratified_folds
-from univfast.evaluation.probe import CS, FOLDS, fit_probe
+from univfast.evaluation.probe import FOLDS, PROBES, fit_probe
 
 
 def clusters(class_sizes, dimension, noise):
@@ -14,33 +18,75 @@ def clusters(class_sizes, dimension, noise):
     return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float32), labels
 
 
+def fit(name, rows, labels):
+    """Return the decisions on the training rows, the head and its setting."""
+    head, setting = fit_probe(name, torch.from_numpy(rows), labels, seed=0)
+    return head(torch.from_numpy(rows)).numpy(), head, setting
+
+
+def grid_search(estimator, grid, rows, labels):
+    folds = PredefinedSplit(stratified_folds(labels, FOLDS, seed=0))
+    return GridSearchCV(estimator, grid, cv=folds).fit(rows.astype(float), labels)
+
+
 @pytest.mark.parametrize("dimension", [10, 300])
 @pytest.mark.parametrize("class_sizes", [[27, 9], [21, 12, 6, 6]])
-def test_matches_a_grid_search_on_the_full_features(class_sizes, dimension):
+def test_the_svm_matches_a_grid_search(class_sizes, dimension):
     rows, labels = clusters(class_sizes, dimension, noise=2)
     rows[1] = rows[0]  # Repeats make the Gram matrix singular.
-    probe = fit_probe(rows, labels, seed=0)
+    decisions, head, setting = fit("svm", rows, labels)
 
-    folds = PredefinedSplit(stratified_folds(labels, FOLDS, seed=0))
-    search = GridSearchCV(LinearSVC(dual=False), {"C": CS}, cv=folds).fit(rows, labels)
-    svm = search.best_estimator_
-    assert probe.C_ == svm.C
-    assert min(CS) < probe.C_
-    np.testing.assert_allclose(probe.coef_, svm.coef_, atol=1e-3)
-    np.testing.assert_allclose(probe.intercept_, svm.intercept_, atol=1e-3)
-    np.testing.assert_array_equal(probe.predict(rows), svm.predict(rows))
+    search = grid_search(LinearSVC(dual=False), {"C": PROBES["svm"].values}, rows, labels)
+    svm, classes = search.best_estimator_, len(search.best_estimator_.coef_)
+    assert setting == search.best_params_ != {"C": 0.01}
+    np.testing.assert_allclose(head.weight[-classes:], svm.coef_, atol=1e-3)
+    np.testing.assert_allclose(head.bias[-classes:], svm.intercept_, atol=1e-3)
+    np.testing.assert_array_equal(decisions.argmax(axis=1), svm.predict(rows))
 
 
-def test_ties_go_to_the_smallest_c():
-    assert CS[0] == fit_probe(*clusters([6, 6], 20, noise=0.01), seed=0).C_
+def test_logistic_regression_matches_a_grid_search():
+    rows, labels = clusters([42, 24, 12, 12], 30, noise=2)
+    decisions, _, setting = fit("logistic", rows, labels)
+    exact = LogisticRegression(tol=1e-8, max_iter=1000)
+    search = grid_search(exact, {"C": PROBES["logistic"].values}, rows, labels)
+    assert setting == search.best_params_ != {"C": 0.1}
+    probabilities = torch.from_numpy(decisions).softmax(dim=1)
+    np.testing.assert_allclose(probabilities, search.predict_proba(rows), atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("name", "estimator"), [("svm", LinearSVC), ("logistic", LogisticRegression)]
+)
+def test_several_labels_get_one_binary_classifier_each(name, estimator):
+    rows, classes = clusters([30, 30, 30], 10, noise=2)
+    labels = np.array([[1, 0, 1], [0, 1, 1], [0, 1, 0]])[classes]
+    decisions, _, setting = fit(name, rows, labels)
+    expected = OneVsRestClassifier(estimator(**setting, tol=1e-8)).fit(rows.astype(float), labels)
+    np.testing.assert_allclose(decisions, expected.decision_function(rows), atol=1e-2)
+
+
+def test_knn_matches_a_grid_search():
+    rows, labels = clusters([42, 24, 12, 12], 10, noise=2)
+    decisions, _, setting = fit("knn", rows, labels)
+    voter = KNeighborsClassifier(metric="cosine", weights=lambda d: np.exp((1 - d) / 0.07))
+    search = grid_search(voter, {"n_neighbors": PROBES["knn"].values}, rows, labels)
+    assert setting == {"k": search.best_params_["n_neighbors"]}
+    np.testing.assert_allclose(decisions + 0.5, search.predict_proba(rows), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["svm", "logistic"])
+def test_ties_go_to_the_smallest_c(name):
+    assert fit(name, *clusters([6, 6], 20, noise=0.01))[2] == {"C": min(PROBES[name].values)}
+
+
+@pytest.mark.parametrize("name", PROBES)
 @pytest.mark.parametrize("class_sizes", [[1, 1], [1, 2], [2, 2, 2], [1, 1, 1, 2]])
-def test_takes_classes_smaller_than_the_number_of_folds(class_sizes):
+def test_takes_classes_smaller_than_the_number_of_folds(name, class_sizes):
     rows, labels = clusters(class_sizes, 20, noise=0.01)
-    np.testing.assert_array_equal(fit_probe(rows, labels, seed=0).predict(rows), labels)
+    np.testing.assert_array_equal(fit(name, rows, labels)[0].argmax(axis=1), labels)
 
 
-def test_blank_features_predict_the_commonest_class():
-    rows = np.zeros((8, 20), np.float32)
-    assert set(fit_probe(rows, np.repeat([0, 1], [2, 6]), seed=0).predict(rows)) == {1}
+@pytest.mark.parametrize("name", PROBES)
+def test_blank_features_predict_the_commonest_class(name):
+    decisions, _, _ = fit(name, np.zeros((8, 20), np.float32), np.repeat([0, 1], [2, 6]))
+    assert set(decisions.argmax(axis=1)) == {1}

@@ -31,6 +31,10 @@ def test_names_and_scores_round_trip_and_no_cell_is_a_formula(tmp_path, models, 
         "\ufeffmodel,été\r\nnet,81.5\r\n,\r\n",
         "model;été\nnet;81,5\n",
         "model\tété\nnet\t81.5\n",
+        "sep=;\nmodel;été\nnet;81,5 %\n",
+        "Results, March;;\n;;\n;Model;été\n;net;81,5\n",
+        ",été,\nnet,81.5%,\n",
+        'model,été\nnet,"81,5"\n',
     ],
 )
 def test_reads_what_spreadsheets_save(tmp_path, text):
@@ -43,8 +47,10 @@ def test_reads_what_spreadsheets_save(tmp_path, text):
     [
         (b"", "needs a header"),
         (b"model,a\n", "needs a header"),
-        (b"model,a,b\nnet,1\n", "'net' has 1 scores for 2 tasks"),
-        (b"model,a\nnet,81%\n", "'net' is not a number.*81%"),
+        (b"model,a,b\nnet,1\n", "line 2: the score of 'net' on 'b' is not a number"),
+        (b"model,a\nnet,81,5\n", "line 2: 3 cells for 2 columns"),
+        (b'model,a\nnet,"1,234"\n', "not a number: '1,234'"),
+        (b"model,a\nnet,n/a\n", "'net' on 'a' is not a number: 'n/a'"),
         ("model,été\nnet,1\n".encode("cp1252"), "not a CSV file in UTF-8"),
     ],
 )

@@ -1,11 +1,15 @@
-"""Decode an image file to what a viewer shows: upright 8-bit RGB."""
+"""Decode an image file to what a viewer shows: upright 8-bit sRGB."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from univfast.data.spool import SpooledImage
 
 MAX_PIXELS = 80_000_000
 # Backbones enlarge the short side to some hundred pixels, which makes a thin strip enormous.
@@ -20,40 +24,46 @@ _DECODED_SUFFIXES = (
 _UNDECODED_SUFFIXES = ".heic .heif .jxl"
 IMAGE_SUFFIXES = frozenset(f"{_DECODED_SUFFIXES} {_UNDECODED_SUFFIXES}".split())
 
+ImageSource = Path | SpooledImage
 
-def read_image(path: Path) -> Image.Image:
-    """Return the file's first frame in RGB, turned as its EXIF tag says, over a white background.
+
+def read_image(source: ImageSource) -> Image.Image:
+    """Return the first frame in sRGB, turned as its EXIF tag says, over a white background.
 
     Raises:
         ValueError: The file is unreadable, damaged or too large. The message names it.
     """
-    with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
+    content = io.BytesIO(read_bytes(source))
+    with _naming(source):
+        image: Image.Image = Image.open(content, formats=_FORMATS)
+        _check_size(*image.size)
+        profile = image.info.get("icc_profile")
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
-            return _to_eight_bits(image).convert("RGB")
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
+            image = _to_eight_bits(image)
+        if not image.has_transparency_data:
+            return _to_srgb(image, profile)
+        grey = image.mode in ("1", "L", "LA")
+        image = image.convert("RGBA")
+        shown = Image.new("RGB", image.size, "white")
+        shown.paste(_to_srgb(image.convert("L") if grey else image, profile), mask=image)
+        return shown
 
 
-def check_image(path: Path) -> None:
-    """Raise as `read_image` would on a damaged or oversized file, at a fraction of the cost."""
-    with _opened(path) as image:
-        image.draft(None, (1, 1))  # A JPEG is still read to its end, but at an eighth of the size.
-        image.load()
+def read_bytes(source: ImageSource) -> bytes:
+    """Return the image as it is stored, or raise as `read_image` does."""
+    with _naming(source):
+        if isinstance(source, Path) and not source.is_file():  # Reading a pipe would hang.
+            raise ValueError("it is not a file" if source.exists() else "there is no such file")
+        return source.read_bytes()
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _naming(source: ImageSource) -> Iterator[None]:
     try:
-        if not Path(path).is_file():
-            raise ValueError("it is not a file")
-        with Image.open(path, formats=_FORMATS) as image:
-            _check_size(*image.size)
-            yield image
+        yield
     except Exception as error:  # Decoders report damage with many unrelated exception types.
-        raise ValueError(f"cannot read the image {path}: {_cause(error)}") from error
+        raise ValueError(f"cannot read the image {source}: {_cause(error)}") from error
 
 
 def _check_size(width: int, height: int) -> None:
@@ -77,3 +87,23 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     nominal_white = 1.0 if image.mode == "F" else 65535.0
     black, white = min(0.0, values.min()), max(nominal_white, values.max())
     return Image.fromarray(np.rint((values - black) * (255 / (white - black))).astype(np.uint8))
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if image.mode not in ("RGB", "L", "CMYK"):
+        image = image.convert("RGB")
+    if profile and (transform := _srgb_transform(profile, image.mode)):
+        return transform.apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=16)
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if the colours are sRGB already, or the profile is unusable, which viewers ignore."""
+    try:
+        stored = ImageCms.getOpenProfile(io.BytesIO(profile))
+        if (stored.profile.profile_description or "").startswith("sRGB IEC61966"):
+            return None
+        return ImageCms.buildTransform(stored, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None

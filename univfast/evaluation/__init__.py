@@ -1,6 +1,11 @@
-"""Measure how well frozen representations transfer to a set of tasks."""
+"""Measure how well frozen representations transfer to a set of tasks.
 
+A rerun that finds everything in the cache never imports timm, torchvision or scikit-learn, which
+would take longer than all the rest. So they are imported where they are used.
+"""
+
+from univfast.evaluation.predictor import Predictor
 from univfast.evaluation.protocol import evaluate
-from univfast.evaluation.results import Evaluation
+from univfast.evaluation.results import Evaluation, load_predictor
 
-__all__ = ["Evaluation", "evaluate"]
+__all__ = ["Evaluation", "Predictor", "evaluate", "load_predictor"]

@@ -1,6 +1,8 @@
 """Encoders turn a backbone's outputs into one unit-length vector per image."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,49 +10,53 @@ from torch import Tensor
 
 from univfast import ops
 from univfast.evaluation.vocabulary import Vocabulary
-from univfast.features import Backbone, Outputs
+from univfast.features import Outputs
 
-ENCODERS = ("avg", "spm", "fisher", "super", "cbs")
+ENCODERS = ("avg", "spm", "fisher", "super", "cbs", "cle")
+MIXTURE_ENCODERS = ("fisher", "super")
+REGION_ENCODER = "cle"
 PYRAMID_LEVELS = (1, 2)
 # A plain softmax leaves almost nothing beside the top class to describe the image with.
 CONCEPT_TEMPERATURE = 3.0
 
-_MIXTURE_ENCODERS = ("fisher", "super")
 
-
-def missing_part(backbone: Backbone, encoder: str) -> str | None:
-    """Name what the encoder needs and the backbone lacks, if anything."""
-    if encoder == "cbs" and not backbone.has_classifier:
+def missing_part(card: Mapping[str, Any], encoder: str) -> str | None:
+    """Name what the encoder needs and the network on the card lacks, if anything."""
+    if encoder in ("cbs", "cle") and not card.get("has_classifier"):
         return "classifier"
-    if encoder in ("spm", *_MIXTURE_ENCODERS) and backbone.map_layer is None:
+    if encoder in ("spm", *MIXTURE_ENCODERS) and not card.get("map_layer"):
         return "feature map"
     return None
 
 
-class Encoders:
-    """Several encoders applied together, so that they share whatever work they can."""
+def fit_vocabulary(sample: Sequence[Outputs], seed: int) -> Vocabulary:
+    """Learn what `MIXTURE_ENCODERS` need from the outputs for some training images."""
+    return Vocabulary.fit([_present(batch.map) for batch in sample], seed)
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = tuple(names)
-        self.needs_fitting = any(name in _MIXTURE_ENCODERS for name in names)
-        self.vocabulary: Vocabulary | None = None
 
-    def fit(self, sample: Sequence[Outputs], seed: int) -> None:
-        """Learn from the outputs for some training images."""
-        if self.needs_fitting:
-            self.vocabulary = Vocabulary.fit([_present(batch.map) for batch in sample], seed)
+def encode(
+    outputs: Outputs, names: Sequence[str], vocabulary: Vocabulary | None = None
+) -> dict[str, Tensor]:
+    """Return `[B, dimension]` features by encoder name. The encoders share what work they can."""
+    codes = {"avg": outputs.pooled}
+    if "spm" in names:
+        codes["spm"] = _pyramid_maxima(_present(outputs.map))
+    if vocabulary is not None:
+        codes["fisher"], codes["super"] = vocabulary.encode(_present(outputs.map))
+    if "cbs" in names:
+        codes["cbs"] = _sparse_concepts(_present(outputs.logits))
+    if "cle" in names:
+        codes["cle"] = _sparse_concepts(_present(outputs.region_logits)).amax(dim=1)
+    return {name: F.normalize(codes[name]) for name in names}
 
-    def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
-        """Return `[B, dimension]` features by encoder name."""
-        codes = {"avg": outputs.pooled}
-        if "spm" in self.names:
-            codes["spm"] = _pyramid_maxima(_present(outputs.map))
-        if self.vocabulary is not None:
-            codes["fisher"], codes["super"] = self.vocabulary.encode(_present(outputs.map))
-        if "cbs" in self.names:
-            concepts = (_present(outputs.logits) / CONCEPT_TEMPERATURE).softmax(dim=1)
-            codes["cbs"] = ops.content_sparsity(concepts)
-        return {name: F.normalize(codes[name]) for name in self.names}
+
+def concatenate(parts: Sequence[Tensor]) -> Tensor:
+    """Join unit rows into a unit row, in which every part has the same weight."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=1) / math.sqrt(len(parts))
+
+
+def _sparse_concepts(logits: Tensor) -> Tensor:
+    return ops.content_sparsity((logits / CONCEPT_TEMPERATURE).softmax(dim=-1))
 
 
 def _pyramid_maxima(maps: Tensor) -> Tensor:

@@ -1,74 +1,152 @@
-"""Compute a task's features under every encoder, passing each image through the backbone once."""
+"""Compute a task's features under several encoders, passing each image through the network once.
 
-from collections.abc import Callable, Iterable, Iterator
+Images go in chunks, which are the unit of caching and of sharing work between processes. The
+chunks follow the order of the images' digests, so the first is a random sample of the training
+images whatever the files are called. Only its maps wait in memory, for the vocabulary.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+import torch.nn.functional as F
+from torch import Tensor
 
-from univfast.data import Task
-from univfast.evaluation.encoders import Encoders
+from univfast.data.tasks import Rows
+from univfast.evaluation.encoders import MIXTURE_ENCODERS, REGION_ENCODER, encode, fit_vocabulary
+from univfast.evaluation.models import Part
+from univfast.evaluation.records import Record, as_arrays, digest
+from univfast.evaluation.settings import PRECISIONS, Run, Settings
+from univfast.evaluation.survey import SurveyedTask
+from univfast.evaluation.vocabulary import Vocabulary
 from univfast.features import Backbone, Outputs
 
-# Maps wait in memory until the encoders are fitted; all later ones are encoded and dropped.
+CHUNK_IMAGES = 256
 MAX_HELD_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
 class Features:
-    """One row per image, in the order of the task's splits."""
+    """A row for each training image and then each test image, and what was fitted for them."""
 
-    train: NDArray[np.float32]
-    test: NDArray[np.float32]
-
-
-def extract_features(
-    task: Task,
-    backbone: Backbone,
-    encoders: Encoders,
-    *,
-    device: torch.device,
-    batch_size: int,
-    seed: int,
-    advance: Callable[[int], None],
-) -> dict[str, Features]:
-    """Fit `encoders` to a sample of the training images, and return features by encoder name.
-
-    `advance` is told the number of images in each finished batch.
-    """
-    images = task.train.images + task.test.images
-    n_train = len(task.train)
-    sample_size = _images_that_fit(backbone) if encoders.needs_fitting else 0
-    sample_rows = np.random.default_rng(seed).permutation(n_train)[:sample_size]
-    other_rows = np.setdiff1d(np.arange(len(images)), sample_rows)
-    features: dict[str, NDArray[np.float32]] = {}
-
-    def run(rows: NDArray[np.int64]) -> Iterator[Outputs]:
-        for outputs in backbone.stream([images[row] for row in rows], batch_size, device):
-            if not outputs.pooled.isfinite().all():
-                raise ValueError(f"{backbone.name} gives NaN or infinite features on {task.name}")
-            advance(len(outputs.pooled))
-            yield outputs
-
-    def encode(rows: NDArray[np.int64], batches: Iterable[Outputs]) -> None:
-        for start, outputs in zip(range(0, len(rows), batch_size), batches, strict=True):
-            for name, codes in encoders(outputs).items():
-                if name not in features:
-                    features[name] = np.empty((len(images), codes.shape[1]), np.float32)
-                features[name][rows[start : start + batch_size]] = codes.cpu().numpy()
-
-    with backbone.frozen_on(device):
-        sample = list(run(sample_rows))
-        encoders.fit(sample, seed)
-        encode(sample_rows, sample)
-        del sample
-        encode(other_rows, run(other_rows))
-    return {name: Features(rows[:n_train], rows[n_train:]) for name, rows in features.items()}
+    rows: Tensor
+    vocabulary: Vocabulary | None = None
 
 
-def _images_that_fit(backbone: Backbone) -> int:
-    layer = backbone.map_layer
-    assert layer is not None, "only encoders of maps are fitted"
-    map_bytes = layer.channels * layer.height * layer.width * torch.float32.itemsize
-    return max(1, MAX_HELD_BYTES // map_bytes)
+def part_key(part: Part, settings: Settings) -> str:
+    """All that decides a network's outputs, beside the image."""
+    return digest(part.card, part.behaviour, settings.precision, settings.device.type)
+
+
+class Extractor:
+    """One part of a model at work, over any number of tasks."""
+
+    def __init__(self, part: Part, run: Run) -> None:
+        self.part, self.run = part, run
+        self._key = part_key(part, run.settings)
+        self._tuned: Backbone | None = None
+
+    def features(self, surveyed: SurveyedTask, encoders: Sequence[str]) -> dict[str, Features]:
+        """Return features by encoder name, from the cache as far as possible."""
+        task = surveyed.task
+        if (name := self.part.ready_features) is not None:
+            ready = np.concatenate([task.train.features[name], task.test.features[name]])
+            return {"avg": Features(F.normalize(torch.from_numpy(ready)))}
+
+        size = self._chunk_size()
+        train, test = np.argsort(surveyed.train_digests), np.argsort(surveyed.test_digests)
+        chunks = [
+            _Chunk(surveyed, rows[start : start + size])
+            for rows in (train, len(train) + test)
+            for start in range(0, len(rows), size)
+        ]
+        vocabulary = None
+        if any(encoder in MIXTURE_ENCODERS for encoder in encoders):
+            fitted = self.run.team.from_leader(lambda: self._vocabulary(chunks[0], encoders))
+            vocabulary = Vocabulary(**fitted.tensors("vocabulary")).to(self.run.settings.device)
+
+        matrices: dict[str, Tensor] = {}
+        records = self.run.team.map(lambda c: self._codes(c, encoders, vocabulary), chunks)
+        for chunk, record in zip(chunks, records, strict=True):
+            for encoder, codes in record.arrays.items():
+                if encoder not in matrices:
+                    matrices[encoder] = torch.empty(len(train) + len(test), codes.shape[1])
+                matrices[encoder].numpy()[chunk.rows] = codes
+        return {
+            encoder: Features(rows, vocabulary if encoder in MIXTURE_ENCODERS else None)
+            for encoder, rows in matrices.items()
+        }
+
+    def _chunk_size(self) -> int:
+        layer = self.part.card["map_layer"]
+        cells = layer["channels"] * layer["height"] * layer["width"] if layer else 1
+        return min(CHUNK_IMAGES, max(1, MAX_HELD_BYTES // (cells * torch.float32.itemsize)))
+
+    def _vocabulary(self, sample: "_Chunk", encoders: Sequence[str]) -> Record:
+        seed = self.run.settings.seed
+
+        def fit() -> Record:
+            sample.held = list(self._outputs(sample, encoders))
+            return Record(as_arrays("vocabulary", fit_vocabulary(sample.held, seed)))
+
+        return self.run.cache.get_or_compute(("vocabulary", self._key, sample.key, seed), fit)
+
+    def _codes(
+        self, chunk: "_Chunk", encoders: Sequence[str], vocabulary: Vocabulary | None
+    ) -> Record:
+        def key(encoder: str) -> object:
+            fitted = vocabulary.state_dict() if vocabulary and encoder in MIXTURE_ENCODERS else None
+            return "features", self._key, chunk.key, encoder, fitted
+
+        held, chunk.held = chunk.held, []
+        found = {e: record for e in encoders if (record := self.run.cache.get(key(e)))}
+        if missing := [encoder for encoder in encoders if encoder not in found]:
+            batches = held or self._outputs(chunk, missing)
+            for encoder, codes in _encode_all(batches, missing, vocabulary).items():
+                found[encoder] = self.run.cache.put(key(encoder), Record({"codes": codes.numpy()}))
+        elif not held:
+            self.run.progress.advance(len(chunk.rows) * self.run.team.size)
+        return Record({encoder: record.arrays["codes"] for encoder, record in found.items()})
+
+    def _outputs(self, chunk: "_Chunk", encoders: Sequence[str]) -> Iterator[Outputs]:
+        settings = self.run.settings
+        if self._tuned is None:
+            self._tuned = self.part.backbone().for_inference(PRECISIONS[settings.precision])
+            if self._tuned.network is not self.part.backbone().network:
+                self._tuned.network.to(settings.device)  # Our own copy can stay there.
+            self.part.release()
+        regions = REGION_ENCODER in encoders
+        with self._tuned.frozen_on(settings.device):
+            for batch in self._tuned.stream(
+                chunk.images, settings.batch_size, settings.device, regions
+            ):
+                if not batch.pooled.isfinite().all():
+                    task = chunk.surveyed.task.name
+                    raise ValueError(f"{self.part.name} gives NaN or infinite features on {task}")
+                self.run.progress.advance(len(batch.pooled) * self.run.team.size)
+                yield batch
+        chunk.surveyed.check_unchanged(chunk.images)
+
+
+class _Chunk:
+    def __init__(self, surveyed: SurveyedTask, rows: Rows) -> None:
+        images = surveyed.task.train.images + surveyed.task.test.images
+        digests = surveyed.train_digests + surveyed.test_digests
+        self.surveyed, self.rows = surveyed, rows
+        self.images = [images[row] for row in rows]
+        self.key = digest([digests[row] for row in rows])
+        self.held: list[Outputs] = []
+
+
+def _encode_all(
+    batches: Iterable[Outputs], encoders: Sequence[str], vocabulary: Vocabulary | None
+) -> dict[str, Tensor]:
+    if not any(encoder in MIXTURE_ENCODERS for encoder in encoders):
+        vocabulary = None
+    codes = defaultdict(list)
+    for batch in batches:
+        for encoder, rows in encode(batch, encoders, vocabulary).items():
+            codes[encoder].append(rows)
+    return {encoder: torch.cat(rows).cpu() for encoder, rows in codes.items()}

@@ -3,30 +3,26 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-from torch import nn
-
-from univfast.data import Task, check_image, load_task
+from univfast.data import Task, load_task
 from univfast.evaluation.encoders import ENCODERS, missing_part
-from univfast.evaluation.progress import Progress
-from univfast.features import Backbone, check_model_name, load_backbone
+from univfast.evaluation.models import READY_PREFIX, Model, Models, make_models, name_models
+from univfast.evaluation.records import digest
+from univfast.evaluation.settings import Run, Settings
+from univfast.evaluation.survey import SurveyedTask, survey
 
 TaskSource = str | os.PathLike[str] | Task
-ModelSource = str | nn.Module | Backbone
 Tasks = TaskSource | Iterable[TaskSource]
-Models = ModelSource | Iterable[ModelSource] | Mapping[str, str | nn.Module]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Readable tasks, and loaded backbones with the encoders that each can serve."""
+    """Readable tasks, and models with the encoders that each can serve."""
 
-    tasks: list[Task]
-    encoders: dict[Backbone, list[str]]
+    tasks: list[SurveyedTask]
+    encoders: dict[Model, list[str]]
     skipped: dict[str, str]  # The reason, by pair.
 
 
@@ -37,58 +33,72 @@ def pair_name(model: str, encoder: str) -> str:
 
 def make_plan(
     tasks: Tasks,
-    models: Models,
+    models: Models | None,
     encoders: str | Iterable[str],
     reference: str | None,
-    progress: Progress,
+    run: Run,
 ) -> Plan:
     """Resolve the arguments of `evaluate`, or raise at the first that is wrong."""
-    loaded_tasks = _load_tasks(tasks)
+    loaded = _load_tasks(tasks, run.settings)
     encoders = _encoder_names(encoders)
-    sources = _name_models(models)
-    pairs = [pair_name(model, encoder) for model in sources for encoder in encoders]
+    if models is None:
+        models = [READY_PREFIX + name for name in sorted(loaded[0].train.features)]
+    named = name_models(models)
+    remedy = "give each once, or in Python name them with a dict"
+    _check_names("model", [name for name, _ in named], remedy)
+    made = make_models(named, run.cache)
+    pairs = [pair_name(model.name, encoder) for model in made for encoder in encoders]
     if reference is not None and reference not in pairs:
         raise ValueError(f"the reference {reference!r} is not one of {', '.join(pairs)}")
-    _check_images(loaded_tasks, progress)
+    for model in made:
+        for task in loaded:
+            _check_inputs(model, task)
 
-    served: dict[Backbone, list[str]] = {}
-    skipped = {}
-    for name, source in sources.items():
-        progress.start(f"loading {name}")
-        backbone = _as_backbone(name, source)
+    settings = vars(run.settings) | {"device": run.settings.device.type}
+    names = [task.name for task in loaded]
+    run.team.check_agreement(arguments=digest(names, pairs, reference), settings=digest(settings))
+    surveyed = [survey(task, run) for task in loaded]
+    parts = [part for model in made for part in model.parts]
+    for part in parts:
+        run.progress.start(f"loading {part.name}")
+        part.complete_card()
+    run.team.check_agreement(
+        tasks=digest([task.digest() for task in surveyed]),
+        weights=digest([part.card.get("weights") for part in parts]),
+    )
+    return Plan(surveyed, *_possible_pairs(made, encoders, reference))
+
+
+def _possible_pairs(
+    models: list[Model], encoders: list[str], reference: str | None
+) -> tuple[dict[Model, list[str]], dict[str, str]]:
+    served: dict[Model, list[str]] = {}
+    skipped: dict[str, str] = {}
+    for model in models:
         for encoder in encoders:
-            if part := missing_part(backbone, encoder):
-                skipped[pair_name(name, encoder)] = f"{name} has no {part}"
-            else:
-                served.setdefault(backbone, []).append(encoder)
+            pair = pair_name(model.name, encoder)
+            for part in model.parts:
+                if missing := missing_part(part.card, encoder):
+                    skipped[pair] = f"{part.name} has no {missing}"
+            if pair not in skipped:
+                served.setdefault(model, []).append(encoder)
     if not served:
-        raise ValueError(
-            f"no model suits any encoder: {'; '.join(dict.fromkeys(skipped.values()))}"
-        )
+        reasons = "; ".join(dict.fromkeys(skipped.values()))
+        raise ValueError(f"no model suits any encoder: {reasons}")
     if reference in skipped:
         raise ValueError(f"the reference {reference!r} is impossible: {skipped[reference]}")
     for pair, reason in skipped.items():
-        warnings.warn(f"skipping {pair}: {reason}", stacklevel=3)
-    return Plan(loaded_tasks, served, skipped)
+        warnings.warn(f"skipping {pair}: {reason}", stacklevel=2)
+    return served, skipped
 
 
-def choose_device(device: str | torch.device | None) -> torch.device:
-    """Return the device asked for if it works; by default CUDA where available, else the CPU."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:  # It varies with the backend.
-        cause = str(error).partition("\n")[0]
-        raise ValueError(f"cannot use the device {str(device)!r}: {cause}") from error
-    return torch.device(device)
-
-
-def _load_tasks(tasks: Tasks) -> list[Task]:
+def _load_tasks(tasks: Tasks, settings: Settings) -> list[Task]:
     sources = [tasks] if isinstance(tasks, str | os.PathLike | Task) else tasks
-    loaded = [source if isinstance(source, Task) else load_task(source) for source in sources]
-    _check_names("task", [task.name for task in loaded], "rename a folder, or link to it")
-    return loaded
+    loaded = [s if isinstance(s, Task) else load_task(s, settings.seed) for s in sources]
+    _check_names("task", [task.name for task in loaded], "rename one, or link to it")
+    if settings.shots is None:
+        return loaded
+    return [task.with_shots(settings.shots, settings.seed) for task in loaded]
 
 
 def _encoder_names(encoders: str | Iterable[str]) -> list[str]:
@@ -100,36 +110,12 @@ def _encoder_names(encoders: str | Iterable[str]) -> list[str]:
     return names
 
 
-def _name_models(models: Models) -> dict[str, ModelSource]:
-    if isinstance(models, Mapping):
-        named = [(str(name), source) for name, source in models.items()]
-    else:
-        sources = [models] if isinstance(models, ModelSource) else models
-        named = [(_default_name(source), source) for source in sources]
-    for _, source in named:
-        if isinstance(source, str):
-            check_model_name(source)
-        elif not isinstance(source, ModelSource):
-            got = type(source).__name__
-            raise TypeError(f"a model must be a name, an nn.Module or a Backbone, got {got}")
-    remedy = "give each once, or in Python name them with a dict"
-    _check_names("model", [name for name, _ in named], remedy)
-    return dict(named)
-
-
-def _default_name(source: ModelSource) -> str:
-    if isinstance(source, str):
-        return source
-    return source.name if isinstance(source, Backbone) else type(source).__name__
-
-
-def _as_backbone(name: str, source: ModelSource) -> Backbone:
-    if isinstance(source, nn.Module):
-        return Backbone(name, source)
-    backbone = load_backbone(source) if isinstance(source, str) else source
-    if backbone.name == name:
-        return backbone
-    return Backbone(name, backbone.network, backbone.preprocessing)
+def _check_inputs(model: Model, task: Task) -> None:
+    for part in model.parts:
+        wanted = part.ready_features
+        if not (task.train.images if wanted is None else wanted in task.train.features):
+            held = ", ".join(READY_PREFIX + name for name in task.train.features) or "images"
+            raise ValueError(f"{part.name} cannot run on {task.name}, which holds only {held}")
 
 
 def _check_names(kind: str, names: list[str], remedy: str) -> None:
@@ -138,11 +124,3 @@ def _check_names(kind: str, names: list[str], remedy: str) -> None:
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise ValueError(f"{count} {kind}s are named {name!r}: {remedy}")
-
-
-def _check_images(tasks: list[Task], progress: Progress) -> None:
-    images = [image for task in tasks for image in task.train.images + task.test.images]
-    progress.start("checking images", len(images))
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for _ in pool.map(check_image, images):
-            progress.advance(1)

@@ -1,17 +1,134 @@
-"""The linear probe: one-vs-rest SVMs, with C chosen by cross-validation on the training rows."""
+"""Probes: simple classifiers with one setting, chosen by cross-validation on the training rows.
+
+The folds depend on the labels and the seed alone, so all pairs get the same ones.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from univfast.estimators import LinearSVMCV
+from univfast.evaluation.heads import LinearHead, NeighborHead
+from univfast.metrics import task_score
 
-CS = (0.01, 0.1, 1.0, 10.0, 100.0)
 FOLDS = 3
 # On a small task one image can decide between two values of C, so the folds get no shortcut.
-_TOLERANCE = 1e-6
+_SVM_TOLERANCE = 1e-6
+_LBFGS_ITERATIONS = 300
+
+_Labels = NDArray[np.int64]
 
 
-def fit_probe(features: NDArray[np.floating], labels: NDArray[np.int64], seed: int) -> LinearSVMCV:
-    """The folds depend on the labels and the seed alone, so all pairs get the same ones."""
-    probe = LinearSVMCV(CS, FOLDS, tol=_TOLERANCE, cv_tol=_TOLERANCE, random_state=seed)
-    return probe.fit(features, labels)
+@dataclass(frozen=True)
+class Probe:
+    """`fit` yields a head for each of the values that it is given. Ties go to the earlier value."""
+
+    fit: Callable[[Tensor, Tensor, bool, Sequence[float]], Iterator[nn.Module]]
+    setting: str
+    values: tuple[float, ...]
+    unvalidated: float  # For tasks too small to hold anything out.
+
+
+def fit_probe(
+    name: str, features: Tensor, labels: _Labels, seed: int
+) -> tuple[nn.Module, dict[str, float]]:
+    """Return the head, on the features' device, and its chosen setting."""
+    from univfast.estimators import LinearSVMCV
+
+    probe, multilabel = PROBES[name], labels.ndim == 2
+    if name == "svm" and not multilabel:  # It shares most of the work between folds and values.
+        svm = LinearSVMCV(
+            probe.values, FOLDS, tol=_SVM_TOLERANCE, cv_tol=_SVM_TOLERANCE, random_state=seed
+        ).fit(features, labels)
+        return _svm_head(svm.coef_, svm.intercept_).to(features.device), {"C": svm.C_}
+
+    members = labels != 0 if multilabel else labels[:, None] == np.arange(labels.max() + 1)
+    targets = torch.from_numpy(members).to(features.device)
+    value = probe.unvalidated
+    if folds := _folds(labels, seed):
+        scores = np.zeros(len(probe.values))
+        for held_out in folds:
+            rest = torch.from_numpy(~held_out)
+            heads = probe.fit(features[rest], targets[rest], multilabel, probe.values)
+            decisions = (head(features[~rest]).numpy(force=True) for head in heads)
+            fold_scores = [task_score(rows, labels[held_out]) for rows in decisions]
+            scores += held_out.sum() * np.nan_to_num(fold_scores)
+        value = probe.values[scores.round(6).argmax()]
+    (head,) = probe.fit(features, targets, multilabel, [value])
+    return head, {probe.setting: value}
+
+
+def _folds(labels: _Labels, seed: int) -> list[NDArray[np.bool_]]:
+    """The rows that `LinearSVMCV` would hold out."""
+    from univfast.estimators._folds import make_folds
+    from univfast.estimators._targets import Targets
+
+    targets = Targets(labels if labels.ndim == 1 else labels != 0, None, None)
+    return [fold.test > 0 for fold in make_folds(FOLDS, None, targets, seed)]
+
+
+def _svms(
+    features: Tensor, members: Tensor, _multilabel: bool, Cs: Sequence[float]
+) -> Iterator[nn.Module]:
+    from univfast.estimators import LinearSVM
+
+    for C in Cs:
+        svm = LinearSVM(C, tol=_SVM_TOLERANCE).fit(features, members.int())
+        yield _svm_head(svm.coef_, svm.intercept_).to(features.device)
+
+
+def _svm_head(weight: NDArray[np.float32], bias: NDArray[np.float32]) -> LinearHead:
+    if len(weight) == 1:  # For two classes, an SVM keeps the second one's hyperplane only.
+        weight, bias = np.concatenate([-weight, weight]), np.concatenate([-bias, bias])
+    return LinearHead(torch.from_numpy(weight), torch.from_numpy(bias))
+
+
+def _logistic_regressions(
+    features: Tensor, members: Tensor, multilabel: bool, Cs: Sequence[float]
+) -> Iterator[nn.Module]:
+    """Minimise scikit-learn's objective, `|w|^2 / 2 + C sum(loss)`, each C from the one before."""
+    # Unit features crowd around their mean, which slows L-BFGS. The free bias absorbs the shift.
+    center = features.mean(dim=0)
+    centered, targets = features - center, members.to(features.dtype)
+    weight = features.new_zeros(members.shape[1], features.shape[1], requires_grad=True)
+    bias = features.new_zeros(members.shape[1], requires_grad=True)
+    loss = F.binary_cross_entropy_with_logits if multilabel else F.cross_entropy
+
+    def minimise(C: float) -> None:
+        solver = torch.optim.LBFGS(
+            [weight, bias],
+            max_iter=_LBFGS_ITERATIONS,
+            history_size=10,
+            line_search_fn="strong_wolfe",
+        )
+
+        def objective() -> Tensor:
+            solver.zero_grad()
+            total = loss(F.linear(centered, weight, bias), targets, reduction="sum")
+            value = total + weight.square().sum() / (2 * C)
+            value.backward()
+            return value
+
+        solver.step(objective)
+
+    for C in Cs:
+        minimise(C)
+        yield LinearHead(weight.detach().clone(), (bias - weight @ center).detach())
+
+
+def _neighbor_votes(
+    features: Tensor, members: Tensor, _multilabel: bool, ks: Sequence[float]
+) -> Iterator[nn.Module]:
+    for k in ks:
+        yield NeighborHead(features, members, torch.tensor(min(int(k), len(features))))
+
+
+PROBES = {
+    "svm": Probe(_svms, "C", (0.01, 0.1, 1.0, 10.0, 100.0), unvalidated=1.0),
+    "logistic": Probe(_logistic_regressions, "C", (0.1, 1.0, 10.0, 1e2, 1e3, 1e4), unvalidated=1e2),
+    "knn": Probe(_neighbor_votes, "k", (50, 20, 10, 5, 1), unvalidated=1),
+}

@@ -1,162 +1,167 @@
-"""The frozen-feature protocol: encode, fit a linear probe, score it, aggregate over the tasks."""
+"""The frozen-feature protocol: encode, fit a probe, score it, aggregate over the tasks."""
 
 import os
-import time
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
-from importlib.metadata import version
-from itertools import product
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
-import univfast
-from univfast.data import Task
 from univfast.evaluation import encoders as encoding
-from univfast.evaluation import probe, vocabulary
-from univfast.evaluation.extraction import Features, extract_features
-from univfast.evaluation.plan import Models, Plan, Tasks, choose_device, make_plan, pair_name
-from univfast.evaluation.progress import Progress, show_progress
-from univfast.evaluation.results import Evaluation, prepare_folder
-from univfast.metrics import rank, universality
+from univfast.evaluation import probe as probing
+from univfast.evaluation import vocabulary
+from univfast.evaluation.cache import Cache, versions
+from univfast.evaluation.confusions import worst_confusions
+from univfast.evaluation.files import prepare_folder
+from univfast.evaluation.models import Models
+from univfast.evaluation.plan import Plan, Tasks, make_plan
+from univfast.evaluation.progress import show_progress
+from univfast.evaluation.results import Evaluation
+from univfast.evaluation.settings import Run, Settings
+from univfast.evaluation.team import join_team
+from univfast.evaluation.trials import Trials, run_trials
+from univfast.metrics import bootstrap, intervals, rank, resample_scores, task_score, universality
 
 _VDC_FACTOR = 2
-_LIBRARIES = ("torch", "torchvision", "timm", "scikit-learn", "numpy", "pillow")
-
-
-@dataclass(frozen=True)
-class _Trial:
-    """One model and encoder on one task."""
-
-    accuracy: float
-    C: float
-    dimension: int
-
-
-_Trials = dict[str, dict[str, _Trial]]  # By pair, then by task.
 
 
 def evaluate(
     tasks: Tasks,
-    models: Models,
+    models: Models | None = None,
     encoders: str | Iterable[str] = "avg",
     *,
+    probe: str = "svm",
+    shots: int | None = None,
     reference: str | None = None,
     out: str | os.PathLike[str] | None = None,
+    cache: str | os.PathLike[str] | None = None,
     device: str | torch.device | None = None,
+    precision: str = "auto",
     batch_size: int | None = None,
     seed: int = 0,
+    distributed: bool = False,
     progress: bool = True,
 ) -> Evaluation:
-    """Rank every model and encoder by how well a linear probe on it does across the tasks.
+    """Rank every model and encoder by how well a probe on it does across the tasks.
 
     Encoders and probes are fitted to training images only. All arguments and image files are
     checked before any image goes through a model.
 
     Args:
-        tasks: Folders with `train/<class>/` and `test/<class>/`.
-        models: Names such as `"timm/resnet18.a1_in1k"` or `"torchvision/resnet50"`, modules, or
-            `Backbone`s (modules with their own preprocessing). A dict gives them names.
-        encoders: Any of `avg`, `spm`, `fisher`, `super` and `cbs`. A pair that is impossible, such
+        tasks: Anything that `univfast.data.load_task` reads.
+        models: Names such as `"timm/resnet18.a1_in1k"` or `"torchvision/resnet50@layer3"`, modules,
+            or `Backbone`s. Within a list or a dict, which names them, a tuple is a concatenation.
+            By default, the ready features that the tasks hold.
+        encoders: Any of `avg`, `spm`, `fisher`, `super`, `cbs` and `cle`. An impossible pair, such
             as `cbs` on a model with no classifier, is skipped with a warning.
+        probe: `svm`, `logistic` or `knn`.
+        shots: The most training images per class.
         reference: The `model:encoder` that gains are measured from; by default the one with the
-            lowest mean accuracy.
+            lowest mean score.
         out: A folder to save the results in.
+        cache: A folder that keeps features and probes for later runs.
         device: Where models and encoders run; by default CUDA if it is available.
+        precision: Of the models: `float32`, `bfloat16`, or `auto` for the latter where it is fast.
         batch_size: Images per forward pass; by default 8 on the CPU and 64 elsewhere.
-        seed: Decides the cross-validation folds and the encoders' samples.
+        seed: Decides drawn splits, shots, folds, vocabularies and the bootstrap.
+        distributed: Share the work with the other processes of `torch.distributed`, all of which
+            must make this call. Each gets the result, and the first saves it.
         progress: Whether to report progress on standard error.
     """
-    device = choose_device(device)
-    if batch_size is None:  # A CPU is fastest while the activations stay small.
-        batch_size = 8 if device.type == "cpu" else 64
-    if batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be between 0 and 2**32 - 1, got {seed}")
-    with show_progress(progress) as display:
-        plan = make_plan(tasks, models, encoders, reference, display)
-        if out is not None:
-            prepare_folder(out)
-        trials = _run_trials(plan, device, batch_size, seed, display)
-
-    scores = pd.DataFrame(
-        [[trial.accuracy for trial in by_task.values()] for by_task in trials.values()],
-        index=pd.Index(list(trials), name="model"),
-        columns=[task.name for task in plan.tasks],
-    )
-    if reference is None:  # Rounded and sorted, so that ties ignore the order of the arguments.
-        reference = str(scores.mean(axis=1).round(9).sort_index().idxmin())
-    metrics = rank(universality(scores, reference, vdc_factor=_VDC_FACTOR))
-    details = _describe(plan, trials, device=str(device), batch_size=batch_size, seed=seed)
-    evaluation = Evaluation(scores.loc[metrics.index], metrics, reference, details)
-    if out is not None:
+    settings = Settings.resolve(device, precision, batch_size, probe, shots, seed)
+    with ExitStack() as stack:
+        team = stack.enter_context(join_team(distributed))
+        if cache is None:  # Models that share a part still compute it once.
+            cache = stack.enter_context(TemporaryDirectory(prefix="univfast-"))
+        display = stack.enter_context(show_progress(progress and team.leads))
+        run = Run(settings, Cache(cache), team, display)
+        plan = make_plan(tasks, models, encoders, reference, run)
+        if out is not None and team.leads:
+            prepare_folder(out, "results")
+        trials = run_trials(plan, run)
+        display.start("resampling")
+        evaluation = _conclude(plan, trials, reference, settings)
+    if out is not None and team.leads:
         evaluation.save(out)
     return evaluation
 
 
-def _run_trials(
-    plan: Plan, device: torch.device, batch_size: int, seed: int, progress: Progress
-) -> _Trials:
-    trials: _Trials = defaultdict(dict)
-    steps = list(product(plan.encoders, plan.tasks))
-    for number, (backbone, task) in enumerate(steps, start=1):
-        started = time.perf_counter()
-        step = f"[{number}/{len(steps)}] {backbone.name} on {task.name}"
-        n_images = len(task.train) + len(task.test)
-        progress.start(f"{step}: features", n_images)
-        by_encoder = extract_features(
-            task,
-            backbone,
-            encoding.Encoders(plan.encoders[backbone]),
-            device=device,
-            batch_size=batch_size,
-            seed=seed,
-            advance=progress.advance,
+def _conclude(plan: Plan, trials: Trials, reference: str | None, settings: Settings) -> Evaluation:
+    tasks = [surveyed.task for surveyed in plan.tasks]
+    scores = pd.DataFrame(
+        [
+            [float(task_score(by_task[task.name].decisions, task.test.labels)) for task in tasks]
+            for by_task in trials.values()
+        ],
+        index=pd.Index(list(trials), name="model"),
+        columns=[task.name for task in tasks],
+    )
+    if reference is None:  # Rounded and sorted, so that ties ignore the order of the arguments.
+        reference = str(scores.mean(axis=1).round(9).sort_index().idxmin())
+    metrics = rank(universality(scores, reference, vdc_factor=_VDC_FACTOR))
+    pairs = metrics.index
+
+    resampled = [
+        resample_scores(
+            [trials[pair][task.name].decisions for pair in pairs],
+            task.test.labels,
+            np.random.default_rng([settings.seed, *task.name.encode()]),
         )
-        progress.start(f"{step}: probes", len(by_encoder))
-        for encoder, features in by_encoder.items():
-            trials[pair_name(backbone.name, encoder)][task.name] = _score(task, features, seed)
-            progress.advance(1)
-        progress.log(f"{step}: {n_images} images in {time.perf_counter() - started:.1f} s")
-    return trials
+        for task in tasks
+    ]
+    return Evaluation(
+        scores.loc[pairs],
+        metrics,
+        reference,
+        intervals(np.stack(resampled, axis=-1), pairs, scores.columns, reference, _VDC_FACTOR),
+        _describe(plan, trials, settings),
+        {
+            task.name: worst_confusions(task, trials[pairs[0]][task.name].decisions)
+            for task in tasks
+        },
+        {pair: {task: trial.fitted for task, trial in trials[pair].items()} for pair in pairs},
+        {model.name: [part.source for part in model.parts] for model in plan.encoders},
+    )
 
 
-def _score(task: Task, features: Features, seed: int) -> _Trial:
-    fitted = probe.fit_probe(features.train, task.train.labels, seed)
-    correct = int((fitted.predict(features.test) == task.test.labels).sum())
-    return _Trial(100 * correct / len(task.test), fitted.C_, features.train.shape[1])
-
-
-def _describe(plan: Plan, trials: _Trials, **settings: object) -> dict[str, Any]:
+def _describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
+    probe = probing.PROBES[settings.probe]
     return {
         "tasks": {
-            task.name: {
-                "source": str(task.source),
-                "classes": list(task.classes),
-                "train_images": len(task.train),
-                "test_images": len(task.test),
+            surveyed.task.name: {
+                "source": surveyed.task.source,
+                "metric": "mAP" if surveyed.task.multilabel else "accuracy",
+                "classes": list(surveyed.task.classes),
+                "train_images": len(surveyed.task.train),
+                "test_images": len(surveyed.task.test),
+                "tested_on": surveyed.task.tested_on,
+                "left_out": surveyed.left_out,
+                "digest": surveyed.digest(),
             }
-            for task in plan.tasks
+            for surveyed in plan.tasks
         },
-        "models": {backbone.name: backbone.describe() for backbone in plan.encoders},
+        "models": {model.name: [part.card for part in model.parts] for model in plan.encoders},
         "probes": {
-            pair: {task: {"C": t.C, "dimension": t.dimension} for task, t in by_task.items()}
+            pair: {task: trial.fitted.notes for task, trial in by_task.items()}
             for pair, by_task in trials.items()
         },
         "skipped": plan.skipped,
         "settings": {
-            **settings,
+            **vars(settings),
+            "device": str(settings.device),
+            "probe_grid": {probe.setting: probe.values},
+            "probe_folds": probing.FOLDS,
             "vdc_factor": _VDC_FACTOR,
-            "probe_Cs": probe.CS,
-            "probe_folds": probe.FOLDS,
+            "confidence": bootstrap.CONFIDENCE,
+            "resamples": bootstrap.RESAMPLES,
             "pyramid_levels": encoding.PYRAMID_LEVELS,
             "concept_temperature": encoding.CONCEPT_TEMPERATURE,
             "pca_dimension": vocabulary.PCA_DIMENSION,
             "mixture_components": vocabulary.MIXTURE_COMPONENTS,
             "max_descriptors": vocabulary.MAX_DESCRIPTORS,
         },
-        "versions": {"univfast": univfast.__version__} | {n: version(n) for n in _LIBRARIES},
+        "versions": dict(versions()),
     }

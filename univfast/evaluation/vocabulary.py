@@ -2,16 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from torch import Tensor
+from torch import Tensor, nn
 
 from univfast import ops
-from univfast.estimators import GaussianMixture
 
 PCA_DIMENSION = 64
 MIXTURE_COMPONENTS = 32
@@ -21,19 +18,26 @@ _EM_ITERATIONS = 25
 _VARIANCE_FLOOR = 1e-3
 
 
-@dataclass(frozen=True)
-class Vocabulary:
+class Vocabulary(nn.Module):
     """A projection of local descriptors, and a mixture fitted to the projected ones."""
 
-    center: Tensor  # [C]
-    projection: Tensor  # [C, D]
-    weights: Tensor  # [K]
-    means: Tensor  # [K, D]
-    variances: Tensor  # [K, D]
+    def __init__(
+        self, center: Tensor, projection: Tensor, weights: Tensor, means: Tensor, variances: Tensor
+    ) -> None:
+        super().__init__()
+        self.center = nn.Buffer(center)  # [C]
+        self.projection = nn.Buffer(projection)  # [C, D]
+        self.weights = nn.Buffer(weights)  # [K]
+        self.means = nn.Buffer(means)  # [K, D]
+        self.variances = nn.Buffer(variances)  # [K, D]
 
     @classmethod
     def fit(cls, maps: Sequence[Tensor], seed: int) -> Self:
         """Fit to at most `MAX_DESCRIPTORS` cells drawn from batches of `[B, C, H, W]` maps."""
+        from sklearn.exceptions import ConvergenceWarning
+
+        from univfast.estimators import GaussianMixture
+
         cells = torch.cat([_descriptors(batch).flatten(0, 1) for batch in maps])
         chosen = np.random.default_rng(seed).permutation(len(cells))[:MAX_DESCRIPTORS]
         sample = cells[chosen].cpu().double()

@@ -1,4 +1,7 @@
-"""Frozen networks, and the features that they compute from images."""
+"""Frozen networks, and the features that they compute from images.
+
+timm and torchvision take seconds to import, so they load only where a network is built or run.
+"""
 
 from univfast.features.backbone import Backbone, Outputs
 from univfast.features.preprocessing import Preprocessing

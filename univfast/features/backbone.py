@@ -1,19 +1,25 @@
 """A frozen network that gives its pooled output, feature map and logits from one forward pass."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from timm.data import resolve_model_data_config
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.models import SqueezeNet
 
-from univfast.features.maps import MapLayer, find_map_layer
+from univfast.data import ImageSource
+from univfast.features.folding import fold_batch_norms
+from univfast.features.layers import check_layer_name, output_of
+from univfast.features.maps import MapLayer, as_grid, find_map_layer
 from univfast.features.preprocessing import Preprocessing
+
+REGIONS = 6  # The whole image, its corners and its centre.
+_REGION_SIDE = 2 / 3
+_FOLDING_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Outputs:
     pooled: Tensor  # [B, D]
     logits: Tensor | None  # [B, classes]
     map: Tensor | None  # [B, C, H, W], channels-last
+    region_logits: Tensor | None = None  # [B, REGIONS, classes], on request
 
 
 class Backbone:
@@ -35,29 +42,55 @@ class Backbone:
         name: What results call this model.
         network: Takes `[B, 3, H, W]`. It runs in eval mode, and is left as it was found.
         preprocessing: By default a timm model's own, and ImageNet's for any other.
+        layer: A submodule whose output is the representation, and the map if it is a grid.
     """
 
     def __init__(
-        self, name: str, network: nn.Module, preprocessing: Preprocessing | None = None
+        self,
+        name: str,
+        network: nn.Module,
+        preprocessing: Preprocessing | None = None,
+        layer: str | None = None,
     ) -> None:
         self.name = name
         self.network = network
+        self.preprocessing = preprocessing or _own_preprocessing(network)
+        self.layer = layer
+        self.precision = torch.float32
         self._from_timm = hasattr(network, "pretrained_cfg") and hasattr(network, "forward_head")
         self._from_torchvision = type(network).__module__.startswith("torchvision.models.")
-        self.preprocessing = preprocessing or (
-            Preprocessing(**resolve_model_data_config(network))
-            if hasattr(network, "pretrained_cfg")
-            else Preprocessing()
-        )
 
         self.map_layer: MapLayer | None = None
-        blank = torch.zeros(1, *self.preprocessing.input_size, device=self._weight().device)
+        self.has_classifier = False
+        if layer is not None:
+            check_layer_name(name, network, layer)
         try:
-            with self.frozen_on(blank.device):
-                self.has_classifier = self(blank).logits is not None
-                self.map_layer = find_map_layer(network, self, blank)
+            with self.frozen_on(self._weight().device):
+                self._inspect(self.test_pattern())
         except RuntimeError as error:
-            raise ValueError(f"{name} fails on images of {list(blank.shape)}: {error}") from error
+            shape = list(self.preprocessing.input_size)
+            raise ValueError(f"{name} fails on images of {shape}: {error}") from error
+
+    def for_inference(self, precision: torch.dtype) -> Self:
+        """Return a faster equivalent, whose products and convolutions run in `precision`.
+
+        A timm or torchvision network is copied and tuned. Any other is shared, and not changed.
+        """
+        tuned = copy.copy(self)
+        if self._from_timm or self._from_torchvision:
+            tuned.network = self._folded_copy().to(memory_format=torch.channels_last)
+            if self._weight().dtype == torch.float32:
+                for module in tuned.network.modules():
+                    if type(module) in (nn.Conv2d, nn.Linear):
+                        module.to(precision)  # Autocast would convert them for every batch.
+        tuned.precision = precision
+        return tuned
+
+    def test_pattern(self) -> Tensor:
+        """One fixed image of noise, on the network's device."""
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(1, *self.preprocessing.input_size, generator=generator)
+        return noise.to(self._weight().device)
 
     @contextmanager
     def frozen_on(self, device: torch.device) -> Iterator[None]:
@@ -74,17 +107,61 @@ class Backbone:
                 module.training = training
 
     def stream(
-        self, images: Sequence[Path], batch_size: int, device: torch.device
+        self,
+        images: Sequence[ImageSource],
+        batch_size: int,
+        device: torch.device,
+        regions: bool = False,
     ) -> Iterator[Outputs]:
         """Yield the outputs for image files, batch by batch. Call it inside `frozen_on(device)`."""
-        return map(self, self.preprocessing.batches(images, batch_size, device))
+        for batch in self.preprocessing.batches(images, batch_size, device):
+            yield self(batch, regions)
 
-    def __call__(self, images: Tensor) -> Outputs:
-        """Run one preprocessed batch. Call it inside `frozen_on`."""
+    def __call__(self, images: Tensor, regions: bool = False) -> Outputs:
+        """Run one preprocessed batch, and with `regions` five crops of it. Use `frozen_on`."""
+        reduced = self.precision != torch.float32
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=reduced):
+            outputs = self._run(self._as_input(images))
+        if not regions or outputs.logits is None:
+            return outputs
+        logits: list[Any] = [outputs.logits, *(self(crop).logits for crop in _crops(images))]
+        return replace(outputs, region_logits=torch.stack(logits, dim=1))
+
+    def _inspect(self, images: Tensor) -> None:
+        if self.layer is None:
+            self.has_classifier = self(images).logits is not None
+            self.map_layer = find_map_layer(self.network, self, images)
+        else:
+            output = output_of(self.network, self.layer, self._as_input(images))
+            self.map_layer = as_grid(self.layer, output, images)
+            self(images)  # Raises if the layer gives nothing that can be pooled.
+
+    def _folded_copy(self) -> nn.Module:
+        """Folding is wrong where something else reads a convolution's output, so it is checked."""
+        folded = copy.copy(self)
+        folded.network = copy.deepcopy(self.network)
+        images = self.test_pattern()
+        with folded.frozen_on(images.device):
+            before = folded(images)
+            if not fold_batch_norms(folded.network, lambda: folded(images)):
+                return folded.network
+            after = folded(images)
+        same = all(
+            old is None or (new - old).norm() <= _FOLDING_TOLERANCE * old.norm()
+            for old, new in zip(vars(before).values(), vars(after).values(), strict=True)
+        )
+        return folded.network if same else copy.deepcopy(self.network)
+
+    def _as_input(self, images: Tensor) -> Tensor:
         if not (self._from_timm or self._from_torchvision):
             images = images.contiguous()  # Unknown code may `view` what it takes to be contiguous.
-        if self._weight().is_floating_point():
-            images = images.to(self._weight().dtype)
+        return images.to(self._weight().dtype) if self._weight().is_floating_point() else images
+
+    def _run(self, images: Tensor) -> Outputs:
+        if self.layer is not None:
+            output: Any = output_of(self.network, self.layer, images)
+            grid = self.map_layer.to_map(output) if self.map_layer else None
+            return Outputs(self._pool(output if grid is None else grid), None, grid)
 
         maps: list[Tensor] = []
         with ExitStack() as hooks:
@@ -100,22 +177,14 @@ class Backbone:
             map=maps[-1] if maps else None,
         )
 
-    def describe(self) -> dict[str, Any]:
-        """The settings that decide this backbone's outputs, ready for JSON."""
-        return {
-            "parameters": sum(parameter.numel() for parameter in self.network.parameters()),
-            "preprocessing": asdict(self.preprocessing),
-            "map_layer": asdict(self.map_layer) if self.map_layer else None,
-        }
-
     def _representation_and_logits(self, images: Tensor) -> tuple[object, Tensor | None]:
         network: Any = self.network
         if self._from_timm:
             features = network.forward_features(images)
             logits = network.forward_head(features) if network.num_classes else None
             return network.forward_head(features, pre_logits=True), logits
-        if self._from_torchvision and (classifier := _torchvision_classifier(network)):
-            inputs: list[Tensor] = []
+        if self._from_torchvision and (name := torchvision_classifier(network)):
+            classifier, inputs = network.get_submodule(name), list[Tensor]()
             with classifier.register_forward_pre_hook(lambda _module, args: inputs.extend(args)):
                 logits = network(images)
             return inputs[0], logits
@@ -137,8 +206,28 @@ class Backbone:
         return next(chain(self.network.parameters(), self.network.buffers()), torch.empty(0))
 
 
-def _torchvision_classifier(network: nn.Module) -> nn.Module | None:
+def torchvision_classifier(network: nn.Module) -> str | None:
+    """The name of the submodule that turns the representation into logits."""
+    from torchvision.models import SqueezeNet
+
     if isinstance(network, SqueezeNet):  # The one family that classifies with a convolution.
-        return network.get_submodule("classifier")
-    *_, last = network.modules()
-    return last if isinstance(last, nn.Linear) else None
+        return "classifier"
+    *_, (name, last) = network.named_modules()
+    return name if isinstance(last, nn.Linear) else None
+
+
+def _own_preprocessing(network: nn.Module) -> Preprocessing:
+    if not hasattr(network, "pretrained_cfg"):
+        return Preprocessing()
+    from timm.data import resolve_model_data_config
+
+    return Preprocessing(**resolve_model_data_config(network))
+
+
+def _crops(images: Tensor) -> Iterator[Tensor]:
+    """The four corners and the centre, each enlarged to the size of the whole."""
+    from torchvision.transforms.functional import five_crop
+
+    size = images.shape[2:]
+    for crop in five_crop(images, [round(_REGION_SIDE * side) for side in size]):
+        yield F.interpolate(crop, size, mode="bilinear")

@@ -73,7 +73,7 @@ def _trace_grids(
         nonlocal depth
         depth -= 1
         last_calls.pop(name, None)  # Of a reused layer, only the last output can be read later.
-        last_calls[name] = _as_grid(name, output, images), depth
+        last_calls[name] = as_grid(name, output, images), depth
 
     with ExitStack() as hooks:
         for name, module in network.named_modules():
@@ -84,7 +84,7 @@ def _trace_grids(
     return {layer: depth for layer, depth in last_calls.values() if layer is not None}
 
 
-def _as_grid(name: str, output: object, images: Tensor) -> MapLayer | None:
+def as_grid(name: str, output: object, images: Tensor) -> MapLayer | None:
     """Read an output as a grid of several cells with the images' proportions, if it is one."""
     if not isinstance(output, Tensor) or output.shape[:1] != images.shape[:1]:
         return None

@@ -1,20 +1,20 @@
 """Turn image files into the batches that a backbone was trained on."""
 
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_transform
 from torch import Tensor
 
-from univfast.data import read_image
+from univfast.data import ImageSource, read_image
 
 _BATCHES_AHEAD = 2
+_MAX_DECODERS = 16
 
 
 @dataclass(frozen=True)
@@ -30,28 +30,37 @@ class Preprocessing:
     crop_pct: float = 0.875
     crop_mode: str = "center"
     interpolation: str = "bilinear"
-    mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
-    std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
     def batches(
-        self, images: Sequence[Path], batch_size: int, device: torch.device
+        self, images: Sequence[ImageSource], batch_size: int, device: torch.device
     ) -> Iterator[Tensor]:
         """Yield channels-last `[B, 3, H, W]` batches in order, while threads decode the next."""
+        from timm.data import create_transform
+
         resize_and_crop = create_transform(**asdict(self), normalize=False)
         mean, std = 255 * torch.tensor([self.mean, self.std], device=device)
 
-        def decode(path: Path) -> NDArray[np.uint8]:
-            return np.asarray(resize_and_crop(read_image(path)).permute(1, 2, 0))
+        def decode(image: ImageSource) -> NDArray[np.uint8]:
+            return np.asarray(resize_and_crop(read_image(image)).permute(1, 2, 0))
 
         def normalize(decoded: Iterator[NDArray[np.uint8]]) -> Tensor:
             # Bytes cross to the device, a quarter of the traffic of floats.
             pixels = torch.from_numpy(np.stack(list(decoded))).to(device)
             return pixels.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
 
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        with ThreadPoolExecutor(decoding_threads(device)) as pool:
             pending: deque[Iterator[NDArray[np.uint8]]] = deque()
             for start in range(0, len(images), batch_size):
                 pending.append(pool.map(decode, images[start : start + batch_size]))
                 if len(pending) > _BATCHES_AHEAD:
                     yield normalize(pending.popleft())
             yield from map(normalize, pending)
+
+
+def decoding_threads(device: torch.device) -> int:
+    """Beside a GPU all cores are free to decode, although torchrun leaves torch only one."""
+    if device.type == "cpu":
+        return torch.get_num_threads()
+    return min(os.cpu_count() or 1, _MAX_DECODERS)

@@ -1,46 +1,87 @@
-"""Pretrained backbones by name: `timm/<name>` and `torchvision/<name>[.<weights>]`."""
+"""Backbones by name: `timm/<name>` or `torchvision/<name>`, then `@<layer>`, then `=<file>`."""
 
+from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Self
 
-import timm
 import torch
-import torchvision
-from torchvision.models import WeightsEnum
+from torch import nn
 
-from univfast.features.backbone import Backbone
+from univfast.features.backbone import Backbone, torchvision_classifier
+from univfast.features.checkpoints import load_checkpoint
 from univfast.features.preprocessing import Preprocessing
 
 
+@dataclass(frozen=True)
+class ModelName:
+    """The parts of `<library>/<model>[@<layer>][=<checkpoint>]`."""
+
+    library: str
+    model: str
+    layer: str | None
+    checkpoint: Path | None
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        name, _, checkpoint = name.partition("=")
+        name, _, layer = name.partition("@")
+        library, _, model = name.partition("/")
+        path = Path(checkpoint).expanduser().absolute() if checkpoint else None
+        return cls(library, model, layer or None, path)
+
+    def __str__(self) -> str:
+        """The name in a form that holds in any working directory."""
+        layer = f"@{self.layer}" if self.layer else ""
+        checkpoint = f"={self.checkpoint}" if self.checkpoint else ""
+        return f"{self.library}/{self.model}{layer}{checkpoint}"
+
+
 def check_model_name(name: str) -> None:
-    """Raise unless `name` has published weights. Nothing is downloaded."""
-    known = _known_names()
-    if name in known:
-        return
-    guesses = get_close_matches(name, known, n=3)
-    hint = f"; did you mean {' or '.join(guesses)}?" if guesses else ""
-    raise ValueError(
-        f"unknown model {name!r}: expected a pretrained timm/<name> or torchvision/<name>{hint}"
-    )
+    """Raise unless `name` has published weights or a checkpoint. Nothing is downloaded."""
+    parsed = ModelName.parse(name)
+    known = _known_names(pretrained=parsed.checkpoint is None)
+    if (model := f"{parsed.library}/{parsed.model}") not in known:
+        guesses = get_close_matches(model, known, n=3)
+        hint = f"; did you mean {' or '.join(guesses)}?" if guesses else ""
+        raise ValueError(
+            f"unknown model {name!r}: expected a pretrained timm/<name> or torchvision/<name>{hint}"
+        )
+    if parsed.checkpoint and not parsed.checkpoint.is_file():
+        raise ValueError(f"the checkpoint {parsed.checkpoint} is not a file")
 
 
 def load_backbone(name: str) -> Backbone:
-    """Build the named model with its published weights and preprocessing."""
+    """Build the named model with its published preprocessing."""
     check_model_name(name)
-    library, _, model = name.partition("/")
+    parsed = ModelName.parse(name)
     try:
-        if library == "timm":
-            network, preprocessing = timm.create_model(model, pretrained=True), None
-        else:
-            architecture, _, tag = model.partition(".")
-            weights = torchvision.models.get_model_weights(architecture)[tag or "DEFAULT"]
-            network = torchvision.models.get_model(architecture, weights=weights)
-            preprocessing = torchvision_preprocessing(weights)
+        network, preprocessing = (_timm if parsed.library == "timm" else _torchvision)(parsed)
     except Exception as error:  # Hub clients and checkpoint readers share no exception type.
         raise OSError(f"cannot load the weights of {name}: {error}") from error
-    return Backbone(name, network.to(memory_format=torch.channels_last), preprocessing)
+    return Backbone(name, network, preprocessing, parsed.layer)
 
 
-def torchvision_preprocessing(weights: WeightsEnum) -> Preprocessing:
+def weight_files(name: str, network: nn.Module) -> list[Path]:
+    """The files that decided which weights `load_backbone(name)` got; none if that is unknown."""
+    parsed = ModelName.parse(name)
+    if parsed.checkpoint:
+        return [parsed.checkpoint]
+    if parsed.library == "torchvision":
+        url = _torchvision_weights(parsed).url
+        return [Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])]
+
+    from huggingface_hub import try_to_load_from_cache
+
+    repository = getattr(network, "pretrained_cfg", {}).get("hf_hub_id")
+    found = repository and try_to_load_from_cache(repository, "model.safetensors")
+    if not isinstance(found, str):
+        return []
+    return [Path(found), Path(found).parents[2] / "refs" / "main"]
+
+
+def torchvision_preprocessing(weights: Any) -> Preprocessing:
     """The equivalent of `weights.transforms()`."""
     preset = weights.transforms()
     (crop,), (resize,) = preset.crop_size, preset.resize_size
@@ -53,11 +94,54 @@ def torchvision_preprocessing(weights: WeightsEnum) -> Preprocessing:
     )
 
 
-def _known_names() -> set[str]:
-    tagged = [f"timm/{name}" for name in timm.list_pretrained()] + [
+def _timm(name: ModelName) -> tuple[nn.Module, None]:
+    import timm
+
+    if name.checkpoint is None:
+        return timm.create_model(name.model, pretrained=True), None
+    build = partial(timm.create_model, name.model)
+    return load_checkpoint(build, _timm_classifiers, name.checkpoint), None
+
+
+def _timm_classifiers(network: Any) -> list[str]:
+    names = network.pretrained_cfg["classifier"] or []
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _torchvision(name: ModelName) -> tuple[nn.Module, Preprocessing]:
+    from torchvision.models import get_model
+
+    architecture, weights = name.model.partition(".")[0], _torchvision_weights(name)
+    if name.checkpoint is None:
+        return get_model(architecture, weights=weights), torchvision_preprocessing(weights)
+
+    def build(num_classes: int = 1000) -> nn.Module:
+        network = get_model(architecture, num_classes=max(num_classes, 1))
+        if num_classes == 0:
+            network.set_submodule(str(torchvision_classifier(network)), nn.Identity())
+        return network
+
+    network = load_checkpoint(build, lambda n: [str(torchvision_classifier(n))], name.checkpoint)
+    return network, torchvision_preprocessing(weights)
+
+
+def _torchvision_weights(name: ModelName) -> Any:
+    from torchvision.models import get_model_weights
+
+    architecture, _, tag = name.model.partition(".")
+    return get_model_weights(architecture)[tag or "DEFAULT"]
+
+
+@cache
+def _known_names(pretrained: bool) -> set[str]:
+    import timm
+    from torchvision import models
+
+    timm_names = timm.list_pretrained() + ([] if pretrained else timm.list_models())
+    tagged = [f"timm/{name}" for name in timm_names] + [
         f"torchvision/{architecture}.{weights.name}"
-        for architecture in torchvision.models.list_models(torchvision.models)
-        for weights in torchvision.models.get_model_weights(architecture)
+        for architecture in models.list_models(models)
+        for weights in models.get_model_weights(architecture)
     ]
     # Without a tag, each library picks its default weights.
     return {*tagged, *(name.partition(".")[0] for name in tagged)}

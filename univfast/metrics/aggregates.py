@@ -17,6 +17,9 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
 
 _VDC_POINTS = 1000
 
@@ -48,31 +51,39 @@ def universality(
         raise ValueError(f"vdc_factor must be positive and finite, got {vdc_factor}")
 
     best_scores = _best_per_task(best, scores.columns)
-    lower_is_better = best_scores == 0
-    errors = (best_scores - scores) * np.where(lower_is_better, -1, 1)
+    errors = _errors(scores.to_numpy(), best_scores)
     _refuse_cells(scores, errors < 0, "is better than the best possible score")
 
-    reference_errors = errors.loc[reference]
-    improvable = reference_errors > 0
-    if not improvable.all():
-        perfect = ", ".join(map(str, scores.columns[~improvable]))
+    reference_row = list(scores.index).index(reference)
+    if perfect := ", ".join(map(str, scores.columns[errors[reference_row] == 0])):
         message = f"left out of VDC, aNRG and mNRG, as the reference is perfect there: {perfect}"
         warnings.warn(message, stacklevel=2)
-    relative_errors = errors.loc[:, improvable] / reference_errors[improvable]
-    gains = 100 * (1 - relative_errors)
-    points = _VDC_POINTS * (1 - relative_errors / vdc_factor).clip(lower=0) ** 2
+    metrics = aggregate(scores.to_numpy(), reference_row, best_scores, vdc_factor)
+    return pd.DataFrame(metrics, index=scores.index)
 
-    return pd.DataFrame(
-        {
-            "Avg": scores.mean(axis=1) if lower_is_better.nunique() == 1 else math.nan,
-            "RG": (reference_errors - errors).mean(axis=1),
-            "VDC": points.sum(axis=1, min_count=1),
-            "BC": errors.rank(ascending=False).sum(axis=1),
-            "aNRG": gains.mean(axis=1),
-            "mNRG": gains.median(axis=1),
-        },
-        dtype=float,
-    )
+
+def aggregate(
+    scores: Floats, reference: int, best: Floats | float, vdc_factor: float
+) -> dict[str, Floats]:
+    """`universality` for a stack of tables `[..., models, tasks]`, without checks or warnings."""
+    errors = _errors(scores, best)
+    reference_errors = errors[..., [reference], :]
+    relative_errors = errors / np.where(reference_errors > 0, reference_errors, math.nan)
+    gains = 100 * (1 - relative_errors)
+    points = _VDC_POINTS * (1 - relative_errors / vdc_factor).clip(min=0) ** 2
+    # A model gets 1 point for itself, 1 for each that it beats and a half for each that it ties.
+    rivals = np.moveaxis(errors, -2, 0)[..., None, :]
+    borda = 0.5 + sum((1 + np.sign(rival - errors)) / 2 for rival in rivals)
+    one_direction = np.unique(np.equal(best, 0)).size == 1
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # No task may be left.
+        return {
+            "Avg": scores.mean(axis=-1) * (1 if one_direction else math.nan),
+            "RG": (reference_errors - errors).mean(axis=-1),
+            "VDC": np.where(np.isnan(points).all(axis=-1), math.nan, np.nansum(points, axis=-1)),
+            "BC": np.sum(borda, axis=-1),
+            "aNRG": np.nanmean(gains, axis=-1),
+            "mNRG": np.nanmedian(gains, axis=-1),
+        }
 
 
 def rank(metrics: pd.DataFrame) -> pd.DataFrame:
@@ -88,6 +99,10 @@ def metrics_as_json(metrics: pd.DataFrame) -> dict[str, dict[str, float | None]]
     }
 
 
+def _errors(scores: Floats, best: Floats | float) -> Floats:
+    return np.where(np.equal(best, 0), scores, best - scores)
+
+
 def _checked_scores(table: pd.DataFrame) -> pd.DataFrame:
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"table must be a pandas DataFrame, got {type(table).__name__}")
@@ -101,16 +116,18 @@ def _checked_scores(table: pd.DataFrame) -> pd.DataFrame:
     return scores
 
 
-def _best_per_task(best: float | Sequence[float] | pd.Series, tasks: pd.Index) -> pd.Series:
+def _best_per_task(best: float | Sequence[float] | pd.Series, tasks: pd.Index) -> Floats:
     counted = np.ndim(best) == 0 or np.shape(best) == tasks.shape
     if not counted or not np.isfinite(best_scores := pd.Series(best, tasks, float)).all():
         raise ValueError(
             f"best must be one finite number, or one for each of {list(tasks)}, got {best}"
         )
-    return best_scores
+    return best_scores.to_numpy()
 
 
-def _refuse_cells(table: pd.DataFrame, bad: pd.DataFrame, complaint: str) -> None:
+def _refuse_cells(
+    table: pd.DataFrame, bad: pd.DataFrame | NDArray[np.bool_], complaint: str
+) -> None:
     if bad.any(axis=None):
         row, column = np.argwhere(bad)[0]
         raise ValueError(

@@ -3,59 +3,47 @@
 import csv
 import io
 import os
-import re
-from pathlib import Path
 
 import pandas as pd
 
-# A spreadsheet runs a cell that starts like this, unless an apostrophe comes first. Names that
-# already have apostrophes there get one more, so that reading undoes exactly what writing did.
-_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+from univfast.data.spreadsheets import escape, read_sheet, unescape
 
 
 def format_scores(scores: pd.DataFrame) -> str:
     """Return CSV text that `read_scores` restores exactly, and in which no name is a formula."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["model", *map(_escape, scores.columns)])
-    writer.writerows([_escape(model), *row] for model, *row in scores.itertuples(name=None))
+    writer.writerow(["model", *map(escape, scores.columns)])
+    writer.writerows([escape(model), *row] for model, *row in scores.itertuples(name=None))
     return text.getvalue()
 
 
 def read_scores(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """Read a UTF-8 table whose cells are separated by commas, semicolons or tabs."""
+    """Read a table as a spreadsheet saves it. Scores may have a decimal comma or a percent sign."""
+    sheet = read_sheet(path, ("model", "method"))
+    _, *tasks = sheet.header
+    models, values = [], []
+    for line, (model, *cells) in sheet.rows.items():
+        where = f"{path}, line {line}"
+        if not model:
+            raise ValueError(f"{where}: the model's name is empty")
+        models.append(unescape(model))
+        values.append(
+            [
+                _number(cell, sheet.delimiter, f"{where}: the score of {model!r} on {task!r}")
+                for task, cell in zip(tasks, cells, strict=True)
+            ]
+        )
+    index = pd.Index(models, name="model")
+    return pd.DataFrame(values, index=index, columns=[unescape(task) for task in tasks])
+
+
+def _number(cell: str, delimiter: str, what: str) -> float:
+    digits = cell.strip().removesuffix("%").replace("\N{MINUS SIGN}", "-")
+    # Where commas also part the cells, "1,234" may as well be a thousand.
+    if delimiter != "," or len(digits.partition(",")[2]) != 3:
+        digits = digits.replace(",", ".")
     try:
-        text = Path(path).read_bytes().decode("utf-8-sig")
-        lines, delimiter = io.StringIO(text, newline=""), _delimiter(text)
-        rows = [row for row in csv.reader(lines, delimiter=delimiter) if any(row)]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from error
-    if len(rows) < 2 or len(rows[0]) < 2:
-        raise ValueError(f"{path} needs a header 'model,<task>,...' and a row for each model")
-
-    (_, *tasks), *body = rows
-    values = []
-    for model, *cells in body:
-        if len(cells) != len(tasks):
-            raise ValueError(f"{path}: {model!r} has {len(cells)} scores for {len(tasks)} tasks")
-        try:
-            # Spreadsheets separate with semicolons where the comma is the decimal mark.
-            values.append([float(c if delimiter == "," else c.replace(",", ".")) for c in cells])
-        except ValueError as error:
-            raise ValueError(f"{path}: a score of {model!r} is not a number: {error}") from error
-    models = pd.Index([_unescape(row[0]) for row in body], name="model")
-    return pd.DataFrame(values, index=models, columns=[_unescape(task) for task in tasks])
-
-
-def _delimiter(text: str) -> str:
-    """The one that ends the header's first cell: task names may hold any of the others."""
-    first = re.search(r"[,;\t]", text)
-    return first.group() if first else ","
-
-
-def _escape(name: str) -> str:
-    return f"'{name}" if _FORMULA.match(name) else name
-
-
-def _unescape(cell: str) -> str:
-    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+        return float(digits)
+    except ValueError:
+        raise ValueError(f"{what} is not a number: {cell!r}") from None

@@ -1,0 +1,216 @@
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+
+from univfast.evaluation import extraction, records
+from univfast.evaluation.records import Record
+from univfast.features import Backbone, Preprocessing
+
+IMAGES = 48
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def cached(evaluate, hard_task, cache, monkeypatch):
+    monkeypatch.setattr(extraction, "CHUNK_IMAGES", 12)
+    return partial(evaluate, hard_task, cache=cache, precision="float32")
+
+
+def outcome(result):
+    """The scores, and a checksum of all that was fitted."""
+    summary = result._summary()
+    return summary["scores"], summary["fitted"]
+
+
+def test_each_image_passes_through_a_network_once(cached, tiny_backbone, images_run):
+    first = cached(tiny_backbone, ["avg", "spm", "fisher", "super"])
+    assert len(images_run) == IMAGES
+    assert outcome(cached(tiny_backbone, ["avg", "spm", "fisher", "super"])) == outcome(first)
+    cached(tiny_backbone, ["super", "avg"], probe="knn")
+    assert len(images_run) == IMAGES
+
+
+def test_adding_a_model_computes_only_that_model(cached, tiny_backbone, images_run):
+    pixels = Backbone("pixels", nn.Flatten(), tiny_backbone.preprocessing)
+    cached(tiny_backbone)
+    images_run.clear()
+    result = cached([tiny_backbone, pixels, (tiny_backbone, pixels)])
+    assert images_run == ["pixels"] * IMAGES
+    assert result.details["probes"]["tiny+pixels:avg"]["hard"]["dimension"] == 8 + 3 * 16 * 16
+
+
+def other_weights(backbone, _task):
+    backbone.network.conv.bias.data[0] += 1
+
+
+def other_code(backbone, _task):
+    backbone.network.relu.forward = torch.sigmoid
+
+
+def other_preprocessing(backbone, _task):
+    backbone.preprocessing = Preprocessing(input_size=(3, 16, 16), crop_pct=0.5)
+
+
+def other_pixels_under_the_same_name_size_and_time(_backbone, task):
+    path = task / "train/red/0.bmp"
+    before = path.stat()
+    Image.open(path).rotate(180).save(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def other_label(_backbone, task):
+    (task / "train/green/7.png").rename(task / "train/red/!.png")  # Its row stays the same.
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        other_weights,
+        other_code,
+        other_preprocessing,
+        other_pixels_under_the_same_name_size_and_time,
+        other_label,
+        lambda *_: {"precision": "bfloat16"},
+        lambda *_: {"seed": 1},
+        lambda *_: {"shots": 5},
+        lambda *_: {"probe": "logistic"},
+    ],
+)
+def test_a_warm_cache_gives_what_none_would_after(cached, hard_task, tiny_backbone, change):
+    Image.open(hard_task / "train/red/0.png").save(hard_task / "train/red/0.bmp")
+    before = cached(tiny_backbone, "super")
+    run = partial(cached, tiny_backbone, "super", **(change(tiny_backbone, hard_task) or {}))
+    assert outcome(run()) == outcome(run(cache=None)) != outcome(before)
+
+
+def test_a_named_model_is_known_by_its_weights(cached, checkpoint_model, images_run):
+    before = cached(checkpoint_model, shots=2)
+    save_file(timm.create_model("test_resnet").state_dict(), checkpoint_model.partition("=")[2])
+    assert outcome(cached(checkpoint_model, shots=2)) != outcome(before)
+    assert len(images_run) == 2 * (6 + 24)
+
+
+def test_an_interrupted_run_resumes(cached, tiny_backbone, images_run):
+    def interrupt(*_):
+        if len(images_run) > 36:
+            raise KeyboardInterrupt
+
+    hook = tiny_backbone.network.register_forward_pre_hook(interrupt)
+    with hook, pytest.raises(KeyboardInterrupt):
+        cached(tiny_backbone, "fisher")
+    images_run.clear()
+    resumed = cached(tiny_backbone, "fisher")
+    assert len(images_run) == IMAGES - 36
+    assert outcome(resumed) == outcome(cached(tiny_backbone, "fisher", cache=None))
+
+
+def flip_a_bit(contents):
+    return [
+        c[: len(c) // 2] + bytes([c[len(c) // 2] ^ 64]) + c[len(c) // 2 + 1 :] for c in contents
+    ]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [flip_a_bit, lambda all_: [c[:-9] for c in all_], lambda all_: all_[1:] + all_[:1]],
+    ids=["flipped", "cut", "swapped"],
+)
+def test_damaged_entries_are_computed_again(cached, cache, tiny_backbone, images_run, damage):
+    expected = outcome(cached(tiny_backbone, "fisher"))
+    entries = list(cache.iterdir())
+    for entry, content in zip(entries, damage([e.read_bytes() for e in entries]), strict=True):
+        entry.write_bytes(content)
+    for _ in range(2):
+        assert outcome(cached(tiny_backbone, "fisher")) == expected
+        assert len(images_run) == 2 * IMAGES
+
+
+def test_a_full_disk_costs_only_the_cache(cached, cache, tiny_backbone, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    expected = outcome(cached(tiny_backbone, cache=None))
+    monkeypatch.setattr(os, "replace", full)
+    with pytest.warns(UserWarning, match="cannot add to the cache.*No space") as notes:
+        assert outcome(cached(tiny_backbone)) == expected
+    assert (len(notes), list(cache.iterdir())) == (1, [])
+
+
+def test_runs_share_a_cache_at_the_same_time(cached, tiny_backbone):
+    def run(_):
+        return outcome(cached(Backbone("pixels", nn.Flatten(), tiny_backbone.preprocessing)))
+
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(run, range(3)))
+    assert together == [run(0)] * 3
+
+
+def test_an_image_edited_during_the_run_is_not_cached(cached, hard_task, tiny_backbone, images_run):
+    def edit(*_):
+        if images_run:
+            edited = shutil.copy(hard_task / "test/red/0.png", hard_task / "edited")
+            edited.replace(hard_task / "test/red/1.png")
+
+    tiny_backbone.network.register_forward_pre_hook(edit)
+    with pytest.raises(ValueError, match=r"1\.png changed during the run"):
+        cached(tiny_backbone)
+
+
+def test_test_images_change_nothing_that_is_fitted(evaluate, make_task, tiny_backbone):
+    tasks = [make_task("first", mislabelled=1), make_task("second", mislabelled=5, test_seed=2)]
+    _, fitted = outcome(evaluate(tasks, tiny_backbone, ["avg", "spm", "fisher", "super"]))
+    assert all(by_task["first"] == by_task["second"] for by_task in fitted.values())
+
+
+def test_only_a_bounded_sample_of_maps_is_held(evaluate, hard_task, tiny_backbone, monkeypatch):
+    held, fit = [], extraction.fit_vocabulary
+
+    def watched(sample, seed):
+        held.append(sum(batch.map.nbytes for batch in sample))
+        return fit(sample, seed)
+
+    monkeypatch.setattr(extraction, "MAX_HELD_BYTES", 10_000)
+    monkeypatch.setattr(extraction, "fit_vocabulary", watched)
+    evaluate(hard_task, tiny_backbone, ["fisher", "super"], batch_size=3)
+    assert held == [4 * 8 * 8 * 8 * 4]
+
+
+def test_a_warm_rerun_loads_no_model_library(univfast, hard_task, checkpoint_model, tmp_path):
+    arguments = ["evaluate", hard_task, "--model", checkpoint_model, "--device=cpu", "--out"]
+    assert univfast(*arguments, tmp_path / "cold")[0] == 0
+    command = [sys.executable, "-X", "importtime", "-m", "univfast", *arguments, tmp_path / "warm"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "torch" in imported
+    assert imported.isdisjoint({"timm", "torchvision", "sklearn"})
+    cold, warm = (
+        json.loads((tmp_path / o / "results.json").read_bytes()) for o in ("cold", "warm")
+    )
+    assert cold == warm
+    reports = {(tmp_path / out / "report.html").read_bytes() for out in ("cold", "warm")}
+    assert len(reports) == 1
+
+
+def test_a_record_of_another_version_is_refused(monkeypatch):
+    content = Record({"k": np.array(5)}).to_bytes()
+    assert Record.from_bytes(content).arrays["k"].shape == ()
+    monkeypatch.setattr(records, "FORMAT_VERSION", 2)
+    with pytest.raises(ValueError, match="format version 1"):
+        Record.from_bytes(content)

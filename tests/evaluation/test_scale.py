@@ -1,0 +1,96 @@
+"""The same evaluation on two processes, and on a GPU."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from univfast.evaluation import load_predictor
+from univfast.evaluation.encoders import ENCODERS
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_bytes())
+
+
+def run_two_processes(arguments_of_rank):
+    """Start them as torchrun would on two machines, and return each one's status and output."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "univfast", "evaluate", *arguments_of_rank(rank)],
+            env=os.environ | place | {"WORLD_SIZE": "2", "RANK": str(rank), "LOCAL_RANK": "0"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        return [(p.communicate(timeout=300)[0], p.returncode) for p in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+def test_two_processes_share_the_work_and_give_the_scores_of_one(
+    univfast, hard_task, checkpoint_model, tmp_path, device
+):
+    common = [hard_task, f"--model={checkpoint_model}", f"--device={device}"]
+    common += ["--encoder=avg", "--encoder=super"]
+    univfast("evaluate", *common, "--cache", tmp_path / "cache", "--out", tmp_path / "alone")
+    (told, status), follower = run_two_processes(
+        lambda rank: [*common, f"--cache={tmp_path}/cache{rank}", f"--out={tmp_path}/out{rank}"]
+    )
+    assert (status, follower) == (0, ("", 0)), told
+    for key in ("scores", "intervals", "probes"):
+        assert results(tmp_path / "out0")[key] == results(tmp_path / "alone")[key]
+    assert not (tmp_path / "out1").exists()
+    alone, first, second = (
+        {entry.name for entry in (tmp_path / f"cache{rank}").iterdir()} for rank in ("", 0, 1)
+    )
+    assert len(first & second) == 1  # The model's card.
+    assert len(first | second) == len(alone)
+    assert len(second) > 1
+
+
+def test_processes_that_see_different_data_stop(tmp_path):
+    for rank in range(2):
+        (tmp_path / f"{rank}/task").mkdir(parents=True)
+        np.save(tmp_path / f"{rank}/task/labels.npy", np.arange(20) % 2)
+        np.save(tmp_path / f"{rank}/task/x.npy", np.random.default_rng(rank).random((20, 3)))
+    outcomes = run_two_processes(lambda r: [f"{tmp_path}/{r}/task", f"--out={tmp_path}/out"])
+    assert all("have different tasks" in told and status == 1 for told, status in outcomes)
+
+
+@cuda
+@pytest.mark.parametrize("probe", ["svm", "logistic", "knn"])
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+def test_cuda_finds_the_planted_accuracy_and_returns_the_module(
+    evaluate, make_task, tiny_backbone, probe, precision
+):
+    task, encoders = make_task(mislabelled=1), ["avg", "spm", "fisher", "super"]
+    result = evaluate(
+        task, tiny_backbone, encoders, probe=probe, precision=precision, device="cuda"
+    )
+    assert list(result.scores["colours"]) == [90] * 4
+    assert tiny_backbone.network.conv.weight.device.type == "cpu"
+
+
+@cuda
+def test_cuda_predicts_its_reported_scores(evaluate, hard_task, checkpoint_model, tmp_path):
+    result = evaluate(hard_task, checkpoint_model, ENCODERS, device="cuda", out=tmp_path)
+    images = sorted(hard_task.glob("test/*/*"))
+    for pair, score in result.scores["hard"].items():
+        predicted = load_predictor(tmp_path, "hard", pair).cuda().predict(images)
+        right = np.equal(predicted, [image.parent.name for image in images])
+        assert 100 * right.mean() == pytest.approx(score)

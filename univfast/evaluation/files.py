@@ -1,0 +1,44 @@
+"""Write files so that a reader, a crash or a full disk never meets half of one."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+TEMPORARY_FILES = ".*.univfast-tmp"
+
+
+def prepare_folder(folder: str | os.PathLike[str], purpose: str) -> Path:
+    """Create the folder, and raise unless files can be written in it."""
+    folder = Path(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        trial = _temporary_file(folder)
+        trial.touch()
+        trial.unlink()
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise OSError(f"cannot write {purpose} to {folder}: {cause}") from error
+    return folder
+
+
+def write_atomically(contents: Mapping[Path, bytes], sync: bool = True) -> None:
+    """Replace the files in order, once all of them are written."""
+    temporaries = {path: _temporary_file(path.parent) for path in contents}
+    try:
+        for path, temporary in temporaries.items():
+            with temporary.open("xb") as file:
+                file.write(contents[path])
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+        for path, temporary in temporaries.items():
+            temporary.replace(path)
+    finally:
+        for temporary in temporaries.values():
+            temporary.unlink(missing_ok=True)
+
+
+def _temporary_file(folder: Path) -> Path:
+    # Not from tempfile, whose files only their owner may read.
+    return folder / TEMPORARY_FILES.replace("*", uuid.uuid4().hex)

@@ -1,0 +1,176 @@
+"""The models of an evaluation. Each joins one or more parts: networks, or ready features."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from univfast.evaluation.cache import Cache
+from univfast.evaluation.records import Record, digest
+from univfast.features import Backbone, check_model_name, load_backbone
+from univfast.features.pretrained import ModelName, weight_files
+
+READY_PREFIX = "features/"
+
+PartSource = str | nn.Module | Backbone
+ModelSource = PartSource | tuple[PartSource, ...]
+Models = PartSource | Iterable[ModelSource] | Mapping[str, ModelSource]
+
+_JOIN = re.compile(r"\+(?=timm/|torchvision/|features/)")  # A path may have a plus sign too.
+_WEIGHT_LOCATIONS = ("HOME", "XDG_CACHE_HOME", "TORCH_HOME", "HF_HOME", "HF_HUB_CACHE")
+
+
+class Part:
+    """One network, which is loaded only if its card or some of its features are not cached.
+
+    The card is all that is known of it without loading it, ready for JSON.
+    """
+
+    def __init__(self, name: str, source: PartSource, cache: Cache) -> None:
+        self.name, self.source, self._cache = name, source, cache
+        self._loaded: Backbone | None = None
+        self.card: dict[str, Any] = {}
+        self.behaviour = ""
+        self.ready_features: str | None = None
+        if isinstance(source, str) and source.startswith(READY_PREFIX):
+            self.ready_features = source.removeprefix(READY_PREFIX)
+            self.card = {"ready_features": self.ready_features}
+        elif isinstance(source, str):
+            self.card = self._remembered_card(source)
+            if not self.card:
+                check_model_name(source)
+
+    def complete_card(self) -> None:
+        if not self.card:
+            self.backbone()
+
+    def backbone(self) -> Backbone:
+        if self._loaded is None:
+            self._loaded = as_backbone(self.name, self.source)
+            self._describe(self._loaded)
+        return self._loaded
+
+    def release(self) -> None:
+        self._loaded = None
+
+    def _describe(self, backbone: Backbone) -> None:
+        if self.card:
+            if weights_digest(backbone) != self.card["weights"]:
+                raise ValueError(f"the weights of {self.name} have just changed: run it again")
+            return
+        self.card = json.loads(json.dumps(_card(backbone)))  # As the cache will return it.
+        if isinstance(self.source, str):
+            self.card["source"] = str(ModelName.parse(self.source))
+            if files := _file_digests(weight_files(self.source, backbone.network)):
+                self._cache.put(_card_key(self.source), Record({}, {"files": files, **self.card}))
+        else:
+            self.behaviour = _behaviour(backbone)
+
+    def _remembered_card(self, name: str) -> dict[str, Any]:
+        if record := self._cache.get(_card_key(name)):
+            files = record.notes.pop("files")
+            if files == _file_digests(map(Path, files)):
+                return record.notes
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    parts: tuple[Part, ...]
+
+
+def name_models(models: Models) -> list[tuple[str, list[PartSource]]]:
+    """Return each model's name, with the sources of its parts."""
+    if isinstance(models, Mapping):
+        return [(str(name), _part_sources(source)) for name, source in models.items()]
+    sources = [models] if isinstance(models, PartSource) else models
+    return [("+".join(map(_name, parts)), parts) for parts in map(_part_sources, sources)]
+
+
+def make_models(named: Iterable[tuple[str, list[PartSource]]], cache: Cache) -> list[Model]:
+    """Check every name, and load nothing yet. Models that share a source share the part."""
+    parts: dict[PartSource, Part] = {}
+    models = []
+    for name, sources in named:
+        for source in sources:
+            if source not in parts:
+                parts[source] = Part(name if len(sources) == 1 else _name(source), source, cache)
+        models.append(Model(name, tuple(parts[source] for source in sources)))
+    return models
+
+
+def as_backbone(name: str, source: PartSource) -> Backbone:
+    if isinstance(source, str):
+        return load_backbone(source)
+    return source if isinstance(source, Backbone) else Backbone(name, source)
+
+
+def weights_digest(backbone: Backbone) -> str:
+    state = backbone.network.state_dict()
+    return digest({name: value for name, value in state.items() if torch.is_tensor(value)})
+
+
+def _part_sources(source: ModelSource) -> list[PartSource]:
+    if isinstance(source, tuple) and source:
+        return [part for item in source for part in _part_sources(item)]
+    if not isinstance(source, PartSource):
+        raise TypeError(
+            "a model must be a name, an nn.Module, a Backbone or a tuple of them, "
+            f"got {type(source).__name__}"
+        )
+    return [*_JOIN.split(source)] if isinstance(source, str) else [source]
+
+
+def _name(source: PartSource) -> str:
+    if isinstance(source, str):
+        return source
+    return source.name if isinstance(source, Backbone) else type(source).__name__
+
+
+def _card(backbone: Backbone) -> dict[str, Any]:
+    return {
+        "weights": weights_digest(backbone),
+        "parameters": sum(parameter.numel() for parameter in backbone.network.parameters()),
+        "multiply_adds": _multiply_adds(backbone),
+        "preprocessing": asdict(backbone.preprocessing),
+        "layer": backbone.layer,
+        "map_layer": asdict(backbone.map_layer) if backbone.map_layer else None,
+        "has_classifier": backbone.has_classifier,
+    }
+
+
+def _multiply_adds(backbone: Backbone) -> int:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    images = backbone.test_pattern()
+    # The counter does not see inside the CPU's fused attention.
+    with backbone.frozen_on(images.device), sdpa_kernel(SDPBackend.MATH):  # noqa: SIM117
+        with FlopCounterMode(display=False) as counter:
+            backbone(images)
+    return counter.get_total_flops() // 2
+
+
+def _behaviour(backbone: Backbone) -> str:
+    """Tells apart modules with the same weights, which may still run any code at all."""
+    images = backbone.test_pattern()
+    with backbone.frozen_on(images.device):
+        return digest(repr(backbone.network), vars(backbone(images)))
+
+
+def _card_key(name: str) -> object:
+    return "card", str(ModelName.parse(name)), [os.environ.get(v) for v in _WEIGHT_LOCATIONS]
+
+
+def _file_digests(files: Iterable[Path]) -> dict[str, str]:
+    try:
+        return {str(file): digest(file.read_bytes()) for file in files}
+    except OSError:
+        return {}

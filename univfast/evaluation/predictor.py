@@ -1,0 +1,100 @@
+"""A model, its fitted encoder and its probe for one task, as one module."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from univfast.data import ImageSource
+from univfast.data.spool import SpooledImage
+from univfast.evaluation.encoders import REGION_ENCODER, concatenate, encode
+from univfast.evaluation.heads import load_head
+from univfast.evaluation.records import Record
+from univfast.evaluation.settings import default_batch_size
+from univfast.evaluation.vocabulary import Vocabulary
+from univfast.features import Backbone
+
+Images = Iterable[str | os.PathLike[str] | ImageSource]
+
+
+class Predictor(nn.Module):
+    """Labels images as the evaluation did. It is frozen, and `.to(device)` moves it.
+
+    Attributes:
+        classes: The name of each column of the decisions.
+        multilabel: Whether each positive decision names a label, and not just the highest.
+    """
+
+    def __init__(
+        self,
+        backbones: Sequence[Backbone | None],
+        encoder: str,
+        fitted: Record,
+        classes: Sequence[str],
+        multilabel: bool,
+    ) -> None:
+        super().__init__()
+        self.classes, self.multilabel = tuple(classes), multilabel
+        self._backbones = backbones
+        self.parts = nn.ModuleList(
+            _UnitLength()
+            if backbone is None
+            else _Encoded(backbone, encoder, fitted.tensors(f"vocabulary{index}"))
+            for index, backbone in enumerate(backbones)
+        )
+        self.head = load_head(fitted.tensors("head"))
+
+    def forward(self, *batches: Tensor) -> Tensor:
+        """Return decisions `[B, classes]` for preprocessed images, or for ready features.
+
+        A concatenation takes one batch for each of its parts, as `batches` yields them.
+        """
+        if len(batches) != len(self.parts):
+            raise ValueError(f"expected {len(self.parts)} batch(es), one per part: {len(batches)}")
+        features = [part(batch) for part, batch in zip(self.parts, batches, strict=True)]
+        return self.head(concatenate(features))
+
+    def batches(
+        self, images: Images, batch_size: int | None = None
+    ) -> Iterator[tuple[Tensor, ...]]:
+        """Decode and preprocess image files, and yield the arguments of `forward`."""
+        if isinstance(images, str | os.PathLike):
+            raise TypeError("images must be a list of files, got a single one")
+        sources = [image if isinstance(image, SpooledImage) else Path(image) for image in images]
+        device = next(self.head.buffers()).device
+        batch_size = batch_size or default_batch_size(device)
+        streams = []
+        for backbone in self._backbones:
+            if backbone is None:
+                raise ValueError("this model was fitted to ready features, and cannot read images")
+            streams.append(backbone.preprocessing.batches(sources, batch_size, device))
+        return zip(*streams, strict=True)
+
+    def predict(self, images: Images) -> list[str] | list[list[str]]:
+        """Return each file's class, or its list of labels in a multi-label task."""
+        rows = [row for batch in self.batches(images) for row in self(*batch).cpu()]
+        if self.multilabel:
+            return [[self.classes[label] for label in (row > 0).nonzero()] for row in rows]
+        return [self.classes[row.argmax()] for row in rows]
+
+
+class _Encoded(nn.Module):
+    def __init__(self, backbone: Backbone, encoder: str, vocabulary: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.backbone, self.encoder = backbone, encoder
+        self.network = backbone.network  # As a submodule, it moves with the rest.
+        self.vocabulary = Vocabulary(**vocabulary) if vocabulary else None
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=torch.channels_last)
+        with self.backbone.frozen_on(images.device):
+            outputs = self.backbone(images, regions=self.encoder == REGION_ENCODER)
+            return encode(outputs, [self.encoder], self.vocabulary)[self.encoder]
+
+
+class _UnitLength(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return F.normalize(features.float())

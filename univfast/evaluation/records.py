@@ -1,0 +1,77 @@
+"""Arrays with notes: the one form in which anything is cached, saved or sent between processes.
+
+A record is a safetensors file. Its array `header` is JSON: a version, the notes and a checksum.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        header = {"format_version": FORMAT_VERSION, "notes": self.notes, "sum": self.checksum()}
+        arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
+        arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+        return safetensors.numpy.save(arrays)
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        """Raises ValueError unless `content` is exactly what `to_bytes` gave."""
+        try:
+            arrays = safetensors.numpy.load(content)
+            header = json.loads(arrays.pop("header").tobytes())
+            version, checksum = header["format_version"], header["sum"]
+            record = cls(arrays, header["notes"])
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise ValueError("it is damaged") from error
+        if version != FORMAT_VERSION:
+            raise ValueError(f"it has format version {version}, and not {FORMAT_VERSION}")
+        if checksum != record.checksum():
+            raise ValueError("it is damaged")
+        return record
+
+    def checksum(self) -> str:
+        return digest(self.arrays, self.notes)
+
+    def tensors(self, group: str) -> dict[str, Tensor]:
+        """Undo `as_arrays`."""
+        return {
+            name.removeprefix(f"{group}."): torch.tensor(array)
+            for name, array in self.arrays.items()
+            if name.startswith(f"{group}.")
+        }
+
+
+def as_arrays(group: str, module: torch.nn.Module) -> dict[str, NDArray[Any]]:
+    """A module's state, named `<group>.<tensor>`."""
+    return {f"{group}.{name}": t.numpy(force=True) for name, t in module.state_dict().items()}
+
+
+def digest(*values: object) -> str:
+    """128 bits that tell apart any nesting of JSON values, bytes, arrays and tensors."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=_summary).encode())
+
+
+def _summary(value: object) -> object:
+    if isinstance(value, Tensor):
+        content = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        return str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(content.data)
+    if isinstance(value, np.ndarray):
+        return value.dtype.str, value.shape, xxhash.xxh3_128_hexdigest(value.tobytes())
+    if isinstance(value, bytes):
+        return xxhash.xxh3_128_hexdigest(value)
+    raise TypeError(f"cannot digest a {type(value).__name__}")

@@ -1,0 +1,88 @@
+"""One HTML page that needs nothing else: no script, no font and no picture from elsewhere."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from univfast.evaluation.encoders import REGION_ENCODER
+from univfast.evaluation.models import READY_PREFIX
+from univfast.evaluation.report.charts import Axis, scatter
+from univfast.features.backbone import REGIONS
+
+if TYPE_CHECKING:
+    from univfast.evaluation.results import Evaluation
+
+
+def render_report(evaluation: Evaluation) -> str:
+    """Return the page. Names are escaped, whatever they hold."""
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["number"] = _number
+    folder = files(__name__)
+    template = environment.from_string((folder / "report.html").read_text("utf-8"))
+
+    metric, intervals = evaluation.ranked_by, evaluation.intervals
+    gains = evaluation.scores - evaluation.scores.loc[evaluation.reference]
+    ends = [*intervals.metrics.low[metric], *intervals.metrics.high[metric]]
+    return template.render(
+        style=(folder / "report.css").read_text("utf-8"),
+        result=evaluation,
+        pairs=list(evaluation.metrics.index),
+        metric=metric,
+        axis=Axis.linear([0, *ends, *evaluation.metrics[metric]]),
+        gains=gains,
+        clear_gains=intervals.gains.excludes_zero,
+        largest_gain=gains.abs().to_numpy().max() or 1,
+        charts=_cost_charts(evaluation),
+        command=_command(evaluation),
+        **evaluation.details,
+    )
+
+
+def _number(value: float, sign: str = "") -> str:
+    if math.isnan(value):
+        return "\N{EN DASH}"
+    return f"{value:{sign}z.1f}".replace("-", "\N{MINUS SIGN}")
+
+
+def _cost_charts(evaluation: Evaluation) -> dict[str, Any]:
+    compute, size = {}, {}
+    for pair in evaluation.metrics.index:
+        model, _, encoder = pair.rpartition(":")
+        cards = evaluation.details["models"][model]
+        passes = REGIONS if encoder == REGION_ENCODER else 1
+        compute[pair] = passes * sum(card.get("multiply_adds", 0) for card in cards) / 1e9
+        size[pair] = max(p["dimension"] for p in evaluation.details["probes"][pair].values())
+    costs = {"Billions of multiply-adds per image": compute, "Features per image": size}
+    return {
+        title: scatter(cost, evaluation.metrics["Avg"], evaluation.intervals.metrics)
+        for title, cost in costs.items()
+        if any(cost.values())
+    }
+
+
+def _command(evaluation: Evaluation) -> str | None:
+    """The command that repeats the run, unless some model exists only in Python."""
+    details, settings = evaluation.details, evaluation.details["settings"]
+    for model, cards in details["models"].items():
+        named = all("source" in card or "ready_features" in card for card in cards)
+        if not named or not model.startswith(("timm/", "torchvision/", READY_PREFIX)):
+            return None
+    encoders = dict.fromkeys(pair.rpartition(":")[2] for pair in details["probes"])
+    options = ("probe", "shots", "precision", "batch_size", "seed")
+    lines = [
+        ["univfast", "evaluate"],
+        *([task["source"]] for task in details["tasks"].values()),
+        *(["--model", model] for model in details["models"]),
+        [word for encoder in encoders for word in ("--encoder", encoder)],
+        ["--reference", evaluation.reference],
+        [f"--{o.replace('_', '-')}={settings[o]}" for o in options if settings[o] is not None],
+        [f"--device={settings['device'].partition(':')[0]}", "--out", "results"],
+    ]
+    return " \\\n    ".join(map(shlex.join, lines))
