@@ -52,7 +52,8 @@ def _moments(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor) -> tu
     slopes = torch.cat([means / variances, -0.5 / variances], 1)
     posteriors = torch.nn.functional.linear(powers, slopes, offsets).softmax(-1)
     # Subnormal posteriors would slow a CPU's second product several times over.
-    posteriors = torch.threshold_(posteriors, 1e-12, 0) if x.is_cpu else posteriors
+    if x.is_cpu:
+        posteriors = torch.nn.functional.threshold(posteriors, 1e-12, 0, not slopes.requires_grad)
     return posteriors.sum(-2)[..., None], *(posteriors.mT @ powers).chunk(2, -1)
 
 

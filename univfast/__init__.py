@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 # Everything loads on first use, which keeps `univfast --help` free of torch.
-_SUBPACKAGES = ("data", "estimators", "evaluation", "features", "metrics", "ops")
+_SUBPACKAGES = ("data", "estimators", "evaluation", "features", "metrics", "nn", "ops")
 _EXPORTS = {
     "AveragedLinearSVM": "estimators",
     "GaussianMixture": "estimators",

@@ -74,7 +74,7 @@ def operator(
 
         @functools.wraps(kernel)
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-            if _is_traced(arguments[0]):
+            if is_traced(arguments[0]):
                 return registered(*arguments, **keywords)
             return (record if needs_gradient(*arguments) else kernel)(*arguments, **keywords)
 
@@ -83,7 +83,7 @@ def operator(
     return register
 
 
-def _is_traced(lead: object) -> bool:
+def is_traced(lead: object) -> bool:
     return (
         torch.compiler.is_compiling()
         or (type(lead) is not Tensor and type(lead) is not torch.nn.Parameter)

@@ -19,6 +19,8 @@ from univfast.ops.reference import real_type
 Size: TypeAlias = int | tuple[int, int]
 Mode: TypeAlias = Literal["max", "avg"]
 
+_SCALES = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+
 
 @keeps_array_kind
 def region_pool(
@@ -35,7 +37,7 @@ def region_pool(
     memory format.
     """
     features, boxes, scale = _checked(features, boxes, spatial_scale)
-    return pool_inside(features, boxes, *_grid(output_size), scale, _is_average(mode))
+    return pool_inside(features, boxes, *as_grid(output_size), scale, is_average(mode))
 
 
 @keeps_array_kind
@@ -43,7 +45,7 @@ def background_pool(
     features: Array, boxes: Array | Sequence[Array], spatial_scale: float = 1.0, mode: Mode = "max"
 ) -> Array:
     """Pools all cells that lie outside each box, giving [R, C]; 0 where there are none."""
-    return pool_outside(*_checked(features, boxes, spatial_scale), _is_average(mode))
+    return pool_outside(*_checked(features, boxes, spatial_scale), is_average(mode))
 
 
 @keeps_array_kind
@@ -61,7 +63,7 @@ def region_scores(
     concatenates a pyramid; `normalize` scales each concatenation to unit length first.
     """
     features, boxes, scale = _checked(features, boxes, spatial_scale)
-    grids = list(map(_grid, output_size if isinstance(output_size, list) else [output_size]))
+    grids = list(map(as_grid, output_size if isinstance(output_size, list) else [output_size]))
     weight = as_floats("weight", weight, features)
     bins = 1 + sum(rows * columns for rows, columns in grids)
     check_shape("weight", weight, "classes", features.shape[1] * bins)
@@ -72,8 +74,7 @@ def region_scores(
 def _checked(
     features: Array, boxes: Array | Sequence[Array], spatial_scale: float
 ) -> tuple[Tensor, Tensor, float]:
-    features = as_floats("features", features)
-    check_shape("features", features, "B", "C", "H", "W")
+    features = as_maps(features)
     if isinstance(boxes, list | tuple):
         tables = [
             torch.nn.functional.pad(_as_boxes(f"boxes[{i}]", own, 4, features), (1, 0), value=i)
@@ -82,8 +83,7 @@ def _checked(
         table = torch.cat(tables) if tables else features.new_empty((0, 5), dtype=torch.float32)
     else:
         table = _as_boxes("boxes", boxes, 5, features)
-    float32 = torch.finfo(torch.float32)
-    return features, table, check_number("spatial_scale", spatial_scale, float32.tiny, float32.max)
+    return features, table, as_scale(spatial_scale)
 
 
 def _as_boxes(name: str, boxes: Array, width: int, features: Tensor) -> Tensor:
@@ -94,14 +94,24 @@ def _as_boxes(name: str, boxes: Array, width: int, features: Tensor) -> Tensor:
     return boxes.to(real_type(boxes.dtype if boxes.is_floating_point() else features.dtype))
 
 
-def _grid(output_size: Size) -> tuple[int, int]:
+def as_maps(features: Array) -> Tensor:
+    features = as_floats("features", features)
+    check_shape("features", features, "B", "C", "H", "W")
+    return features
+
+
+def as_scale(spatial_scale: float) -> float:
+    return check_number("spatial_scale", spatial_scale, *_SCALES)
+
+
+def as_grid(output_size: Size) -> tuple[int, int]:
     pair = output_size if isinstance(output_size, tuple | list) else (output_size, output_size)
     if len(pair) != 2:
         raise ValueError(f"output_size must be an integer or (rows, columns), got {output_size}")
     return check_integer("output_size", pair[0], 1), check_integer("output_size", pair[1], 1)
 
 
-def _is_average(mode: Mode) -> bool:
+def is_average(mode: Mode) -> bool:
     if mode not in ("max", "avg"):
         raise ValueError(f"mode must be 'max' or 'avg', got {mode!r}")
     return mode == "avg"

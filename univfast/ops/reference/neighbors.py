@@ -32,7 +32,7 @@ def vote(
     scores: Tensor, distances: Tensor, indices: Tensor, labels: Tensor, settings: Tensor
 ) -> Tensor:
     """Rectifies scores by the neighbours that `knn` found; settings is (k, alpha, bandwidth)."""
-    k, alpha, bandwidth = settings.expand(len(scores), 3).split(1, 1)
+    k, alpha, bandwidth = settings.expand(scores.shape[0], 3).split(1, 1)
     k = k.clamp(max=indices.shape[1]).long()
     logits = -distances / (bandwidth * distances.gather(1, k - 1) + 1e-12)
     beyond = torch.arange(indices.shape[1], device=k.device) >= k

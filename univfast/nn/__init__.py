@@ -1,0 +1,19 @@
+"""The ops as torch layers, and one call that puts a pooling layer on an existing network."""
+
+from univfast.nn.heads import replace_pooling
+from univfast.nn.mixtures import FisherVector, SuperCoding
+from univfast.nn.neighbors import Rectification
+from univfast.nn.regions import ObjectCentricPool, RegionPool, SpatialPyramidPool
+from univfast.nn.sparsity import ContentSparsity, TopK
+
+__all__ = [
+    "ContentSparsity",
+    "FisherVector",
+    "ObjectCentricPool",
+    "Rectification",
+    "RegionPool",
+    "SpatialPyramidPool",
+    "SuperCoding",
+    "TopK",
+    "replace_pooling",
+]

@@ -1,0 +1,162 @@
+"""Swaps a classifier's global pooling for another pooling layer."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from univfast.ops._checks import check_integer, check_shape
+
+_HEADS = ("avgpool", "classifier")  # torchvision's names for the parts of a head that give maps
+
+
+def replace_pooling(
+    model: nn.Module,
+    pool: nn.Module | Callable[[int], nn.Module],
+    num_classes: int | None = None,
+    example: Tensor | None = None,
+) -> nn.Sequential:
+    """A network of `trunk`, `pool`, `flatten` and a fresh linear `classifier`.
+
+    The trunk shares its weights with `model`, which is left as it was. It gives the model's last
+    map as [B, C, H, W]; for a transformer, that is the patch tokens on their grid.
+
+    Args:
+        model: A timm or torchvision classifier, or any other that torch.fx can trace.
+        pool: A layer that takes maps, or a function from their number of channels to one.
+        num_classes: By default the model's own number. With 0, there is no classifier.
+        example: A batch of images, for a model that does not say what size it takes.
+    """
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise TypeError(f"model must be a module with parameters, got {type(model).__name__}")
+    images = _blank_images(model) if example is None else example
+    check_shape("example", images, "B", "C", "H", "W")
+    training = model.training
+    with _probing(model):
+        if num_classes is None:
+            own: Any = model
+            num_classes = own.num_classes if _is_timm(model) else model(images).shape[1]
+        trunk = Trunk((_timm_body if _is_timm(model) else _traced_body)(model, images), images)
+        maps = trunk(images)
+        trunk.train(training)  # a traced body has one graph for each mode
+
+    pool = (pool if isinstance(pool, nn.Module) else pool(maps.shape[1])).to(maps)
+    with _probing(pool):
+        width = pool(maps).flatten(1).shape[1]
+    classes = check_integer("num_classes", num_classes, 0)
+    classifier = nn.Linear(width, classes).to(maps) if classes else nn.Identity()
+    network = nn.Sequential().train(training)
+    network.add_module("trunk", trunk)  # whose layers keep their modes: some may be frozen
+    for name, layer in ("pool", pool), ("flatten", nn.Flatten()), ("classifier", classifier):
+        network.add_module(name, layer.train(training))
+    return network
+
+
+class Trunk(nn.Module):
+    """A network without its head. Gives [B, C, H, W], however the network lays out its features."""
+
+    def __init__(self, network: nn.Module, images: Tensor) -> None:
+        super().__init__()
+        self.network = network
+        features = self._features(images)
+        if not _is_grid(features):
+            got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise ValueError(f"model must end in a map or in patch tokens, got {got}")
+        height, width = images.shape[2:]
+        self.prefix_tokens = 0  # class and register tokens, which come before the patches
+        self.channels_last = True
+        if features.ndim == 3:
+            tokens = features.shape[1]
+            rows, columns = _grid(tokens - getattr(network, "num_prefix_tokens", 0), height, width)
+            self.prefix_tokens = tokens - rows * columns
+        else:
+            _, first, second, third = features.shape
+            as_last, as_first = first * width - second * height, second * width - third * height
+            self.channels_last = abs(as_last) < abs(as_first)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self._features(images)
+        if features.ndim == 3:
+            patches = features[:, self.prefix_tokens :]
+            features = patches.unflatten(1, _grid(patches.shape[1], *images.shape[2:]))
+        return features.permute(0, 3, 1, 2) if self.channels_last else features
+
+    def _features(self, images: Tensor) -> Tensor:
+        network: Any = self.network
+        return network.forward_features(images) if _is_timm(network) else network(images)["map"]
+
+
+def _grid(tokens: int, height: int, width: int) -> tuple[int, int]:
+    """Rows and columns of patches in about the images' proportions; exact if any fit exactly."""
+    ideal = math.sqrt(tokens * height / width)
+    near = range(max(1, math.floor(ideal) - 1), math.ceil(ideal) + 2)
+    fitting = [rows for rows in near if tokens % rows == 0] or [max(1, math.floor(ideal))]
+    rows = sorted(fitting, key=lambda rows: abs(rows - ideal))[0]
+    return rows, tokens // rows
+
+
+def _is_grid(features: object) -> bool:
+    if not isinstance(features, Tensor):
+        return False
+    return features.ndim == 3 or (features.ndim == 4 and features.shape[2] > 1)
+
+
+def _is_timm(model: nn.Module) -> bool:
+    return hasattr(model, "forward_features") and hasattr(model, "forward_head")
+
+
+def _timm_body(model: Any, images: Tensor) -> nn.Module:
+    """A shallow copy, without the children that only the head calls. Unused weights upset DDP."""
+    called: set[str] = set()
+    with ExitStack() as hooks:
+        for name, child in model.named_children():
+            for module in child.modules():
+                hook = module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
+                hooks.enter_context(hook)
+        features = model.forward_features(images)
+        needed = set(called)
+        with suppress(RuntimeError):  # once stages are cut off, the old head no longer fits
+            model.forward_head(features)
+    body = copy.copy(model)
+    body._modules = model._modules | {name: nn.Identity() for name in called - needed}
+    return body
+
+
+def _traced_body(model: nn.Module, images: Tensor) -> nn.Module:
+    """The part of the model's graph that leads to its last grid."""
+    from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about auxiliary heads
+        training, names = get_graph_node_names(model)
+        names = [name for name in names[1:] if name in training and not name.startswith(_HEADS)]
+        outputs = create_feature_extractor(model, names).eval()(images)
+        grids = [name for name, output in outputs.items() if _is_grid(output)]
+        if not grids:
+            raise ValueError("model must compute a map or patch tokens, and no layer of it does")
+        return create_feature_extractor(model, {grids[-1]: "map"}).eval()
+
+
+def _blank_images(model: Any) -> Tensor:
+    config = getattr(model, "pretrained_cfg", {})
+    side = getattr(model, "image_size", 224)
+    size = getattr(getattr(model, "patch_embed", None), "img_size", None)
+    size = size or config.get("input_size", (3, side, side))[1:]
+    stem = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    return next(model.parameters()).new_zeros(1, stem.in_channels if stem else 3, *size)
+
+
+@contextmanager
+def _probing(network: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in network.modules()}
+    try:
+        network.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

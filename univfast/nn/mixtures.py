@@ -1,0 +1,159 @@
+"""Layers that pool local descriptors against a trainable diagonal Gaussian mixture."""
+
+import warnings
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from univfast import ops
+from univfast.ops._arrays import as_floats, as_integers
+from univfast.ops._checks import check_integer, check_number, check_shape, check_values
+from univfast.ops.reference import real_type
+
+# Within these, float32 holds the variances, their inverses and the squares of both.
+_LOG_VARIANCE_LIMIT = 40.0
+_LEAST_WEIGHT = 1e-12  # gives a dead component a finite logit
+_EM_ITERATIONS = 25
+_VARIANCE_FLOOR = 1e-3  # as a share of the descriptors' mean variance
+
+
+class _MixturePool(nn.Module):
+    """Holds the mixture as logits, means and log-variances, so that any update leaves it valid."""
+
+    def __init__(self, dim: int, n_components: int, normalize: bool = True) -> None:
+        super().__init__()
+        self.dim = check_integer("dim", dim, 1)
+        self.n_components = check_integer("n_components", n_components, 1)
+        self.normalize = normalize
+        self.out_features = 2 * self.n_components * self.dim
+        self.logits = nn.Parameter(torch.empty(self.n_components))
+        self.means = nn.Parameter(torch.empty(self.n_components, self.dim))
+        self.log_variances = nn.Parameter(torch.empty(self.n_components, self.dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """A start that suits standardised descriptors. `fit` gives a better one."""
+        nn.init.zeros_(self.logits)
+        nn.init.normal_(self.means)
+        nn.init.zeros_(self.log_variances)
+
+    @property
+    def weights(self) -> Tensor:
+        return self.logits.softmax(0, dtype=real_type(self.logits.dtype))
+
+    @property
+    def variances(self) -> Tensor:
+        logs = self.log_variances.to(real_type(self.log_variances.dtype))
+        return logs.clamp(-_LOG_VARIANCE_LIMIT, _LOG_VARIANCE_LIMIT).exp()
+
+    @classmethod
+    def from_mixture(cls, mixture: Any, **options: Any) -> Self:
+        """A layer that starts from a fitted `GaussianMixture`: ours, or scikit-learn's "diag"."""
+        components, dim = _parts_of(mixture)[1].shape
+        return cls(dim, components, **options).set_mixture(mixture)
+
+    @torch.no_grad()
+    def set_mixture(self, mixture: Any) -> Self:
+        """Overwrites the parameters with those of a fitted mixture of the same size."""
+        weights, means, variances = _parts_of(mixture)
+        check_shape("means_", means, self.n_components, self.dim)
+        self.logits.copy_(weights.double().clamp(min=_LEAST_WEIGHT).log())
+        self.means.copy_(means)
+        self.log_variances.copy_(variances.double().log())
+        return self
+
+    @torch.no_grad()
+    def fit(self, x: Tensor, lengths: Tensor | None = None, seed: int = 0) -> Self:
+        """Overwrites the parameters with a mixture fitted by EM to a sample of the input."""
+        from sklearn.exceptions import ConvergenceWarning
+
+        from univfast.estimators import GaussianMixture
+
+        x = self._descriptors(x, lengths)
+        rows = x.flatten(0, 1)
+        if lengths is not None:
+            lengths = as_integers("lengths", lengths, x)
+            check_shape("lengths", lengths, len(x))
+            check_values("lengths", lengths, 0, x.shape[1])
+            rows = x[torch.arange(x.shape[1], device=x.device) < lengths[:, None]]
+        if len(rows) < self.n_components:
+            raise ValueError(
+                f"x must hold at least {self.n_components} descriptors, got {len(rows)}"
+            )
+        rows = rows.to(real_type(rows.dtype))
+        check_values("x", rows, torch.finfo(rows.dtype).min)
+        floor = _VARIANCE_FLOOR * (rows.var(0, correction=0).mean().item() or 1.0)
+        mixture = GaussianMixture(
+            self.n_components, _EM_ITERATIONS, reg_covar=floor, random_state=seed
+        )
+        # This is only a start for training, so EM is stopped early on purpose.
+        with (
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+            torch.autocast(rows.device.type, enabled=False),
+        ):
+            return self.set_mixture(mixture.fit(rows))
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, n_components={self.n_components}, normalize={self.normalize}"
+
+    def _descriptors(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        x = as_floats("x", x)
+        if x.ndim == 3 and x.shape[2] == self.dim:
+            return x
+        if x.ndim != 4 or x.shape[1] != self.dim:
+            raise ValueError(
+                f"x must have shape [B, {self.dim}, H, W] or [B, N, {self.dim}], "
+                f"got {list(x.shape)}"
+            )
+        if lengths is not None:
+            raise ValueError(f"lengths need x of shape [B, N, {self.dim}], got {list(x.shape)}")
+        return x.flatten(2).mT.contiguous()  # one copy for both passes, and none if channels-last
+
+
+class FisherVector(_MixturePool):
+    """`ops.fisher_vector`: maps [B, dim, H, W] or descriptors [B, N, dim] to [B, 2 K dim]."""
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        x = self._descriptors(x, lengths)
+        return ops.fisher_vector(
+            x, self.weights, self.means, self.variances, lengths, self.normalize
+        )
+
+
+class SuperCoding(_MixturePool):
+    """`ops.super_coding`: maps [B, dim, H, W] or descriptors [B, N, dim] to [B, 2 K dim]."""
+
+    def __init__(
+        self, dim: int, n_components: int, normalize: bool = True, relevance: float = 16.0
+    ) -> None:
+        super().__init__(dim, n_components, normalize)
+        self.relevance = check_number("relevance", relevance, 0)
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        x = self._descriptors(x, lengths)
+        return ops.super_coding(
+            x, self.weights, self.means, self.variances, lengths, self.normalize, self.relevance
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, relevance={self.relevance}"
+
+
+def _parts_of(mixture: Any) -> tuple[Tensor, Tensor, Tensor]:
+    names = ("weights_", "means_", "covariances_")
+    if not all(hasattr(mixture, name) for name in names):
+        raise TypeError(
+            f"mixture must be a fitted Gaussian mixture, with {', '.join(names)}; "
+            f"got a {type(mixture).__name__} without them"
+        )
+    if (kind := getattr(mixture, "covariance_type", "diag")) != "diag":
+        raise ValueError(f"mixture must have covariance_type 'diag', got {kind!r}")
+    weights, means, variances = (as_floats(name, getattr(mixture, name)) for name in names)
+    check_shape("means_", means, "K", "D")
+    check_shape("weights_", weights, len(means))
+    check_shape("covariances_", variances, *means.shape)
+    check_values("weights_", weights, 0)
+    check_values("means_", means, torch.finfo(means.dtype).min)
+    check_values("covariances_", variances, torch.finfo(variances.dtype).tiny)
+    return weights, means, variances
