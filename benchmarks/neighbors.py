@@ -18,7 +18,7 @@ SHAPES = {
 SINGLE_QUERIES = [(1, 10_000, 100), (1, 50_000, 1000)]
 
 
-def _predictions(count: int, classes: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def predictions(count: int, classes: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """An expert's probabilities, from unsure to confident, and the true labels."""
     labels = torch.randint(classes, (count,), device=device)
     margins = 12 * torch.rand(count, 1, device=device)
@@ -48,8 +48,8 @@ def _faiss_rectify(scores: Tensor, keys: Tensor, bank: Tensor, labels: Tensor) -
 
 def rectify(device: torch.device) -> Iterator[Case]:
     for queries, size, classes in SHAPES[device.type] + SINGLE_QUERIES:
-        scores, _ = _predictions(queries, classes, device)
-        bank, labels = _predictions(size, classes, device)
+        scores, _ = predictions(queries, classes, device)
+        bank, labels = predictions(size, classes, device)
         arguments = (scores, scores.sqrt(), bank.sqrt_(), labels)
         peers = torch_peers(_torch_rectify, *arguments)
         if scores.is_cpu:

@@ -5,7 +5,7 @@ import statistics
 
 import torch
 
-from benchmarks import estimators, layers, mixtures, neighbors, regions, sparsity
+from benchmarks import estimators, layers, mixtures, neighbors, rectifier, regions, sparsity
 from benchmarks.harness import measure_limits, seconds
 from univfast import ops
 
@@ -19,6 +19,7 @@ BENCHMARKS = {
         regions.region_pool,
         regions.region_scores,
         neighbors.rectify,
+        rectifier.rectifier,
         layers.layers,
         layers.layer_overhead,
         estimators.gaussian_mixture,

@@ -11,6 +11,8 @@ _EXPORTS = {
     "LinearSVM": "estimators",
     "LinearSVMCV": "estimators",
     "MixtureEncoder": "estimators",
+    "Rectifier": "estimators",
+    "WeightedFusion": "estimators",
     "evaluate": "evaluation",
 }
 

@@ -1,7 +1,9 @@
 """scikit-learn estimators on the native kernels."""
 
 from univfast.estimators.encoder import MixtureEncoder
+from univfast.estimators.fusion import WeightedFusion
 from univfast.estimators.mixture import GaussianMixture
+from univfast.estimators.rectifier import Rectifier
 from univfast.estimators.storage import load
 from univfast.estimators.svm import AveragedLinearSVM, LinearSVM, LinearSVMCV
 
@@ -11,5 +13,7 @@ __all__ = [
     "LinearSVM",
     "LinearSVMCV",
     "MixtureEncoder",
+    "Rectifier",
+    "WeightedFusion",
     "load",
 ]

@@ -3,10 +3,12 @@
 from univfast.nn.heads import replace_pooling
 from univfast.nn.mixtures import FisherVector, SuperCoding
 from univfast.nn.neighbors import Rectification
+from univfast.nn.rectifier import AdaptiveRectification
 from univfast.nn.regions import ObjectCentricPool, RegionPool, SpatialPyramidPool
 from univfast.nn.sparsity import ContentSparsity, TopK
 
 __all__ = [
+    "AdaptiveRectification",
     "ContentSparsity",
     "FisherVector",
     "ObjectCentricPool",
