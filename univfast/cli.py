@@ -6,7 +6,9 @@ Each command imports what it needs when it runs, so that `--help` answers at onc
 from __future__ import annotations
 
 import argparse
+import atexit
 import csv
+import gc
 import json
 import math
 import os
@@ -35,13 +37,16 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = _parser().parse_args(argv)
+    # Importing torch and timm makes a million objects, which the collector would keep rescanning.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _note(message)
             # Pillow warns of large images just before we refuse them in our own words.
             warnings.filterwarnings("ignore", "Image size .* exceeds limit")
             arguments.run(arguments)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, MemoryError) as error:
         _tell("error", error)
         return _FAILED
     except KeyboardInterrupt:
@@ -188,7 +193,7 @@ def _demo(arguments: argparse.Namespace) -> None:
 def _score(arguments: argparse.Namespace) -> None:
     from univfast.metrics import metrics_as_json, rank, read_scores, universality
 
-    scores = read_scores(arguments.table)
+    scores = read_scores(arguments.table).rename(index=str.strip, columns=str.strip)
     if unknown := [task for task in arguments.lower_is_better if task not in scores.columns]:
         raise ValueError(f"{unknown[0]!r} is not one of the tasks: {', '.join(scores.columns)}")
     best = [0 if task in arguments.lower_is_better else arguments.best for task in scores.columns]

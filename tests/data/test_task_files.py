@@ -41,6 +41,11 @@ def test_a_manifest_reads_as_spreadsheets_save_it(tmp_path, text):
     assert manifest(tmp_path, text) == [[("x/1.png", "NA"), ("2.png", "007")], [("3.png", "NA")]]
 
 
+def test_labels_that_differ_only_in_case_are_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="'Cat' and 'cat' count as two classes"):
+        manifest(tmp_path, "image,label\n1.png,cat\n2.png,cat\n3.png,Cat\n")
+
+
 def test_a_manifest_gives_several_labels_in_one_cell_or_in_several_rows(tmp_path):
     expected = [[("1.png", ["a", "b"]), ("2.png", ["b"])], [("3.png", ["a"])]]
     rest = "2.png,b,train\n3.png,a,test\n"

@@ -93,6 +93,11 @@ def test_shots_limit_each_class_and_leave_the_test_split(tmp_path):
     assert few.test is task.test
 
 
+def test_a_class_may_be_called_train(tmp_path):
+    touch(tmp_path, [f"{vehicle}/{i}.png" for vehicle in ("bus", "train") for i in range(3)])
+    assert load_task(tmp_path).classes == ("bus", "train")
+
+
 def test_a_loop_of_links_is_refused(tmp_path):
     (touch(tmp_path, MINIMAL) / "train/a/again").symlink_to("..")
     with pytest.raises(ValueError, match="again links to a folder that contains it"):
@@ -107,6 +112,7 @@ def test_a_loop_of_links_is_refused(tmp_path):
         (MINIMAL[1:], "needs at least two"),
         ([*MINIMAL[:2], "test/a/notes.txt"], "test has no class folder with images"),
         ([*MINIMAL, "test/c/1.png"], "no training image: c"),
+        (["train/1.png", "test/2.png"], "has no class folder"),
         (MINIMAL[2:], "no training images"),
         ([*MINIMAL, "Training/a/1.png"], "both the train split"),
         ([f"pets/{file}" for file in MINIMAL], "holds tasks, such as pets"),

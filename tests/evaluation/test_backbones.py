@@ -8,6 +8,7 @@ from torch import nn
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from univfast.features import Backbone, Preprocessing, check_model_name, load_backbone
+from univfast.features.cost import count_multiply_adds
 from univfast.features.pretrained import torchvision_preprocessing
 
 CPU = torch.device("cpu")
@@ -257,3 +258,13 @@ def test_a_checkpoint_that_is_not_the_models_weights_is_refused(tmp_path, conten
     torch.save(content, tmp_path / "other.pth")
     with pytest.raises(OSError, match=message):
         load_backbone(f"timm/test_resnet={tmp_path / 'other.pth'}")
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("resnet18", 1.81), ("deit_tiny_patch16_224", 1.3), ("cait_xxs24_224", 2.5)],
+)
+def test_multiply_adds_are_the_published_ones(name, billions):
+    backbone = Backbone(name, timm.create_model(name))
+    assert count_multiply_adds(backbone) / 1e9 == pytest.approx(billions, abs=0.05)
+    assert all(parameter.requires_grad for parameter in backbone.network.parameters())

@@ -182,9 +182,9 @@ def test_test_images_change_nothing_that_is_fitted(evaluate, make_task, tiny_bac
 def test_only_a_bounded_sample_of_maps_is_held(evaluate, hard_task, tiny_backbone, monkeypatch):
     held, fit = [], extraction.fit_vocabulary
 
-    def watched(sample, seed):
+    def watched(sample, *settings):
         held.append(sum(batch.map.nbytes for batch in sample))
-        return fit(sample, seed)
+        return fit(sample, *settings)
 
     monkeypatch.setattr(extraction, "MAX_HELD_BYTES", 10_000)
     monkeypatch.setattr(extraction, "fit_vocabulary", watched)

@@ -47,7 +47,7 @@ def test_score_prints_a_ranking_with_whole_names_and_a_one_line_note(univfast, t
 
 
 def test_score_takes_tasks_on_which_lower_is_better(univfast, tmp_path):
-    (tmp_path / "t.csv").write_text("model,accuracy,error\nbase,0.6,0.4\nnew,0.7,0.1\n")
+    (tmp_path / "t.csv").write_text("model, accuracy, error\nbase ,0.6,0.4\nnew,0.7,0.1\n")
     command = "score", tmp_path / "t.csv", "--reference=base", "--best=1", "--json"
     metrics = json.loads(univfast(*command, "--lower-is-better=error")[1])["new"]
     assert (metrics["Avg"], metrics["BC"]) == (None, 4)

@@ -20,7 +20,7 @@ def outputs():
 
 
 def encode(names, outputs):
-    vocabulary = None if outputs.map is None else encoders.fit_vocabulary([outputs], seed=0)
+    vocabulary = None if outputs.map is None else encoders.fit_vocabulary([outputs], 0, 32)
     return encoders.encode(outputs, names, vocabulary)
 
 

@@ -194,3 +194,21 @@ def test_a_multi_label_task_is_scored_by_map(evaluate, tmp_path, probe):
     expected = 100 * average_precision_score(labels[1], decisions)
     assert result.scores.iloc[0, 0] == pytest.approx(expected)
     assert 75 < expected < 100
+
+
+@pytest.mark.parametrize(("shots", "components"), [(1, 2), (8, 6)])
+def test_few_training_images_get_a_small_mixture(
+    evaluate, hard_task, tiny_backbone, shots, components
+):
+    probes = evaluate(hard_task, tiny_backbone, "fisher", shots=shots).details["probes"]
+    assert probes["tiny:fisher"]["hard"]["dimension"] == 2 * components * 8
+
+
+def test_running_out_of_memory_points_to_the_batch_size(evaluate, hard_task, tiny_backbone):
+    def allocate(_, inputs):
+        if len(inputs[0]) > 1:
+            raise torch.OutOfMemoryError
+
+    tiny_backbone.network.register_forward_pre_hook(allocate)
+    with pytest.raises(MemoryError, match="try a batch size under 5"):
+        evaluate(hard_task, tiny_backbone, batch_size=5)

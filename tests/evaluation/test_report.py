@@ -56,11 +56,6 @@ def test_the_reports_command_repeats_the_run(
     assert first == again
 
 
-def test_cost_counts_the_multiply_adds(evaluate, hard_task, tiny_backbone):
-    (card,) = evaluate(hard_task, tiny_backbone).details["models"]["tiny"]
-    assert card["multiply_adds"] == (8 * 8 * 8) * (3 * 2 * 2)
-
-
 @given(st.lists(st.floats(1e-6, 1e6), min_size=1), st.sampled_from([Axis.linear, Axis.log]))
 def test_an_axis_holds_all_its_values(values, make):
     axis = make(values)

@@ -57,6 +57,8 @@ def _split_folders(folder: Path) -> dict[str, Path]:
         role = SPLIT_NAMES.get(entry.name.lower())
         if role and entry.is_dir() and splits.setdefault(role, entry) != entry:
             raise ValueError(f"{splits[role]} and {entry} are both the {role} split: keep one")
+    if len(splits) == 1 and not any(e.is_dir() for e in _entries(*splits.values())):
+        return {}  # A class may well be called "train".
     return splits
 
 

@@ -1,6 +1,5 @@
 """Classification tasks, and the rules that every way of storing one shares."""
 
-import os
 import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -82,6 +81,7 @@ def task_from_examples(
     examples = without_spare_split(source, examples)
     every = [example for split in examples.values() for example in split]
     classes = sorted({label for e in every for label in (*e.classes, *e.difficult)})
+    _warn_of_near_duplicates(source, classes)
     index = {label: position for position, label in enumerate(classes)}
 
     def labels_of(split: Sequence[Example]) -> NDArray[np.int64]:
@@ -114,13 +114,13 @@ def task_from_splits(
         train, test = train.take(np.flatnonzero(~held_out)), train.take(np.flatnonzero(held_out))
         tested_on = f"a stratified {TEST_SHARE:.0%}, drawn with seed {seed}"
 
-    trained = _memberships(train.labels, len(classes)).any(axis=0)
+    trained = np.isin(np.arange(len(classes)), _memberships(train.labels)[1])
     if trained.sum() < 2:
         raise ValueError(f"{source} has one class to train on, and a task needs at least two")
     if not trained.all():
         unseen = ", ".join(np.array(classes)[~trained])
         raise ValueError(f"{source} has test classes with no training image: {unseen}")
-    if not _memberships(test.labels, len(classes)).any():
+    if not len(_memberships(test.labels)[0]):
         raise ValueError(f"{source} has too few labelled images to keep any for testing")
     return Task(clean_name(name), source, tuple(classes), train, test, tested_on)
 
@@ -154,21 +154,33 @@ def find_column(header: Sequence[str], names: Iterable[str], source: object) -> 
 
 def clean_name(name: str) -> str:
     """The name as valid text, with accents spelt one way whichever system wrote it."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", text)
 
 
 def first_of_each(labels: NDArray[np.int64], count: int, seed: int) -> Rows:
     """The rows that are among the first `count` of one of their classes, in a seeded order."""
     order = np.random.default_rng(seed).permutation(len(labels))
-    members = _memberships(labels)[order]
-    return np.sort(order[(members & (members.cumsum(axis=0) <= count)).any(axis=1)])
+    rows, classes = _memberships(labels[order])
+    by_class = np.argsort(classes, kind="stable")
+    rows, classes = rows[by_class], classes[by_class]
+    places = np.arange(len(rows)) - np.searchsorted(classes, classes)
+    return np.unique(order[rows[places < count]])
+
+
+def _warn_of_near_duplicates(source: str, classes: Sequence[str]) -> None:
+    first_spelling: dict[str, str] = {}
+    for label in classes:
+        if (other := first_spelling.setdefault(label.casefold(), label)) != label:
+            warnings.warn(f"{source}: {other!r} and {label!r} count as two classes", stacklevel=2)
+            return
 
 
 def _held_out(labels: NDArray[np.int64], seed: int) -> NDArray[np.bool_]:
     """Draw `TEST_SHARE` of each class, never its last image. An image counts for its rarest."""
     strata = labels
     if labels.ndim == 2:
-        members = _memberships(labels)
+        members = labels == 1
         rarest = np.where(members, members.sum(axis=0), np.inf).argmin(axis=1)
         strata = np.where(members.any(axis=1), rarest, -1)
     generator = np.random.default_rng(seed)
@@ -179,7 +191,6 @@ def _held_out(labels: NDArray[np.int64], seed: int) -> NDArray[np.bool_]:
     return held_out
 
 
-def _memberships(labels: NDArray[np.int64], classes: int = 0) -> NDArray[np.bool_]:
-    if labels.ndim == 2:
-        return labels == 1
-    return labels[:, None] == np.arange(classes or labels.max() + 1)
+def _memberships(labels: NDArray[np.int64]) -> tuple[Rows, ...]:
+    """The row and the class of every label that is given."""
+    return np.nonzero(labels == 1) if labels.ndim == 2 else (np.arange(len(labels)), labels)

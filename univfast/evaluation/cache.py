@@ -6,7 +6,6 @@ Entries are never changed, only replaced whole by equal ones, so runs share a ca
 import os
 import time
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -52,9 +51,6 @@ class Cache:
                 warnings.warn(message, stacklevel=2)
             self._warned = True
         return record
-
-    def get_or_compute(self, key: object, compute: Callable[[], Record]) -> Record:
-        return self.get(key) or self.put(key, compute())
 
     def _path(self, key: object) -> Path:
         return self.folder / f"{digest(_software(), key)}.safetensors"

@@ -29,9 +29,9 @@ def missing_part(card: Mapping[str, Any], encoder: str) -> str | None:
     return None
 
 
-def fit_vocabulary(sample: Sequence[Outputs], seed: int) -> Vocabulary:
+def fit_vocabulary(sample: Sequence[Outputs], seed: int, components: int) -> Vocabulary:
     """Learn what `MIXTURE_ENCODERS` need from the outputs for some training images."""
-    return Vocabulary.fit([_present(batch.map) for batch in sample], seed)
+    return Vocabulary.fit([_present(batch.map) for batch in sample], seed, components)
 
 
 def encode(

@@ -20,7 +20,7 @@ from univfast.evaluation.models import Part
 from univfast.evaluation.records import Record, as_arrays, digest
 from univfast.evaluation.settings import PRECISIONS, Run, Settings
 from univfast.evaluation.survey import SurveyedTask
-from univfast.evaluation.vocabulary import Vocabulary
+from univfast.evaluation.vocabulary import Vocabulary, components_for
 from univfast.features import Backbone, Outputs
 
 CHUNK_IMAGES = 256
@@ -56,7 +56,7 @@ class Extractor:
             return {"avg": Features(F.normalize(torch.from_numpy(ready)))}
 
         size = self._chunk_size()
-        train, test = np.argsort(surveyed.train_digests), np.argsort(surveyed.test_digests)
+        train, test = map(np.argsort, np.split(np.array(surveyed.digests), [len(task.train)]))
         chunks = [
             _Chunk(surveyed, rows[start : start + size])
             for rows in (train, len(train) + test)
@@ -85,13 +85,14 @@ class Extractor:
         return min(CHUNK_IMAGES, max(1, MAX_HELD_BYTES // (cells * torch.float32.itemsize)))
 
     def _vocabulary(self, sample: "_Chunk", encoders: Sequence[str]) -> Record:
-        seed = self.run.settings.seed
+        seed, components = self.run.settings.seed, components_for(len(sample.surveyed.task.train))
 
         def fit() -> Record:
             sample.held = list(self._outputs(sample, encoders))
-            return Record(as_arrays("vocabulary", fit_vocabulary(sample.held, seed)))
+            return Record(as_arrays("vocabulary", fit_vocabulary(sample.held, seed, components)))
 
-        return self.run.cache.get_or_compute(("vocabulary", self._key, sample.key, seed), fit)
+        key = "vocabulary", self._key, sample.key, seed, components
+        return self.run.cache.get(key) or self.run.cache.put(key, fit())
 
     def _codes(
         self, chunk: "_Chunk", encoders: Sequence[str], vocabulary: Vocabulary | None
@@ -132,11 +133,9 @@ class Extractor:
 
 class _Chunk:
     def __init__(self, surveyed: SurveyedTask, rows: Rows) -> None:
-        images = surveyed.task.train.images + surveyed.task.test.images
-        digests = surveyed.train_digests + surveyed.test_digests
         self.surveyed, self.rows = surveyed, rows
-        self.images = [images[row] for row in rows]
-        self.key = digest([digests[row] for row in rows])
+        self.images = [surveyed.images[row] for row in rows]
+        self.key = digest([surveyed.digests[row] for row in rows])
         self.held: list[Outputs] = []
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from univfast.evaluation.cache import Cache
 from univfast.evaluation.records import Record, digest
 from univfast.features import Backbone, check_model_name, load_backbone
+from univfast.features.cost import count_multiply_adds
 from univfast.features.pretrained import ModelName, weight_files
 
 READY_PREFIX = "features/"
@@ -138,24 +139,12 @@ def _card(backbone: Backbone) -> dict[str, Any]:
     return {
         "weights": weights_digest(backbone),
         "parameters": sum(parameter.numel() for parameter in backbone.network.parameters()),
-        "multiply_adds": _multiply_adds(backbone),
+        "multiply_adds": count_multiply_adds(backbone),
         "preprocessing": asdict(backbone.preprocessing),
         "layer": backbone.layer,
         "map_layer": asdict(backbone.map_layer) if backbone.map_layer else None,
         "has_classifier": backbone.has_classifier,
     }
-
-
-def _multiply_adds(backbone: Backbone) -> int:
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.utils.flop_counter import FlopCounterMode
-
-    images = backbone.test_pattern()
-    # The counter does not see inside the CPU's fused attention.
-    with backbone.frozen_on(images.device), sdpa_kernel(SDPBackend.MATH):  # noqa: SIM117
-        with FlopCounterMode(display=False) as counter:
-            backbone(images)
-    return counter.get_total_flops() // 2
 
 
 def _behaviour(backbone: Backbone) -> str:

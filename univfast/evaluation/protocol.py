@@ -81,7 +81,11 @@ def evaluate(
         plan = make_plan(tasks, models, encoders, reference, run)
         if out is not None and team.leads:
             prepare_folder(out, "results")
-        trials = run_trials(plan, run)
+        try:
+            trials = run_trials(plan, run)
+        except torch.OutOfMemoryError as error:
+            advice = f"try a batch size under {settings.batch_size}"
+            raise MemoryError(f"{settings.device} is out of memory: {advice}") from error
         display.start("resampling")
         evaluation = _conclude(plan, trials, reference, settings)
     if out is not None and team.leads:
@@ -160,7 +164,7 @@ def _describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
             "pyramid_levels": encoding.PYRAMID_LEVELS,
             "concept_temperature": encoding.CONCEPT_TEMPERATURE,
             "pca_dimension": vocabulary.PCA_DIMENSION,
-            "mixture_components": vocabulary.MIXTURE_COMPONENTS,
+            "max_mixture_components": vocabulary.MIXTURE_COMPONENTS,
             "max_descriptors": vocabulary.MAX_DESCRIPTORS,
         },
         "versions": dict(versions()),

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -21,14 +22,17 @@ class SurveyedTask:
     """A task without the test images that are also trained on, and what identifies its images."""
 
     task: Task
-    train_digests: list[str]  # Of the decoded pixels, or of the ready features.
-    test_digests: list[str]
+    digests: list[str]  # Of each image's pixels or ready features, training images first.
     file_digests: dict[ImageSource, str]
     left_out: dict[str, str]  # For each such test image, its twin in the training split.
 
+    @cached_property
+    def images(self) -> tuple[ImageSource, ...]:
+        return self.task.train.images + self.task.test.images
+
     def digest(self) -> str:
         labels = self.task.train.labels, self.task.test.labels
-        return digest(self.train_digests, self.test_digests, labels, len(self.task.classes))
+        return digest(self.digests, labels, len(self.task.classes))
 
     def check_unchanged(self, images: Sequence[ImageSource]) -> None:
         """Raise if a file was edited since the survey, lest it be cached as what it was."""
@@ -63,7 +67,7 @@ def survey(task: Task, run: Run) -> SurveyedTask:
             stacklevel=2,
         )
         task = replace(task, test=task.test.take(kept))
-    return SurveyedTask(task, train, [test[row] for row in kept], files, left_out)
+    return SurveyedTask(task, train + [test[row] for row in kept], files, left_out)
 
 
 def _pixel_digests(

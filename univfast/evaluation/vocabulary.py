@@ -12,6 +12,7 @@ from univfast import ops
 
 PCA_DIMENSION = 64
 MIXTURE_COMPONENTS = 32
+IMAGES_PER_COMPONENT = 4
 MAX_DESCRIPTORS = 20_000
 _EM_ITERATIONS = 25
 # As a share of the mean variance. Flat backgrounds repeat one descriptor thousands of times.
@@ -32,7 +33,7 @@ class Vocabulary(nn.Module):
         self.variances = nn.Buffer(variances)  # [K, D]
 
     @classmethod
-    def fit(cls, maps: Sequence[Tensor], seed: int) -> Self:
+    def fit(cls, maps: Sequence[Tensor], seed: int, components: int = MIXTURE_COMPONENTS) -> Self:
         """Fit to at most `MAX_DESCRIPTORS` cells drawn from batches of `[B, C, H, W]` maps."""
         from sklearn.exceptions import ConvergenceWarning
 
@@ -50,7 +51,7 @@ class Vocabulary(nn.Module):
         projection = axes[:, -PCA_DIMENSION:].flip(1) / scale
 
         mixture = GaussianMixture(
-            min(MIXTURE_COMPONENTS, len(sample)),
+            min(components, len(sample)),
             reg_covar=_VARIANCE_FLOOR,
             max_iter=_EM_ITERATIONS,
             random_state=seed,
@@ -66,6 +67,11 @@ class Vocabulary(nn.Module):
         """Return the Fisher vectors and the super-codes of `[B, C, H, W]` maps, from one pass."""
         projected = (_descriptors(maps) - self.center) @ self.projection
         return ops.mixture_encodings(projected, self.weights, self.means, self.variances)
+
+
+def components_for(training_images: int) -> int:
+    """Given few images, a large mixture learns each by heart, and their codes say little."""
+    return min(MIXTURE_COMPONENTS, max(2, training_images // IMAGES_PER_COMPONENT))
 
 
 def _descriptors(maps: Tensor) -> Tensor:

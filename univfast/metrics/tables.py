@@ -8,6 +8,8 @@ import pandas as pd
 
 from univfast.data.spreadsheets import escape, read_sheet, unescape
 
+_NAME_COLUMNS = ("model", "method")
+
 
 def format_scores(scores: pd.DataFrame) -> str:
     """Return CSV text that `read_scores` restores exactly, and in which no name is a formula."""
@@ -20,11 +22,13 @@ def format_scores(scores: pd.DataFrame) -> str:
 
 def read_scores(path: str | os.PathLike[str]) -> pd.DataFrame:
     """Read a table as a spreadsheet saves it. Scores may have a decimal comma or a percent sign."""
-    sheet = read_sheet(path, ("model", "method"))
-    _, *tasks = sheet.header
+    sheet = read_sheet(path, _NAME_COLUMNS)
+    tasks = sheet.header.copy()
+    names = next((i for i, cell in enumerate(tasks) if cell.strip().lower() in _NAME_COLUMNS), 0)
+    del tasks[names]
     models, values = [], []
-    for line, (model, *cells) in sheet.rows.items():
-        where = f"{path}, line {line}"
+    for line, cells in sheet.rows.items():
+        where, model = f"{path}, line {line}", cells.pop(names)
         if not model:
             raise ValueError(f"{where}: the model's name is empty")
         models.append(unescape(model))
