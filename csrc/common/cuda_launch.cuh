@@ -47,6 +47,9 @@ class Gpu {
 
   int multiprocessors() const { return attribute(cudaDevAttrMultiProcessorCount); }
 
+  // The size of a scratch table that keeps the device busy: 2 MB for each multiprocessor.
+  int64_t table_elements() const { return int64_t{multiprocessors()} << 19; }
+
   // The most that a launch may ask for, leaving room for a kernel's own static variables.
   size_t shared_bytes() const { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 1024; }
 

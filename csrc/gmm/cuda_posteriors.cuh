@@ -204,15 +204,13 @@ __global__ void find_posteriors(Piece<T> piece, Mixture mixture, SparseTable tab
   }
 }
 
-constexpr int64_t kTableElements = 1 << 26;
-
 // Calls `use(piece, table)` with the posteriors of each piece of x [B, N, D] in turn.
 template <class T, class Use>
 void for_each_piece(const Gpu& gpu, const Array& x, const Array& lengths, const Mixture& mixture,
                     Use use) {
   const int64_t images = x.shape[0], total = x.shape[1];
   const int64_t most_rows =
-      std::max<int64_t>(1, kTableElements / (mixture.words * kWordComponents));
+      std::max<int64_t>(1, gpu.table_elements() / (mixture.words * kWordComponents));
   const int64_t height = std::min(total, most_rows);
   const int64_t most_images = most_rows / std::max<int64_t>(1, height);
   const int64_t group = ceil_div(images, ceil_div(images, most_images));

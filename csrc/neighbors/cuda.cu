@@ -7,15 +7,13 @@
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
 
-constexpr int64_t kTableElements = 1 << 26;
 constexpr int64_t kMaxUnscreenedQueries = 4;  // these cost less than preparing the bank
 
 struct WriteNeighbors {
-  int k;
   float* distances;
   int64_t* indices;
 
-  __device__ void operator()(int64_t query, Candidate* nearest) const {
+  __device__ void operator()(int64_t query, const Candidate* nearest, int k) const {
     for (int i = team_thread(); i < k; i += team_threads()) {
       distances[query * k + i] = distance_of(nearest[i]);
       indices[query * k + i] = nearest[i].index;
@@ -24,7 +22,7 @@ struct WriteNeighbors {
 };
 
 struct WriteVote {
-  int k, size, classes;
+  int size, classes;
   VoteSettings<float> shared_settings;
   const float *row_settings, *scores, *soft_labels;
   const int64_t* labels;
@@ -81,6 +79,13 @@ struct WriteVote {
   }
 };
 
+// One or the other, chosen at run time because the search before it is long to compile.
+struct Write {
+  int k;
+  WriteNeighbors neighbors;
+  WriteVote vote;
+};
+
 template <class T>
 __global__ void measure_all(Search<T> search, int queries, float* __restrict__ table) {
   if (job() >= search.size) return;
@@ -90,20 +95,23 @@ __global__ void measure_all(Search<T> search, int queries, float* __restrict__ t
   }
 }
 
-template <class T, class Write>
+template <class T>
 __global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, 2)
     search_rows(Search<T> search, int64_t first_query, Write write) {
-  write(first_query + job(), search.nearest(job(), write.k));
+  Candidate* nearest = search.nearest(job(), write.k);
+  if (write.vote.rectified) return write.vote(first_query + job(), nearest);
+  write.neighbors(first_query + job(), nearest, write.k);
 }
 
-template <class T, class Write>
+template <class T>
 void search_bank(const Gpu& gpu, const Array& queries, const Array& bank, const Write& write) {
   Context& context = gpu.context;
   const int size = checked_size("the bank's size", bank.rows());
   const int dim = checked_size("the length of a key", bank.columns());
   const int64_t count = queries.rows();
   const int stride = round_up(size, 8), padded = round_up(dim, 16);  // as tensor cores want
-  const int64_t blocks = ceil_div(count, std::max<int64_t>(1, kTableElements / (stride + padded)));
+  const int64_t blocks =
+      ceil_div(count, std::max<int64_t>(1, gpu.table_elements() / (stride + padded)));
   const int block = static_cast<int>(ceil_div(count, blocks));
   const Array table = context.allocate(Dtype::float32, block, stride);
   Search<T> search{nullptr, bank.data<T>(), size, dim, table.data<float>(), stride, {}, {}};
@@ -113,7 +121,7 @@ void search_bank(const Gpu& gpu, const Array& queries, const Array& bank, const 
       const int rows = static_cast<int>(std::min<int64_t>(block, count - first));
       search.queries = queries.data<T>() + first * dim;
       fill_table(rows);
-      gpu.launch(search_rows<T, Write>,
+      gpu.launch(search_rows<T>,
                  selection_launch(gpu, rows, size, search.shortlist_size(write.k), 2), search,
                  first, write);
     }
@@ -145,8 +153,8 @@ void search_bank(const Gpu& gpu, const Array& queries, const Array& bank, const 
 void knn(Context& context, const Array& queries, const Array& bank, const Array& distances,
          const Array& indices) {
   const Gpu gpu(context);
-  const WriteNeighbors write{static_cast<int>(indices.columns()), distances.data<float>(),
-                             indices.data<int64_t>()};
+  const Write write{
+      static_cast<int>(indices.columns()), {distances.data<float>(), indices.data<int64_t>()}, {}};
   dispatch<false>(bank.dtype, [&]<class T>() { search_bank<T>(gpu, queries, bank, write); });
 }
 
@@ -155,8 +163,7 @@ void rectify(Context& context, const Array& scores, const Array& keys, const Arr
              const Array& rectified) {
   const Gpu gpu(context);
   const bool hard = labels.dtype == Dtype::int64;
-  const WriteVote write{
-      .k = static_cast<int>(k),
+  const WriteVote vote{
       .size = checked_size("the bank's size", bank.rows()),
       .classes = checked_size("the number of classes", scores.columns()),
       .shared_settings = {k, static_cast<float>(alpha), static_cast<float>(bandwidth)},
@@ -165,6 +172,7 @@ void rectify(Context& context, const Array& scores, const Array& keys, const Arr
       .soft_labels = hard ? nullptr : labels.data<float>(),
       .labels = hard ? labels.data<int64_t>() : nullptr,
       .rectified = rectified.data<float>()};
+  const Write write{static_cast<int>(k), {}, vote};
   dispatch<false>(bank.dtype, [&]<class T>() { search_bank<T>(gpu, keys, bank, write); });
 }
 

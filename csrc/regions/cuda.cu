@@ -15,20 +15,42 @@ __device__ void fill_with_nan(const Boxes& boxes, const Slice& slice, const Maps
   });
 }
 
+// For maps too large for tables in shared memory.
+template <class Mode, class T>
+__device__ __forceinline__ void pool_from_map(const Maps& features, const Slice& slice,
+                                              CellRange down, CellRange across,
+                                              Cell (&sums)[Mode::kPlanes]) {
+  const int channels = features.channels - slice.channel;
+#pragma unroll
+  for (Cell& sum : sums) sum = uniform_quad(Mode::kStart);
+  for (int y = down.begin; y < down.end; ++y) {
+    const T* cell = static_cast<const T*>(features.data) +
+                    features.offset(slice.image, slice.channel, y, across.begin);
+    for (int x = across.begin; x < across.end; ++x, cell += features.strides[3]) {
+#pragma unroll
+      for (int i = 0; i < Mode::kPlanes; ++i) {
+        sums[i] = join<Mode>(sums[i],
+                             features.load(cell + 4 * i * features.strides[1], channels - 4 * i));
+      }
+    }
+  }
+}
+
 // Writing is most of the work here, so this kernel alone is compiled for each element type.
-template <class T, class Mode, bool kShared>
-__global__ void __launch_bounds__(kMaxPoolingWarps* kWarp, 1)
+template <class T, class Mode, bool kTables>
+__global__ void __launch_bounds__(pooling_warps(true) * kWarp, 1)
     pool_regions(Maps features, Boxes boxes, Slicing slicing, int level_count, Maps pooled) {
-  const Levels<Mode> levels{tables_of<kShared>(slicing), features, level_count};
+  const Levels<Mode> levels{dynamic_shared<Cell>(), features, level_count};
   const int stride = static_cast<int>(pooled.strides[1]);
   for_each_slice(slicing, boxes, [&](const Slice& slice) {
     if (slice.begin == slice.end) return;
     if (slice.is_bad) return fill_with_nan(boxes, slice, pooled, Mode::kPlanes);
-    levels.build(slice);
+    if constexpr (kTables) levels.build(slice);
     const int channels = pooled.channels - slice.channel;
     for_each_bin(boxes, slice, pooled, [&](CellRange down, CellRange across, int64_t offset) {
       Cell sums[Mode::kPlanes];
-      levels.pool(down, across, sums);
+      kTables ? levels.pool(down, across, sums)
+              : pool_from_map<Mode, T>(features, slice, down, across, sums);
 #pragma unroll
       for (int i = 0; i < Mode::kPlanes; ++i)
         sums[i] = finish<Mode>(sums[i], down.size() * across.size());
@@ -50,7 +72,7 @@ __global__ void __launch_bounds__(kMaxPoolingWarps* kWarp, 1)
 // is the map flipped to start at corner c, pooled over all cells before (y, x) in both directions.
 // Nothing is subtracted, so nothing cancels, and what lies inside the box cannot leak out.
 template <class Mode, bool kShared>
-__global__ void __launch_bounds__(kMaxPoolingWarps* kWarp, 1)
+__global__ void __launch_bounds__(pooling_warps(kShared) * kWarp, 1)
     pool_backgrounds(Maps features, Boxes boxes, Slicing slicing, Maps pooled) {
   Cell* tables = tables_of<kShared>(slicing);
   const int height = features.height, width = features.width;
@@ -106,15 +128,15 @@ int64_t region_pool(Context& context, const Array& feature_array, const Array& t
   const Maps features(feature_array), pooled(pooled_array);
   const Boxes boxes = prepare_boxes(gpu, feature_array, table, scale, pooled.height, pooled.width);
   const int levels = average ? 1 : levels_for(gpu, features, pooled, 0);
-  Slicing slicing{};
-  slicing.slice_channels = 4 * Maximum::kPlanes;
-  slicing.table_cells = int64_t{levels} * Maximum::kPlanes * features.cells();
-  const Launch launch = plan_slices(gpu, features, boxes, pooled.cells(), true, slicing);
+  const int64_t table_cells = int64_t{levels} * kLevelCells * features.cells();
+  const bool tables = fits_shared(gpu, table_cells);
+  const SlicePlan plan(gpu, features, boxes, pooled.cells(), 4 * Pooling::kPlanes,
+                       tables ? table_cells : 0, true);
   if (const int64_t bad = first_bad_box(gpu, boxes); bad >= 0) return bad;
-  with_flags(average, !slicing.scratch, [&]<bool kAverage, bool kShared>() {
+  with_flags(average, tables, [&]<bool kAverage, bool kTables>() {
     dispatch<false>(features.dtype, [&]<class T>() {
-      gpu.launch(pool_regions<T, PoolingMode<kAverage>, kShared>, launch, features, boxes, slicing,
-                 levels, pooled);
+      gpu.launch(pool_regions<T, PoolingMode<kAverage>, kTables>, plan.launch, features, boxes,
+                 plan.slicing, levels, pooled);
     });
   });
   return -1;
@@ -125,14 +147,11 @@ int64_t background_pool(Context& context, const Array& feature_array, const Arra
   const Gpu gpu(context);
   const Maps features(feature_array), pooled(pooled_array);
   const Boxes boxes = prepare_boxes(gpu, feature_array, table, scale, 1, 1);
-  Slicing slicing{};
-  slicing.slice_channels = 4;
-  slicing.table_cells = int64_t{4} * features.cells();
-  const Launch launch = plan_slices(gpu, features, boxes, 1, false, slicing);
+  const SlicePlan plan(gpu, features, boxes, 1, 4, int64_t{4} * features.cells(), false);
   if (const int64_t bad = first_bad_box(gpu, boxes); bad >= 0) return bad;
-  with_flags(average, !slicing.scratch, [&]<bool kAverage, bool kShared>() {
-    gpu.launch(pool_backgrounds<PoolingMode<kAverage>, kShared>, launch, features, boxes, slicing,
-               pooled);
+  with_flags(average, !plan.slicing.scratch, [&]<bool kAverage, bool kShared>() {
+    gpu.launch(pool_backgrounds<PoolingMode<kAverage>, kShared>, plan.launch, features, boxes,
+               plan.slicing, pooled);
   });
   return -1;
 }

@@ -118,7 +118,7 @@ struct LineMaxima {
 
 // The tables are the sums, then the levels, then the lines.
 template <bool kAverage, bool kShared>
-__global__ void __launch_bounds__(kMaxPoolingWarps* kWarp, 1)
+__global__ void __launch_bounds__(pooling_warps(kShared) * kWarp, 1)
     backpropagate_pool(Maps features, Boxes boxes, Slicing slicing, int level_count, bool outside,
                        Maps upstream, Maps gradient) {
   Cell* memory = tables_of<kShared>(slicing);
@@ -175,13 +175,11 @@ void backpropagate(Context& context, const Array& feature_array, const Array& ta
       prepare_boxes(gpu, feature_array, table, scale, upstream.height, upstream.width);
   const int levels = average ? 0 : outside ? 1 : levels_for(gpu, features, upstream, 1);
   const int lines = outside && !average ? features.height + features.width : 0;
-  Slicing slicing{};
-  slicing.slice_channels = 4;
-  slicing.table_cells = kLevelCells * (int64_t{levels + 1} * features.cells() + lines);
-  const Launch launch = plan_slices(gpu, features, boxes, upstream.cells(), false, slicing);
-  with_flags(average, !slicing.scratch, [&]<bool kAverage, bool kShared>() {
-    gpu.launch(backpropagate_pool<kAverage, kShared>, launch, features, boxes, slicing, levels,
-               outside, upstream, Maps(grad_features));
+  const int64_t table_cells = kLevelCells * (int64_t{levels + 1} * features.cells() + lines);
+  const SlicePlan plan(gpu, features, boxes, upstream.cells(), 4, table_cells, false);
+  with_flags(average, !plan.slicing.scratch, [&]<bool kAverage, bool kShared>() {
+    gpu.launch(backpropagate_pool<kAverage, kShared>, plan.launch, features, boxes, plan.slicing,
+               levels, outside, upstream, Maps(grad_features));
   });
 }
 

@@ -122,14 +122,14 @@ struct Levels {
   }
 };
 
-// As many levels as the bins are likely to use and, if it holds any, shared memory holds beside
-// `reserved` tables of the same size.
+// As many levels as the bins are likely to use and shared memory holds, beside `reserved` tables of
+// the same size; at least one.
 inline int levels_for(const Gpu& gpu, const Maps& features, const Maps& pooled, int reserved) {
   const int side = std::min(features.height / pooled.height, features.width / pooled.width);
   const size_t level_bytes = kLevelCells * sizeof(Cell) * std::max(features.cells(), 1);
   const int fitting = static_cast<int>(gpu.shared_bytes() / level_bytes) - reserved;
   int levels = 1;
-  while (1 << levels <= side && levels < (fitting > 0 ? fitting : 4)) ++levels;
+  while (1 << levels <= side && levels < fitting) ++levels;
   return levels;
 }
 

@@ -11,7 +11,8 @@ namespace univfast::UNIVFAST_BACKEND {
 // Four channels of one cell. A plane is a map of them.
 using Cell = Quad<float>;
 
-constexpr int kMaxPoolingWarps = 24;
+// Addressing scratch memory takes more registers.
+UNIVFAST_INLINE constexpr int pooling_warps(bool shared) { return shared ? 24 : 16; }
 
 // [images or boxes, channels, height, width], with any strides and element type. The type is a
 // run-time matter because only the edges of a kernel meet it.
@@ -37,18 +38,20 @@ struct Maps {
     return map * strides[0] + channel * strides[1] + y * strides[2] + x * strides[3];
   }
 
+  // Four channels from `start` on, of which `count` exist.
+  template <class T>
+  __device__ Cell load(const T* start, int count) const {
+    if (strides[1] == 1) return load_quad(start, 0, count);
+    Cell cell;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) cell[i] = i < count ? widen(start[i * strides[1]]) : 0;
+    return cell;
+  }
+
   // Reads or writes the four channels from `channel` on, which start at `offset`.
   __device__ Cell load(int64_t offset, int channel) const {
     Cell cell;
-    typed(offset, [&](const auto* start) {
-      if (strides[1] == 1) {
-        cell = load_quad(start, 0, channels - channel);
-      } else {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          cell[i] = channel + i < channels ? widen(start[i * strides[1]]) : 0;
-      }
-    });
+    typed(offset, [&](const auto* start) { cell = load(start, channels - channel); });
     return cell;
   }
 
@@ -114,27 +117,38 @@ __device__ __forceinline__ void for_each_cell(int height, int width, Visit visit
   }
 }
 
-// Returns the launch, having filled in the rest of `slicing` from its channels and table size.
-// `bins` is how many threads one box can keep busy.
-inline Launch plan_slices(const Gpu& gpu, const Maps& features, const Boxes& boxes, int bins,
-                          bool may_split, Slicing& slicing) {
-  const int processors = gpu.multiprocessors();
-  slicing.slices = ceil_div(features.channels, slicing.slice_channels);
-  const int64_t whole = int64_t{slicing.slices} * std::max(boxes.images, 1);
-  const int64_t work = int64_t{boxes.count} * bins / std::max(boxes.images, 1);
-  const int64_t parts = std::min(processors / whole, work / (kMaxPoolingWarps * kWarp));
-  slicing.parts = may_split ? static_cast<int>(std::max<int64_t>(parts, 1)) : 1;
-  slicing.tasks = int64_t{slicing.slices} * slicing.parts * (boxes.images + gpu.capturing());
-
-  const int64_t threads = std::max<int64_t>(work, features.cells() / 2);
-  const dim3 block(kWarp, std::clamp<int64_t>(ceil_div(threads, kWarp), 2, kMaxPoolingWarps));
-  const size_t bytes = slicing.table_cells * sizeof(Cell);
-  slicing.scratch = nullptr;
-  if (bytes <= gpu.shared_bytes()) return {std::min<int64_t>(slicing.tasks, 1 << 30), block, bytes};
-  const int64_t blocks = std::min<int64_t>(slicing.tasks, processors);
-  slicing.scratch = gpu.context.scratch<Cell>(blocks * slicing.table_cells);
-  return {blocks, block};
+inline bool fits_shared(const Gpu& gpu, int64_t table_cells) {
+  return table_cells * sizeof(Cell) <= gpu.shared_bytes();
 }
+
+// The slices for a kernel, and the launch that goes with them.
+struct SlicePlan {
+  Slicing slicing;
+  Launch launch;
+
+  // `bins` is how many threads one box can keep busy. With `split`, an image's boxes may go to
+  // several blocks, each with tables of its own.
+  SlicePlan(const Gpu& gpu, const Maps& features, const Boxes& boxes, int bins, int slice_channels,
+            int64_t table_cells, bool split) {
+    const bool shared = fits_shared(gpu, table_cells), tables = table_cells > 0;
+    const int processors = gpu.multiprocessors(), images = std::max(boxes.images, 1);
+    const int slices = ceil_div(features.channels, slice_channels);
+    const int64_t work = int64_t{boxes.count} * bins / images;
+    const int64_t threads = std::max<int64_t>(work, tables ? features.cells() / 2 : 0);
+    const int64_t warps =
+        std::clamp<int64_t>(ceil_div(threads, kWarp), 2, tables ? pooling_warps(shared) : 8);
+    const int64_t wanted_parts =
+        (tables ? processors : 16 * processors) / (int64_t{slices} * images);
+    const int parts =
+        split ? std::max<int64_t>(1, std::min(wanted_parts, work / (warps * kWarp))) : 1;
+    const int64_t tasks = int64_t{slices} * parts * (boxes.images + gpu.capturing());
+    const int64_t blocks = std::min<int64_t>(tasks, shared ? 1 << 30 : processors);
+    slicing = {slice_channels, slices,
+               parts,          tasks,
+               table_cells,    shared ? nullptr : gpu.context.scratch<Cell>(blocks * table_cells)};
+    launch = {blocks, dim3(kWarp, warps), shared ? table_cells * sizeof(Cell) : 0};
+  }
+};
 
 // Calls `visit(down, across, offset)` on each bin of the slice's boxes, with its offset in
 // `pooled`. A thread keeps to one bin and goes through the boxes, so that loop divides nothing.

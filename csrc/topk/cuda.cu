@@ -1,4 +1,4 @@
-// topk and content_sparsity, each in one launch that reads the scores once.
+// topk and content_sparsity, each from one pass over the scores.
 #include "kernels.h"
 #include "topk/cuda_selector.cuh"
 
@@ -11,19 +11,59 @@ __device__ T original_score(Candidate candidate, const T* row) {
   return fabsf(candidate.score) > 0 ? narrow<T>(candidate.score) : row[candidate.index];
 }
 
+// Each row is cut into `parts` of `part_columns`, the last one longer, and each gives its k best.
+template <class T>
+struct Selection {
+  const T* scores;
+  const int64_t* origins;  // optional: the index to report for each score
+  int64_t rows;
+  int columns, parts, part_columns, k;
+  T* values;
+  int64_t* indices;
+};
+
 template <class T, int kMaxima>
 __global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, kMaxima == 16 ? 3 : 4)
-    select_rows(const T* __restrict__ scores, int64_t rows, int columns, int k,
-                T* __restrict__ values, int64_t* __restrict__ indices) {
-  if (job() >= rows) return;
-  const T* row = scores + job() * columns;
-  RowSelector<kMaxima> selector(k);
-  for_each_tile(row, columns, [&](const Tile& tile) { selector.offer(tile); });
-  const Candidate* best = selector.finish(k);
-  for (int i = team_thread(); i < k; i += team_threads()) {
-    values[job() * k + i] = original_score(best[i], row);
-    indices[job() * k + i] = best[i].index;
+    select_rows(Selection<T> task) {
+  if (job() >= task.rows * task.parts) return;
+  const int64_t row = task.parts == 1 ? job() : static_cast<int>(job()) / task.parts;
+  const int part = static_cast<int>(job() - row * task.parts), first = part * task.part_columns;
+  const T* scores = task.scores + row * task.columns + first;
+  RowSelector<kMaxima> selector(task.k);
+  for_each_tile(scores, part + 1 < task.parts ? task.part_columns : task.columns - first,
+                [&](const Tile& tile) { selector.offer(tile); });
+  const Candidate* best = selector.finish(task.k);
+  for (int i = team_thread(); i < task.k; i += team_threads()) {
+    const int64_t index = best[i].index + task.part_columns * int64_t{part};
+    task.values[job() * task.k + i] = original_score(best[i], scores);
+    task.indices[job() * task.k + i] =
+        task.origins ? task.origins[job() * task.columns + index] : index;
   }
+}
+
+// A few very long rows would leave most of the device idle, so their parts go first. The winners
+// stay in the order of their parts, which keeps the rule for ties.
+template <class T>
+void select(const Gpu& gpu, Selection<T> task) {
+  const auto launch = [&](const Selection<T>& step) {
+    with_maxima_for(step.k, [&]<int kMaxima>() {
+      gpu.launch(select_rows<T, kMaxima>,
+                 selection_launch(gpu, step.rows * step.parts, step.part_columns, step.k), step);
+    });
+  };
+  constexpr int kLeastPart = 32 * Tile::kSize;
+  const int64_t parts =
+      std::min<int64_t>(task.columns / kLeastPart, 2 * gpu.multiprocessors() / task.rows);
+  if (parts >= 3) {
+    Selection<T> first = task;
+    first.parts = static_cast<int>(parts);
+    first.part_columns = task.columns / first.parts / Tile::kSize * Tile::kSize;
+    task.columns = task.part_columns = first.parts * task.k;
+    task.scores = first.values = gpu.context.scratch<T>(task.rows * task.columns);
+    task.origins = first.indices = gpu.context.scratch<int64_t>(task.rows * task.columns);
+    launch(first);
+  }
+  launch(task);
 }
 
 // Tiles are summed in float32 and the rest in float64, so K does not depend on the team's size.
@@ -107,11 +147,15 @@ void topk(Context& context, const Array& scores, const Array& values, const Arra
   const int columns = checked_size("the length of a row", scores.columns());
   const int k = static_cast<int>(values.columns());
   dispatch<false>(scores.dtype, [&]<class T>() {
-    with_maxima_for(k, [&]<int kMaxima>() {
-      gpu.launch(select_rows<T, kMaxima>, selection_launch(gpu, scores.rows(), columns, k),
-                 scores.data<T>(), scores.rows(), columns, k, values.data<T>(),
-                 indices.data<int64_t>());
-    });
+    select<T>(gpu, {.scores = scores.data<T>(),
+                    .origins = nullptr,
+                    .rows = scores.rows(),
+                    .columns = columns,
+                    .parts = 1,
+                    .part_columns = columns,
+                    .k = k,
+                    .values = values.data<T>(),
+                    .indices = indices.data<int64_t>()});
   });
 }
 

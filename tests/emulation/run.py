@@ -35,7 +35,7 @@ FAULTS = [
     Fault(
         "a missing bounds guard",
         "topk/cuda.cu",
-        "if (job() >= rows) return;",
+        "if (job() >= task.rows * task.parts) return;",
         "test_equals_a_stable_sort",
         "AddressSanitizer: heap-buffer-overflow",
     ),

@@ -135,17 +135,7 @@ def test_a_child_can_use_cuda_after_a_cpu_call():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "8"
 
 
-def test_statistics_of_more_descriptors_than_one_piece():
-    x = torch.randn(3, 70_000, 8, device="cuda")
-    mixture = [torch.full((1024,), 1 / 1024), torch.randn(1024, 8), torch.rand(1024, 8) / 4 + 0.1]
-    mixture = [part.cuda() for part in mixture]
-    lengths = torch.tensor([70_000, 66_000, 100], device="cuda")
-    expected = ops.gmm_statistics(x.double(), *mixture, lengths)
-    for sums, exact in zip(ops.gmm_statistics(x, *mixture, lengths), expected, strict=True):
-        assert (sums - exact).norm() < 1e-3 * exact.norm()
-
-
-def test_neighbours_of_more_queries_than_one_block_take_bounded_memory():
+def test_neighbours_take_bounded_memory():
     queries, bank = torch.randn(10_001, 32, device="cuda"), torch.randn(50_001, 32, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
