@@ -6,7 +6,7 @@
 // with ridge 0 and cap C_i for the hinge, and ridge 1 / (2 C_i) and no cap for its square.
 //
 // Real features share a large common part, and the constant feature adds to it. That one direction
-// u makes up most of |x_i|^2, and so makes every step several times too short. The coordinate of w
+// u makes up most of |x_i|^2, and so shortens every step. The coordinate of w
 // along u is therefore found by the proximal method of multipliers: it follows only a share of each
 // step, its `coupling`, and catches up a little after each sweep. So
 //
@@ -99,7 +99,7 @@ class Descent {
   static constexpr double kStiffness = 0.1;      // curvature left along u, against that across it
   static constexpr double kMinCoupling = 1e-5;   // below this, rounding would decide the curvature
   static constexpr double kSafety = 0.5;         // a sweep only estimates the gap
-  static constexpr double kGapReduction = 1e-2;  // by then, rows that were dropped need a look
+  static constexpr double kGapReduction = 1e-4;  // by then, rows that were dropped need a look
   static constexpr int64_t kPassesPerRound = 10;
 
   struct Variable {
@@ -160,7 +160,7 @@ class Descent {
       errors.add(*this, v);
       if (is_settled(v)) continue;
       const double value = std::clamp(v.value - v.gradient * v.step, 0.0, cap(v));
-      if (value != v.value) {
+      if (value != v.value && std::abs(v.gradient) >= Rows::kNegligible * slack_) {
         const double change = v.label * (value - v.value);
         rows.add(v.row, change);
         intercept += setting_.bias * change;

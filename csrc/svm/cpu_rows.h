@@ -10,6 +10,9 @@ namespace univfast::UNIVFAST_BACKEND {
 template <class T>
 class DenseRows {
  public:
+  // An update is not worth its cost if its gradient is under this share of the usual one.
+  static constexpr double kNegligible = 0;
+
   DenseRows(const T* values, int64_t width, T* weights)
       : values_(values), width_(width), weights_(weights) {}
 
@@ -56,6 +59,8 @@ class DenseRows {
 template <class T>
 class GramRows : public DenseRows<T> {
  public:
+  static constexpr double kNegligible = 0.5;
+
   using DenseRows<T>::DenseRows;
 
   T score(int64_t i, int64_t) const { return this->weights_[i]; }
@@ -64,6 +69,8 @@ class GramRows : public DenseRows<T> {
 template <class T>
 class SparseRows {
  public:
+  static constexpr double kNegligible = 0;
+
   SparseRows(const T* values, const int64_t* columns, const int64_t* offsets, T* weights)
       : values_(values), columns_(columns), offsets_(offsets), weights_(weights) {}
 
