@@ -30,7 +30,7 @@ void svm_descend(Context& context, const Array& values, const Array& columns, co
       T* const stored = weights.data<T>() + problem * width;
       std::copy_n(stored, width, own.data());
       const auto descend = [&](const auto& source) {
-        done += descent.descend(source, tolerance, max_passes - done, seed + done);
+        done += descent.descend(source, tolerance, done, max_passes, seed + done);
       };
       if (offsets) {
         descend(SparseRows(entries, columns.data<int64_t>(), offsets.data<int64_t>(), own.data()));

@@ -69,7 +69,8 @@ class Descent {
       across += geometry.squared_distance + 0.5 / cost;
     }
     members_ = working_.size();
-    coupling_ = std::max(kMinCoupling, std::min(1.0, kStiffness * across / along));
+    flatness_ = across / along;
+    typical_along_ = std::sqrt(along / members_);
     gap_ = errors.gap + shift * shift / 2;
     slack_ = errors.slack();
     return gap_ == 0 ? 0 : gap_ / std::max(objective_, 0.0);
@@ -77,7 +78,12 @@ class Descent {
 
   // Sweeps over the rows that may still move. Returns the work done, in passes over all rows.
   template <class Rows>
-  int64_t descend(const Rows& rows, double tolerance, int64_t max_passes, uint64_t seed) {
+  int64_t descend(const Rows& rows, double tolerance, int64_t done, int64_t max_passes,
+                  uint64_t seed) {
+    // A weak coupling can circle under the hinge, so a slow problem gets a firmer one.
+    const double stiffness = std::min(1.0, kStiffness * (1 + done / kPassesToStiffen));
+    coupling_ = std::max(kMinCoupling, std::min(1.0, stiffness * flatness_));
+    const int64_t allowed = std::min(max_passes - done, kPassesPerRound);
     std::erase_if(working_, [&](const Variable& v) { return is_settled(v); });
     for (Variable& v : working_) {
       const double curvature =
@@ -85,14 +91,19 @@ class Descent {
       v.step = 1 / std::max(curvature, std::numeric_limits<double>::min());
     }
     // A sweep counts for some visits however short it is, which bounds the number of sweeps.
-    const int64_t budget = std::min(max_passes, kPassesPerRound) * members_;
+    const int64_t budget = allowed * members_;
     int64_t visits = 0;
-    do {
+    const double first_slack = slack_;
+    for (double drift = 0;;) {
       visits += std::max<int64_t>(working_.size(), members_ / 100 + 1);
+      drift += typical_along_ * coupling_ * *shift_;
+      *shift_ *= 1 - coupling_;
       shuffle(seed);
-    } while (sweep(rows) > std::max(kSafety * tolerance * objective_, kGapReduction * gap_) &&
-             visits + int64_t(working_.size()) <= budget);
-    return std::min(max_passes, ceil_div(visits, members_));
+      if (sweep(rows) <= std::max(kSafety * tolerance * objective_, kGapReduction * gap_)) break;
+      // Catching up moves every score, so the dropped rows cannot be trusted to stay settled.
+      if (std::abs(drift) > first_slack || visits + int64_t(working_.size()) > budget) break;
+    }
+    return std::min(allowed, ceil_div(visits, members_));
   }
 
  private:
@@ -100,7 +111,7 @@ class Descent {
   static constexpr double kMinCoupling = 1e-5;   // below this, rounding would decide the curvature
   static constexpr double kSafety = 0.5;         // a sweep only estimates the gap
   static constexpr double kGapReduction = 1e-4;  // by then, rows that were dropped need a look
-  static constexpr int64_t kPassesPerRound = 10;
+  static constexpr int64_t kPassesPerRound = 10, kPassesToStiffen = 100;
 
   struct Variable {
     int64_t row;
@@ -150,7 +161,7 @@ class Descent {
   // Updates each variable once and drops the settled ones. Returns an estimate of the gap.
   template <class Rows>
   double sweep(const Rows& rows) {
-    double intercept = intercept_, shift = *shift_ * (1 - coupling_), gain = 0;
+    double intercept = intercept_, shift = *shift_, gain = 0;
     Errors errors;
     size_t kept = 0;
     for (size_t at = 0, count = working_.size(); at < count; ++at) {
@@ -191,6 +202,7 @@ class Descent {
   std::vector<Variable> working_;
   double *duals_ = nullptr, *shift_ = nullptr;
   int64_t members_ = 0;
+  double typical_along_ = 0, flatness_ = 0;  // mean curvature across u, over that along it
   double intercept_ = 0, coupling_ = 1, objective_ = 0, gap_ = 0, slack_ = 0;
 };
 

@@ -67,10 +67,7 @@ def test_reaches_liblinears_objective(loss, form, dtype):
         ours = LinearSVM(C, loss).fit(convert(X.astype(dtype)), y)
         best = objectives(liblinear(C=C, loss=loss).fit(X, y), X, y)
         assert ours.converged_
-        assert ours.coef_.dtype == dtype
-        # The hinge passes the rounding of float32 coefficients, times C, on to the objective.
-        rounding = 2e-7 * C if (loss, dtype) == ("hinge", np.float32) else 0
-        np.testing.assert_allclose(objectives(ours, X, y), best, rtol=1.1 * ours.tol + rounding)
+        np.testing.assert_allclose(objectives(ours, X, y), best, rtol=1.1 * ours.tol)
 
 
 @pytest.mark.usefixtures("backend")
@@ -116,6 +113,23 @@ def test_badly_scaled_features_converge(convert):
     X, y = load_breast_cancer(return_X_y=True)
     ours = LinearSVM().fit(convert(X), y)
     assert objectives(ours, X, y) <= objectives(liblinear().fit(X, y), X, y) * (1 + ours.tol)
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("count", "offset", "scale", "C"), [(3, 0, 30, 1e-3), (150, 100, 0.1, 1)])
+def test_the_hinge_converges_on_labels_that_are_noise(count, offset, scale, C, seed):
+    X = scale * np.random.default_rng(seed).normal(offset, 1, (count, 1))
+    y = np.arange(count) % 2
+    ours = LinearSVM(C, "hinge").fit(X, y)
+    assert objectives(ours, X, y) <= C * count * (1 + ours.tol)  # which w = 0 reaches
+
+
+def test_float32_is_widened_where_it_would_mislead():
+    X, y = digits(60, classes=2)
+    X = np.float32(300 * (X + 10))
+    assert LinearSVM().fit(X / 3e4, y).coef_.dtype == np.float32
+    ours, exact = (LinearSVM().fit(rows, y) for rows in (X, X.astype(float)))
+    assert_same_planes(ours, exact, atol=0)
 
 
 def test_a_shared_offset_does_not_slow_descent():
@@ -214,14 +228,14 @@ def test_takes_tensors_strings_and_repeated_sparse_entries():
 @pytest.mark.parametrize("estimator", [LinearSVM, LinearSVMCV, AveragedLinearSVM])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("value", "message"), [(np.nan, "NaN"), (-np.inf, "infinity"), (1e30, "too large")]
+    ("value", "message"), [(np.nan, "NaN"), (-np.inf, "infinity"), (1e200, "too large")]
 )
 def test_bad_values_are_named(estimator, form, value, message):
     count, convert = FORMS[form]
     X, y = digits(count)
     X[5, 7] = value
     with pytest.raises(ValueError, match=message):
-        estimator().fit(convert(X.astype(np.float32)), y)
+        estimator().fit(convert(X), y)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from univfast.ops import _native
 from univfast.ops._arrays import Array, as_tensor
 
 _PRODUCTS_PER_CALL = 1 << 36  # multiplications; Ctrl-C gets through between calls
+_SAMPLED_ROWS = 16
 _GRAM_BYTES = 1 << 28  # allowed even if the rows themselves take less
 # Working on the rows costs a problem about as much as this many rows of the Gram matrix.
 _GRAM_ROWS_PER_PROBLEM = 160
@@ -99,6 +100,7 @@ class SparseRows(Rows):
         self.columns = torch.from_numpy(self.X.indices).long()
         self.offsets = torch.from_numpy(self.X.indptr).long()
 
+    @np.errstate(all="ignore")  # the caller reports values that are not finite
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
         X = self.X.astype(np.float64, copy=False)
         mean = X.mean(axis=0)
@@ -113,6 +115,14 @@ def _row_products(left: Tensor, right: Tensor) -> Tensor:
         end = min(first + step, len(left))
         _native.run_on_cpu("row_products", left, right, first, end, products)
     return products
+
+
+@np.errstate(over="ignore")  # Rows reports it
+def typical_square(X: Array) -> float:
+    """The mean squared length of a few rows."""
+    sample = X[:: -(-X.shape[0] // _SAMPLED_ROWS)]
+    entries = sample.data if scipy.sparse.issparse(X) else sample
+    return float(np.square(entries, dtype=np.float64).sum() / sample.shape[0])
 
 
 def hold_rows(X: Array, fit_intercept: bool, problems: int) -> Rows:

@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from univfast.estimators._folds import Fold, Tally, make_folds
-from univfast.estimators._rows import Rows, hold_rows
+from univfast.estimators._rows import Rows, hold_rows, typical_square
 from univfast.estimators._samples import FLOATS, on_host
 from univfast.estimators._settings import check_choice, check_positive, seed_from
 from univfast.estimators._solver import Batch, batches
@@ -26,6 +26,8 @@ from univfast.estimators._targets import Targets
 from univfast.estimators.storage import Stored
 from univfast.ops._arrays import Array
 from univfast.ops._checks import check_integer, check_number
+
+_MAX_FLOAT32_STIFFNESS = 1e4  # C times a row's squared length
 
 
 class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
@@ -71,22 +73,23 @@ class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
         )
         return X, Targets(y, on_host(sample_weight), self.class_weight)
 
-    def _hold(self, X: Array, problems: int) -> Rows:
-        # The plain hinge passes rounding errors, times C, straight on to the objective.
-        X = X.astype(np.float64, copy=False) if self.loss == "hinge" else X
+    def _hold(self, X: Array, C: float, problems: int) -> Rows:
+        # Rounding errors reach the objective times C; under the plain hinge, without being squared.
+        if self.loss == "hinge" or C * typical_square(X) > _MAX_FLOAT32_STIFFNESS:
+            X = X.astype(np.float64, copy=False)
         return hold_rows(X, self.fit_intercept, problems)
 
     def _batch(self, rows: Rows, costs: Array, seed: int) -> Batch:
         return Batch(rows, torch.from_numpy(costs), self.loss == "squared_hinge", seed)
 
-    def _fit_exactly(self, X: Array, rows: Rows, targets: Targets, C: float, seed: int) -> Self:
+    def _fit_exactly(self, rows: Rows, targets: Targets, C: float, seed: int) -> Self:
         solutions = []
         for problems in batches(rows, targets.problems):
             batch = self._batch(rows, targets.costs(problems), seed)
             batch.solve(C, self.tol, self.max_iter)
             solutions.append((batch.hyperplanes(), batch.passes, batch.gaps))
         planes, passes, gaps = map(torch.cat, zip(*solutions, strict=True))
-        self._keep(X, targets, planes, int(passes.max()))
+        self._keep(rows, targets, planes, int(passes.max()))
         self.dual_gap_ = gaps.max().item()
         self.converged_ = bool(self.dual_gap_ <= self.tol)
         if not self.converged_:
@@ -99,10 +102,10 @@ class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
             )
         return self
 
-    def _keep(self, X: Array, targets: Targets, planes: Tensor, passes: int) -> None:
+    def _keep(self, rows: Rows, targets: Targets, planes: Tensor, passes: int) -> None:
         self.classes_, self.multilabel_, self.n_iter_ = targets.classes, targets.multilabel, passes
-        self.coef_ = planes[:, :-1].numpy().astype(X.dtype)
-        self.intercept_ = planes[:, -1].numpy().astype(X.dtype)
+        self.coef_ = planes[:, :-1].numpy().astype(rows.X.dtype)
+        self.intercept_ = planes[:, -1].numpy().astype(rows.X.dtype)
 
 
 class LinearSVM(_LinearClassifier):
@@ -145,8 +148,8 @@ class LinearSVM(_LinearClassifier):
         """Fits to dense or sparse rows. `y` holds classes, or a column of 0 and 1 per label."""
         C = check_positive("C", self.C)
         X, targets = self._prepare(X, y, sample_weight)
-        rows = self._hold(X, targets.problems)
-        return self._fit_exactly(X, rows, targets, C, seed_from(self.random_state))
+        rows = self._hold(X, C, targets.problems)
+        return self._fit_exactly(rows, targets, C, seed_from(self.random_state))
 
 
 class LinearSVMCV(_LinearClassifier):
@@ -197,7 +200,7 @@ class LinearSVMCV(_LinearClassifier):
         X, targets = self._prepare(X, y, sample_weight)
         seed = seed_from(self.random_state)
         folds = make_folds(self.cv, X, targets, seed)
-        rows = self._hold(X, targets.problems * (len(folds) * len(Cs) + 1))
+        rows = self._hold(X, Cs[-1], targets.problems * (len(folds) * len(Cs) + 1))
         self.Cs_ = Cs
         if folds:
             self.cv_scores_ = self._cross_validate(rows, targets, folds, seed)
@@ -205,7 +208,7 @@ class LinearSVMCV(_LinearClassifier):
         else:
             self.cv_scores_ = np.full(len(Cs), np.nan)
             self.C_ = float(Cs[np.abs(np.log(Cs)).argmin()])
-        return self._fit_exactly(X, rows, targets, self.C_, seed)
+        return self._fit_exactly(rows, targets, self.C_, seed)
 
     def _cross_validate(self, rows: Rows, targets: Targets, folds: list[Fold], seed: int) -> Array:
         tallies = [Tally(targets, fold, len(self.Cs_)) for fold in folds]
@@ -270,7 +273,7 @@ class AveragedLinearSVM(_LinearClassifier):
         rounds = check_integer("n_rounds", self.n_rounds, 1)
         fraction = check_positive("negative_fraction", self.negative_fraction, 1)
         X, targets = self._prepare(X, y, sample_weight)
-        rows = self._hold(X, max(1, int(targets.problems * rounds * fraction)))
+        rows = self._hold(X, C, max(1, int(targets.problems * rounds * fraction)))
         seed = seed_from(self.random_state)
         generator = np.random.default_rng(seed)
         planes, passes = [], 0
@@ -282,7 +285,7 @@ class AveragedLinearSVM(_LinearClassifier):
             batch.descend(C, self.tol, self.max_iter)
             planes.append(batch.hyperplanes().unflatten(0, (-1, rounds)).mean(1))
             passes = max(passes, int(batch.passes.max()))
-        self._keep(X, targets, torch.cat(planes), passes)
+        self._keep(rows, targets, torch.cat(planes), passes)
         return self
 
 
