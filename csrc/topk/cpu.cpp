@@ -96,8 +96,12 @@ void content_sparsity(Context& context, const Array& scores, double alpha, int64
     prepare_output<T>(dense);
     for_each_row<T>(context.threads, scores, k_max, [&](Selector<T>& selector, int64_t row) {
       const T* own = scores.data<T>() + row * width;
-      const int64_t count = count_to_keep(own, width, {alpha, k_min, k_max});
+      // A fixed K needs no entropy, and any NaN or +inf then shows among the best.
+      int64_t count = k_min == k_max ? k_max : count_to_keep(own, width, {alpha, k_min, k_max});
       const int64_t* best = count > 0 ? selector.select(own, count) : nullptr;
+      for (int64_t i = 0; k_min == k_max && i < count; ++i) {
+        if (!(widen(own[best[i]]) < INFINITY)) count = -1;
+      }
       if (dense) {
         T* kept = dense.data<T>() + row * width;
         std::fill_n(kept, width, narrow<T>(count < 0 ? NAN : 0));

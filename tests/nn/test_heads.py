@@ -121,3 +121,9 @@ def test_a_model_without_maps_is_refused():
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 2))
     with pytest.raises(ValueError, match="must compute a map"):
         nn.replace_pooling(model, nn.RegionPool(1), example=torch.zeros(1, 3, 2, 2))
+
+
+def test_a_model_that_keeps_only_its_class_token_is_refused():
+    model = timm.create_model("pit_ti_224", depth=[1, 1, 1], base_dims=[4, 4, 4])
+    with pytest.raises(ValueError, match="must end in a map or in patch tokens"):
+        nn.replace_pooling(model, nn.RegionPool(1))

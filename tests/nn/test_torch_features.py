@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from every_layer import LAYERS, both_passes, make_inputs, make_layer
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 every_layer = pytest.mark.parametrize("name", LAYERS)
@@ -172,6 +173,32 @@ def test_trains_after_inference_mode(device, name):
     with torch.inference_mode():
         expected = layer(*inputs)
     assert_close(both_passes(layer, inputs)[0], expected)
+
+
+@every_layer
+def test_torch_func_differentiates_backwards(device, name):
+    layer, (lead, *others) = make_layer(name, device), make_inputs(name, device)
+
+    def loss(lead):
+        return layer(lead, *others).sin().sum()
+
+    actual = torch.func.grad(loss)(lead)
+    assert_near([actual], torch.autograd.grad(loss(lead.requires_grad_()), lead), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_gradients_per_sample(device):
+    layer, [maps] = make_layer("FisherVector", device), make_inputs("FisherVector", device)
+    each = torch.vmap(torch.func.grad(lambda one: layer(one[None]).sum()))(maps)
+    assert_near([each], torch.autograd.grad(layer(maps.requires_grad_()).sum(), maps))
+
+
+def test_forward_mode_is_refused(device):
+    layer, [scores] = make_layer("TopK", device), make_inputs("TopK", device)
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(layer, (scores,), (scores,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        layer(forward_ad.make_dual(scores, scores))
 
 
 @every_layer

@@ -10,6 +10,7 @@ from every_op import OPS, assert_same, example
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
+from torchvision.ops import roi_pool
 
 from univfast import ops
 from univfast.ops import _native, _scoring, neighbors
@@ -264,6 +265,15 @@ class TestPools:
         [few] = torch.autograd.grad(pool(maps, boxes, mode=mode).sum(), maps)
         [many] = torch.autograd.grad(pool(maps, boxes.repeat(500, 1), mode=mode).sum(), maps)
         torch.testing.assert_close(many, 500 * few, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_maps_larger_than_the_cache(layout):
+    maps = torch.randn(2, 48, 211, 223).contiguous(memory_format=layout)
+    boxes = boxes_on(maps, 30)
+    ours, upstream = gradients(with_boxes(ops.region_pool, boxes, output_size=5), [maps])
+    theirs, _ = gradients(with_boxes(roi_pool, boxes, output_size=5), [maps], upstream)
+    torch.testing.assert_close(ours, theirs)
 
 
 @every_dtype

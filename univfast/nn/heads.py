@@ -103,7 +103,9 @@ def _grid(tokens: int, height: int, width: int) -> tuple[int, int]:
 def _is_grid(features: object) -> bool:
     if not isinstance(features, Tensor):
         return False
-    return features.ndim == 3 or (features.ndim == 4 and features.shape[2] > 1)
+    if features.ndim == 3:
+        return features.shape[1] > 2  # more than class tokens
+    return features.ndim == 4 and features.shape[2] > 1
 
 
 def _is_timm(model: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from univfast.ops._contracts import Contract, enforce
 
@@ -53,7 +54,8 @@ def needs_gradient(*values: object) -> bool:
     for value in values:
         if isinstance(value, Tensor) and value.requires_grad:
             return True
-    return torch.compiler.is_exporting()  # an exported program may be trained later
+    # An exported program may be trained later, and torch.func hides what needs a gradient.
+    return torch.compiler.is_exporting() or _is_transformed()
 
 
 def operator(
@@ -70,13 +72,17 @@ def operator(
         name = kernel.__name__.removeprefix("_")
         rule = gradient or Gradient(lambda *_: (name,), _refuse)
         registered = _define(name, kernel, outputs, contract, rule)
-        record = _autograd_function(name, kernel, rule).apply
+        record = _eager_function(name, kernel, rule).apply
+        transform = _transformable_function(name, registered, rule).apply
 
         @functools.wraps(kernel)
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
             if is_traced(arguments[0]):
-                return registered(*arguments, **keywords)
-            return (record if needs_gradient(*arguments) else kernel)(*arguments, **keywords)
+                return (transform if _is_transformed() else registered)(*arguments, **keywords)
+            # Forward mode has no rule, and is recorded so that it raises rather than gives zeros.
+            if needs_gradient(*arguments) or forward_ad._current_level >= 0:
+                return record(*arguments, **keywords)
+            return kernel(*arguments, **keywords)
 
         return call
 
@@ -91,6 +97,10 @@ def is_traced(lead: object) -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def _is_transformed() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def _define(
@@ -117,14 +127,30 @@ def _define(
     return getattr(torch.ops.univfast, name).default
 
 
-def _autograd_function(name: str, kernel: Callable[..., Any], gradient: Gradient) -> Any:
+def _eager_function(name: str, kernel: Callable[..., Any], gradient: Gradient) -> Any:
     def forward(ctx: Any, *arguments: object) -> Any:
         results = kernel(*arguments)
         gradient.remember(ctx, arguments, results)
         return results
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient.differentiate)}
-    return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    return _function(name, forward=forward, backward=gradient.differentiate)
+
+
+def _transformable_function(name: str, op: Callable[..., Any], gradient: Gradient) -> Any:
+    """The slower form of a Function, which torch.func needs."""
+    function = _function(
+        name,
+        forward=lambda *arguments: op(*arguments),
+        setup_context=gradient.remember,
+        backward=gradient.differentiate,
+    )
+    function.generate_vmap_rule = True
+    return function
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
+    members = {method: staticmethod(body) for method, body in methods.items()}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), members)
 
 
 def _refuse(wanted: object, upstream: object, name: str) -> NoReturn:
