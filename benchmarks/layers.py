@@ -60,23 +60,23 @@ def _sparsity_jobs(device: torch.device, rows: int, columns: int, k: int) -> Ite
     shape = f"{rows:,} x {columns:,}, k {k}"
     scores = (6 * torch.randn(rows, columns, device=device)).softmax(1)
     yield Job(shape, nn.TopK(k), keep_best, (scores,))
-    by_content = functools.partial(sparsity._torch_content_sparsity, k_max=k)
+    by_content = functools.partial(sparsity.torch_content_sparsity, k_max=k)
     yield Job(shape, nn.ContentSparsity(k_max=k), by_content, (scores,))
 
 
 def _mixture_jobs(device: torch.device, images: int, count: int, size: int) -> Iterator[Job]:
-    pool = mixtures._daisy_descriptors()[:, :64].to(device)
+    pool = mixtures.daisy_descriptors()[:, :64].to(device)
     x = pool[torch.randint(len(pool), (images, count))]
     fisher = nn.FisherVector(64, size).to(device).fit(pool[None])
     adapted = nn.SuperCoding(64, size).to(device)
     adapted.load_state_dict(fisher.state_dict())
 
     def fisher_vector(x: Tensor) -> Tensor:
-        return mixtures._torch_fisher_vector(x, fisher.weights, fisher.means, fisher.variances)
+        return mixtures.torch_fisher_vector(x, fisher.weights, fisher.means, fisher.variances)
 
     def super_coding(x: Tensor) -> Tensor:
         weights, means, variances = adapted.weights, adapted.means, adapted.variances
-        n, first, second = mixtures._moments(x, weights, means, variances)
+        n, first, second = mixtures.moments(x, weights, means, variances)
         mass, scale = n + adapted.relevance, weights.sqrt()[:, None]
         shift = (first - n * means) * variances.rsqrt() / mass
         z2 = (second - 2 * means * first + n * means * means) / variances
@@ -116,10 +116,10 @@ def _pyramid_jobs(device: torch.device, images: int, channels: int, side: int) -
 
 
 def _vote_jobs(device: torch.device, queries: int, size: int, classes: int) -> Iterator[Job]:
-    scores, _ = neighbors._predictions(queries, classes, device)
-    bank, labels = neighbors._predictions(size, classes, device)
+    scores, _ = neighbors.predictions(queries, classes, device)
+    bank, labels = neighbors.predictions(size, classes, device)
     layer = nn.Rectification(bank.sqrt_(), labels, neighbors.K)
-    peer = functools.partial(neighbors._torch_rectify, bank=bank, labels=labels)
+    peer = functools.partial(neighbors.torch_rectify, bank=bank, labels=labels)
     yield Job(f"{queries:,} x {size:,}, {classes} classes", layer, peer, (scores, scores.sqrt()), 2)
 
 

@@ -36,7 +36,7 @@ Mixture = tuple[Tensor, Tensor, Tensor]
 
 
 @functools.cache
-def _daisy_descriptors() -> Tensor:
+def daisy_descriptors() -> Tensor:
     """SIFT-like descriptors of real photographs, on their principal axes."""
     images = (skimage.data.camera(), skimage.data.gravel(), skimage.data.coins())
     grids = [skimage.feature.daisy(image, step=3, radius=8, rings=2) for image in images]
@@ -45,7 +45,7 @@ def _daisy_descriptors() -> Tensor:
     return x @ torch.linalg.eigh(x.T @ x).eigenvectors.flip(1)
 
 
-def _moments(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor) -> tuple[Tensor, ...]:
+def moments(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor) -> tuple[Tensor, ...]:
     """The sums of g, g x and g x^2, by two matrix products."""
     powers = torch.cat([x, x * x], -1)
     offsets = weights.log() - (variances.log() + means * means / variances).sum(1) / 2
@@ -57,8 +57,8 @@ def _moments(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor) -> tu
     return posteriors.sum(-2)[..., None], *(posteriors.mT @ powers).chunk(2, -1)
 
 
-def _torch_fisher_vector(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor) -> Tensor:
-    n, first, second = _moments(x, weights, means, variances)
+def torch_fisher_vector(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor) -> Tensor:
+    n, first, second = moments(x, weights, means, variances)
     scale = (weights.rsqrt() / x.shape[1])[:, None]
     z1 = (first - n * means) * variances.rsqrt()
     z2 = (second - 2 * means * first + n * means * means) / variances
@@ -72,7 +72,7 @@ def _fit(x: Tensor, components: int) -> Mixture:
     variances = x.var(0).expand_as(means)
     floor = 0.01 * x.var(0)
     for _ in range(4):
-        n, first, second = _moments(x, weights, means, variances)
+        n, first, second = moments(x, weights, means, variances)
         n = n + 1e-3
         weights, means = n[:, 0] / n.sum(), first / n
         variances = (second / n - means * means).clamp(min=0) + floor
@@ -83,7 +83,7 @@ def _inputs(device: torch.device) -> Iterator[tuple[str, Tensor, Mixture, bool]]
     for shape in SHAPES[device.type] + SINGLE_IMAGES[device.type]:
         images, count, dim, components, kind = shape
         if kind == "DAISY":
-            pool = _daisy_descriptors()[:, :dim].to(device)
+            pool = daisy_descriptors()[:, :dim].to(device)
             x, mixture = pool[torch.randint(len(pool), (images, count))], _fit(pool, components)
         else:
             x = torch.randn(images, count, dim, device=device)
@@ -118,7 +118,7 @@ def _work(x: Tensor, means: Tensor, codes: int) -> tuple[int, int]:
 
 def fisher_vector(device: torch.device) -> Iterator[Case]:
     for shape, x, mixture, in_mean in _inputs(device):
-        peers = torch_peers(_torch_fisher_vector, x, *mixture)
+        peers = torch_peers(torch_fisher_vector, x, *mixture)
         if x.is_cpu:
             peers |= _cpu_peers(x, mixture)
         ours = functools.partial(ops.fisher_vector, x, *mixture)

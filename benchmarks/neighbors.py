@@ -31,7 +31,7 @@ def _vote(scores: Tensor, distances: Tensor, neighbor_labels: Tensor) -> Tensor:
     return (0.5 * scores).scatter_add_(1, neighbor_labels, 0.5 * weights)
 
 
-def _torch_rectify(scores: Tensor, keys: Tensor, bank: Tensor, labels: Tensor) -> Tensor:
+def torch_rectify(scores: Tensor, keys: Tensor, bank: Tensor, labels: Tensor) -> Tensor:
     norms = torch.linalg.vector_norm(bank, dim=1).square()
     chunks = keys.split(256 if keys.is_cpu else len(keys))
     nearest = [torch.addmm(norms, some, bank.T, alpha=-2).topk(K, largest=False) for some in chunks]
@@ -51,7 +51,7 @@ def rectify(device: torch.device) -> Iterator[Case]:
         scores, _ = predictions(queries, classes, device)
         bank, labels = predictions(size, classes, device)
         arguments = (scores, scores.sqrt(), bank.sqrt_(), labels)
-        peers = torch_peers(_torch_rectify, *arguments)
+        peers = torch_peers(torch_rectify, *arguments)
         if scores.is_cpu:
             peers["faiss"] = functools.partial(_faiss_rectify, *arguments)
         yield Case(

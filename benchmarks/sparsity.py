@@ -52,7 +52,7 @@ def topk(device: torch.device) -> Iterator[Case]:
         yield Case(shape, lambda: ops.topk(scores, k), peers, moved, in_mean=_is_headline(scores))
 
 
-def _torch_content_sparsity(scores: Tensor, k_max: int) -> Tensor:
+def torch_content_sparsity(scores: Tensor, k_max: int) -> Tensor:
     values, indices = torch.topk(scores, k_max)
     positive = scores.float().clamp(min=0)
     total = positive.sum(1, keepdim=True)
@@ -67,7 +67,7 @@ def content_sparsity(device: torch.device) -> Iterator[Case]:
         yield Case(
             shape,
             lambda: ops.content_sparsity(scores, k_max=k),
-            torch_peers(_torch_content_sparsity, scores, k),
+            torch_peers(torch_content_sparsity, scores, k),
             2 * scores.nbytes,
             in_mean=_is_headline(scores),
         )
