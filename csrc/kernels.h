@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/array.h"
+#include "sift/dense_sift.h"
 #include "svm/solver.h"
 
 namespace univfast {
@@ -101,7 +102,8 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
   X(Rectify, rectify)
 
 // The entry points that only the CPU backends provide.
-#define UNIVFAST_FOR_EACH_CPU_KERNEL(X) X(SvmDescend, svm_descend) X(RowProducts, row_products)
+#define UNIVFAST_FOR_EACH_CPU_KERNEL(X) \
+  X(SvmDescend, svm_descend) X(RowProducts, row_products) X(DenseSift, dense_sift)
 
 #define UNIVFAST_FIELD(Type, name) Type* name;
 #define UNIVFAST_ENTRY(Type, name) name,

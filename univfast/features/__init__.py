@@ -1,10 +1,35 @@
-"""Frozen networks, and the features that they compute from images.
+"""Features of images: from frozen networks, and from local descriptors and their encodings.
 
 timm and torchvision take seconds to import, so they load only where a network is built or run.
 """
 
 from univfast.features.backbone import Backbone, Outputs
+from univfast.features.color import color_moments
+from univfast.features.encodings import mean_vector, super_vector, vlad
+from univfast.features.hog import dense_hog, hog_cells
+from univfast.features.llc import llc_codes, llc_pyramid
+from univfast.features.pca import fit_pca
 from univfast.features.preprocessing import Preprocessing
 from univfast.features.pretrained import check_model_name, load_backbone
+from univfast.features.pyramids import spatial_pyramid
+from univfast.features.sift import dense_sift, multiscale_sift
 
-__all__ = ["Backbone", "Outputs", "Preprocessing", "check_model_name", "load_backbone"]
+__all__ = [
+    "Backbone",
+    "Outputs",
+    "Preprocessing",
+    "check_model_name",
+    "color_moments",
+    "dense_hog",
+    "dense_sift",
+    "fit_pca",
+    "hog_cells",
+    "llc_codes",
+    "llc_pyramid",
+    "load_backbone",
+    "mean_vector",
+    "multiscale_sift",
+    "spatial_pyramid",
+    "super_vector",
+    "vlad",
+]
