@@ -94,11 +94,15 @@ def test_takes_every_pooling_layer_and_survives_a_copy(device, name, pool):
 
 
 @pytest.mark.parametrize("name", ["timm-vit", "torchvision-vit"])
-def test_compiles_whole(name):
+def test_compiles_whole_and_exports(name):
     torch.compiler.reset()
-    network = nn.replace_pooling(MODELS[name][0](), POOLS["SpatialPyramidPool"]).eval()
-    images = torch.randn(2, 3, 64, 64)
-    assert_close(torch.compile(network, fullgraph=True, backend="eager")(images), network(images))
+    network = nn.replace_pooling(MODELS[name][0](), POOLS["FisherVector"]).eval()
+    images, more = torch.randn(2, 3, 64, 64), torch.randn(5, 3, 64, 64)
+    compiled = torch.compile(network, fullgraph=True, dynamic=True, backend="eager")
+    program = torch.export.export(
+        network, (images,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
+    )
+    assert_close([compiled(more), program.module()(more)], 2 * [network(more)])
 
 
 def test_patch_tokens_follow_the_images_shape():

@@ -99,6 +99,7 @@ def test_a_tensor_of_the_wrong_rank_or_type_is_named(calls, name):
         ("encode_statistics_backward", 8, lambda grad: grad[:, 1:], "grad_code must have shape"),
         ("region_pool", 1, lambda boxes: boxes[:, 1:], r"boxes must have shape \[R, 5\]"),
         ("region_pool", 2, lambda rows: 0, "rows must be at least 1"),
+        ("region_pool", 4, lambda scale: torch.nan, "spatial_scale must be finite"),
         ("pool_backward", 5, lambda upstream: upstream[1:], "upstream must have shape"),
     ],
 )

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from univfast import ops
 from univfast.ops._checks import can_read, check_integer
-from univfast.ops._pooling import pool_inside
+from univfast.ops._pooling import as_scale, pool_inside
 from univfast.ops._registry import is_traced
 from univfast.ops.reference import real_type
-from univfast.ops.regions import Mode, Size, as_grid, as_maps, as_scale, is_average
+from univfast.ops.regions import Mode, Size, as_grid, as_maps, is_average
 
 Boxes: TypeAlias = Tensor | Sequence[Tensor] | None
 

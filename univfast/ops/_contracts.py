@@ -5,7 +5,7 @@ in: `torch.ops.univfast`, and the compiled or exported programs that call it.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -16,32 +16,38 @@ from univfast.ops._arrays import as_tensor
 from univfast.ops._checks import check_integer, check_shape
 from univfast.ops.reference import real_type
 
-Contract: TypeAlias = Mapping[str, str | tuple[int, str | None]]
+Contract: TypeAlias = Mapping[str, str | tuple[int, str | None] | Callable[[Any], object]]
 """One clause for each argument that sizes memory, checked in order.
 
 A tensor's clause is its type, then its axes, as in "Real B K D+". The type is T (any float, the
 same throughout), Real (the type of sums over T), Wide (float32 or float64) or int64. An axis takes
 its size where it is first named; "+" rules out 0, "..." is any leading axes, and "2*K" a product.
 "|" separates forms of different ranks. An integer's clause is its least value, and the axis or
-argument that bounds it.
+argument that bounds it. A function checks its argument itself.
 """
 
 
 def enforce(contract: Contract, arguments: Mapping[str, Any]) -> None:
     lead = next(iter(arguments.values()))
-    typed = next(arguments[name] for name, clause in contract.items() if clause[0] == "T")
+    typed = next(arguments[name] for name, clause in contract.items() if _names_t(clause))
     known: dict[str, Any] = {"T": typed.dtype if isinstance(typed, Tensor) else typed}
     if not known["T"].is_floating_point:
         raise TypeError(f"expected a floating-point type, got {known['T']}")
     for name, clause in contract.items():
         value = arguments[name]
-        if isinstance(clause, tuple):
+        if callable(clause):
+            clause(value)
+        elif isinstance(clause, tuple):
             _enforce_range(name, value, *clause, known, lead)
         elif isinstance(value, Tensor):
             forms = [form.split() for form in clause.split("|")]
             kind, *axes = next((form for form in forms if len(form) == value.ndim + 1), forms[0])
             _enforce_type(name, as_tensor(name, value, lead), kind, known)
             _enforce_shape(name, value, axes, known)
+
+
+def _names_t(clause: object) -> bool:
+    return isinstance(clause, str) and clause.startswith("T")
 
 
 def _enforce_range(

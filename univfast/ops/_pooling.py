@@ -7,10 +7,19 @@ import torch
 from torch import Tensor
 
 from univfast.ops import _native
+from univfast.ops._checks import check_number
+from univfast.ops._contracts import Contract
 from univfast.ops._registry import Gradient, operator
 from univfast.ops.reference import regions as reference
 
-BOXES = {"features": "T B C H W", "boxes": "Wide R 5"}
+_SCALES = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+
+
+def as_scale(spatial_scale: float) -> float:
+    return check_number("spatial_scale", spatial_scale, *_SCALES)
+
+
+BOXES: Contract = {"features": "T B C H W", "boxes": "Wide R 5", "scale": as_scale}
 
 
 def pool_inside(
@@ -67,7 +76,7 @@ def _features_gradient(features: Tensor, boxes: Tensor, channels_last: bool, *_:
     return _empty(features, features.shape, channels_last)
 
 
-@operator(_features_gradient, BOXES | {"upstream": "T R C | T R C rows+ columns+"})
+@operator(_features_gradient, {**BOXES, "upstream": "T R C | T R C rows+ columns+"})
 def _pool_backward(
     features: Tensor,
     boxes: Tensor,

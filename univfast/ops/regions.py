@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from univfast.ops._arrays import Array, as_floats, as_tensor, keeps_array_kind
-from univfast.ops._checks import check_integer, check_number, check_shape
-from univfast.ops._pooling import pool_inside, pool_outside
+from univfast.ops._checks import check_integer, check_shape
+from univfast.ops._pooling import as_scale, pool_inside, pool_outside
 from univfast.ops._scoring import score_regions
 from univfast.ops.reference import real_type
 
 Size: TypeAlias = int | tuple[int, int]
 Mode: TypeAlias = Literal["max", "avg"]
-
-_SCALES = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 @keeps_array_kind
@@ -98,10 +96,6 @@ def as_maps(features: Array) -> Tensor:
     features = as_floats("features", features)
     check_shape("features", features, "B", "C", "H", "W")
     return features
-
-
-def as_scale(spatial_scale: float) -> float:
-    return check_number("spatial_scale", spatial_scale, *_SCALES)
 
 
 def as_grid(output_size: Size) -> tuple[int, int]:
