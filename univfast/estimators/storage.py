@@ -16,10 +16,16 @@ FORMAT_VERSION = 1
 _HEADER = "univfast"
 
 FilePath = str | os.PathLike[str]
+_CLASSES: dict[str, type] = {}  # all that a file may name
 
 
 class Stored:
     """Gives an estimator `save` and `load`. Loading runs no code from the file."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("univfast."):
+            _CLASSES[cls.__name__] = cls
 
     def save(self, path: FilePath) -> None:
         """Writes the settings and what was learned. The file is replaced whole or not at all."""
@@ -59,12 +65,6 @@ def load(path: FilePath) -> Any:
     )
 
 
-def _classes() -> dict[str, type]:
-    from univfast import estimators  # which imports this module
-
-    return {name: getattr(estimators, name) for name in estimators.__all__ if name != "load"}
-
-
 def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     """A plain JSON value, or {kind: content}."""
     if isinstance(value, np.generic):
@@ -86,7 +86,7 @@ def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         return {"list" if isinstance(value, list) else "tuple": items}
     if isinstance(value, dict):
         return {"dict": _encode(list(value.items()), name, arrays)}
-    if type(value) in _classes().values():
+    if type(value) in _CLASSES.values():
         prefix = f"{name}." if name else ""
         public = {key: item for key, item in vars(value).items() if not key.startswith("_")}
         state = {key: _encode(item, prefix + key, arrays) for key, item in public.items()}
@@ -112,7 +112,7 @@ def _decode(value: Any, file: Any) -> Any:
         case {"estimator": [name, state]}:
             state = {key: _decode(item, file) for key, item in state.items()}
             learned = {key: state.pop(key) for key in list(state) if key.endswith("_")}
-            estimator = _classes()[name](**state)
+            estimator = _CLASSES[name](**state)
             vars(estimator).update(learned)
             return estimator
         case dict() | list():
