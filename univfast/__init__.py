@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 # Everything loads on first use, which keeps `univfast --help` free of torch.
-_SUBPACKAGES = ("data", "estimators", "evaluation", "features", "metrics", "nn", "ops")
+_SUBPACKAGES = ("data", "estimators", "evaluation", "experts", "features", "metrics", "nn", "ops")
 _EXPORTS = {
     "AveragedLinearSVM": "estimators",
     "GaussianMixture": "estimators",
@@ -12,6 +12,7 @@ _EXPORTS = {
     "LinearSVMCV": "estimators",
     "MixtureEncoder": "estimators",
     "Rectifier": "estimators",
+    "ShallowExpert": "experts",
     "WeightedFusion": "estimators",
     "evaluate": "evaluation",
 }

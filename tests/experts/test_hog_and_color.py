@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import scipy.stats
 import skimage
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,7 +44,7 @@ def test_a_constant_image_has_no_gradients_and_no_deviation():
 
 
 @given(st.integers(2, 6), st.integers(1, 7), st.integers(1, 12), st.integers(1, 12))
-def test_color_moments_agree_with_scipy(size, step, rows, columns):
+def test_color_moments_are_those_of_each_bins_pixels(size, step, rows, columns):
     image = noise(3 * size + rows, 3 * size + columns, 3)
     descriptors, centers = color_moments(image, size, step, skew=True)
     np.testing.assert_array_equal(centers, dense_sift(image[..., 0], size, step)[1])
@@ -54,7 +53,11 @@ def test_color_moments_agree_with_scipy(size, step, rows, columns):
     padded = np.pad(image.astype(float), [(size // 2, size)] * 2 + [(0, 0)], mode="edge")
     frame = padded[top : top + 4 * size, left : left + 4 * size].reshape(4, size, 4, size, 3)
     bins = frame.swapaxes(1, 2).reshape(16, -1, 3)
-    moments = bins.mean(1), bins.std(1), np.cbrt(scipy.stats.moment(bins, 3, axis=1))
+    moments = (
+        bins.mean(1),
+        bins.std(1),
+        np.cbrt(((bins - bins.mean(1, keepdims=True)) ** 3).mean(1)),
+    )
     np.testing.assert_allclose(descriptors[-1], np.hstack(moments).flatten(), atol=2e-5)
 
 
