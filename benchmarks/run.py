@@ -5,7 +5,16 @@ import statistics
 
 import torch
 
-from benchmarks import estimators, layers, mixtures, neighbors, rectifier, regions, sparsity
+from benchmarks import (
+    descriptors,
+    estimators,
+    layers,
+    mixtures,
+    neighbors,
+    rectifier,
+    regions,
+    sparsity,
+)
 from benchmarks.harness import measure_limits, seconds
 from univfast import ops
 
@@ -25,6 +34,8 @@ BENCHMARKS = {
         estimators.gaussian_mixture,
         estimators.linear_svm,
         estimators.linear_svm_cv,
+        descriptors.dense_sift,
+        descriptors.image_to_fisher,
     )
 }
 

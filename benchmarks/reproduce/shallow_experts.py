@@ -1,0 +1,68 @@
+"""Fisher vectors against super-coding, both together, and averaged SVMs, on six small tasks.
+
+The descriptors are SIFT and colour moments. Everything is fitted on training images, with C chosen
+by cross-validation there, and scored on test images.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import univfast as uf
+from univfast.data import Split, load_task
+from univfast.experts import ImageEncoder
+
+TASKS = ("eurosat", "flowers", "grocery", "kth_tips", "omniglot_greek", "white_blood_cells")
+QUICK_SHOTS = 6
+
+
+def compare(train: Split, test: Split) -> Iterator[tuple[str, str, float, str, float]]:
+    """The method, a note on its settings and its accuracy; the baseline and its accuracy."""
+    encoder = ImageEncoder().fit(train.images)
+    codes = encoder.transform_each(train.images + test.images)
+    both = np.hstack([codes["fisher"], codes["super"]]) / np.float32(2**0.5)
+
+    def accuracy(svm: uf.LinearSVMCV | uf.AveragedLinearSVM, rows: np.ndarray) -> float:
+        svm.fit(rows[: len(train)], train.labels)
+        return round(100 * svm.score(rows[len(train) :], test.labels), 2)
+
+    exact = uf.LinearSVMCV()
+    fv, sc, joined = (accuracy(exact, rows) for rows in (codes["fisher"], codes["super"], both))
+    yield "fv", "", fv, "largest class", round(100 * np.bincount(test.labels).max() / len(test), 2)
+    yield "sc", "", sc, "fv", fv
+    yield "fv+sc", "", joined, "fv", fv
+    for note, fraction in (("", 1.0), (", a tenth of the negatives", 0.1)):
+        averaged = uf.AveragedLinearSVM(exact.C_, negative_fraction=fraction)
+        yield "averaged", note, accuracy(averaged, both), "fv+sc", joined
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--quick", action="store_true", help=f"train on {QUICK_SHOTS} per class")
+    arguments = parser.parse_args()
+
+    rows = []
+    for name in TASKS:
+        task = load_task(arguments.data / "classification" / name)
+        train = task.with_shots(QUICK_SHOTS, seed=0).train if arguments.quick else task.train
+        for method, note, value, baseline, base in compare(train, task.test):
+            print(f"{name + note:44} {method:8} {value:5.1f}   {baseline} {base:.1f}", flush=True)
+            rows.append(
+                {
+                    "method": method,
+                    "variant": name + note,
+                    "metric": "accuracy",
+                    "value": value,
+                    "baseline": baseline,
+                    "baseline_value": base,
+                }
+            )
+    print(json.dumps(rows))
+
+
+if __name__ == "__main__":
+    main()
