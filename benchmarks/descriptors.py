@@ -62,13 +62,14 @@ def image_to_fisher(device: torch.device) -> Iterator[Case]:
             encoder = uf.MixtureEncoder(components, max_iter=10, random_state=0)
             fitted = encoder.fit([(sample - mean) @ axes]).mixture_
             arrays = fitted.weights_, fitted.means_, fitted.covariances_
-            mixture = [torch.from_numpy(part) for part in arrays]
+            weights, means, variances = map(torch.from_numpy, arrays)
 
             def project(rows: Tensor) -> Tensor:  # VLFeat has no PCA, so both sides use torch's.
                 return torch.nn.functional.linear(rows, axes.T, shift)
 
             def ours() -> Tensor:
-                return ops.fisher_vector(project(features.multiscale_sift(photos)[0]), *mixture)
+                rows = project(features.multiscale_sift(photos)[0])
+                return ops.fisher_vector(rows, weights, means, variances)
 
             def theirs(grey: np.ndarray) -> np.ndarray:
                 rows = project(torch.from_numpy(vlfeat.phow(grey)[0]))

@@ -16,12 +16,15 @@ from univfast.data import Split, load_task
 from univfast.experts import ImageEncoder
 
 TASKS = ("eurosat", "flowers", "grocery", "kth_tips", "omniglot_greek", "white_blood_cells")
+FURTHER = ("mean_vector", "super_vector", "vlad", "llc")
 QUICK_SHOTS = 6
 
 
-def compare(train: Split, test: Split) -> Iterator[tuple[str, str, float, str, float]]:
+def compare(
+    train: Split, test: Split, further: tuple[str, ...]
+) -> Iterator[tuple[str, str, float, str, float]]:
     """The method, a note on its settings and its accuracy; the baseline and its accuracy."""
-    encoder = ImageEncoder().fit(train.images)
+    encoder = ImageEncoder(encodings=("fisher", "super", *further)).fit(train.images)
     codes = encoder.transform_each(train.images + test.images)
     both = np.hstack([codes["fisher"], codes["super"]]) / np.float32(2**0.5)
 
@@ -37,20 +40,24 @@ def compare(train: Split, test: Split) -> Iterator[tuple[str, str, float, str, f
     for note, fraction in (("", 1.0), (", a tenth of the negatives", 0.1)):
         averaged = uf.AveragedLinearSVM(exact.C_, negative_fraction=fraction)
         yield "averaged", note, accuracy(averaged, both), "fv+sc", joined
+    for name in further:
+        yield name, "", accuracy(exact, codes[name]), "fv", fv
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--quick", action="store_true", help=f"train on {QUICK_SHOTS} per class")
+    parser.add_argument("--further", action="store_true", help=f"also score {', '.join(FURTHER)}")
     arguments = parser.parse_args()
+    further = FURTHER if arguments.further else ()
 
     rows = []
     for name in TASKS:
         task = load_task(arguments.data / "classification" / name)
         train = task.with_shots(QUICK_SHOTS, seed=0).train if arguments.quick else task.train
-        for method, note, value, baseline, base in compare(train, task.test):
-            print(f"{name + note:44} {method:8} {value:5.1f}   {baseline} {base:.1f}", flush=True)
+        for method, note, value, baseline, base in compare(train, task.test, further):
+            print(f"{name + note:44} {method:12} {value:5.1f}   {baseline} {base:.1f}", flush=True)
             rows.append(
                 {
                     "method": method,

@@ -9,6 +9,8 @@
 namespace univfast::UNIVFAST_BACKEND {
 
 constexpr int kOrientations = 8;
+// As in VLFeat. Otherwise rounding noise in a flat area would be scaled up to a unit descriptor.
+constexpr float kMinGradient = 1e-4f;
 
 inline double gaussian(double offset, double deviation) {
   return offset == 0 ? 1 : std::exp(-0.5 * std::pow(offset / deviation, 2));
@@ -66,7 +68,8 @@ class Gradients {
     for (int64_t x = 0; x < width_; x += kLanes<float>) {
       const auto dx = 0.5f * (load(row + x + 1) - load(row + x - 1));
       const auto dy = per_row * (load(below + x) - load(above + x));
-      const auto magnitude = square_root(dx * dx + dy * dy), angle = eighths_of_turn(dy, dx);
+      const auto length = square_root(dx * dx + dy * dy), angle = eighths_of_turn(dy, dx);
+      const auto magnitude = length < kMinGradient ? 0 : length;
       const auto lower = __builtin_convertvector(angle, Vector<int32_t>);
       const auto upper_share = magnitude * (angle - __builtin_convertvector(lower, Vector<float>));
       const auto lower_share = magnitude - upper_share;

@@ -81,7 +81,7 @@ def test_the_deconvnet_unpools_rectifies_and_transposes():
 
 
 def test_a_picture_shows_the_strongest_patch_beside_its_projection(tmp_path):
-    for index, red in enumerate((100, 255, 180)):
+    for index, red in enumerate((0, 255, 180)):
         pixels = np.zeros((16, 16, 3), np.uint8)
         pixels[3 * index : 3 * index + 2, 5:7, 0] = red
         Image.fromarray(pixels).save(tmp_path / f"{index}.png")
@@ -92,6 +92,8 @@ def test_a_picture_shows_the_strongest_patch_beside_its_projection(tmp_path):
     picture = picture_unit(backbone, "1", 0, sorted(tmp_path.iterdir()), top=1)
     assert picture.size == (192, 96)
     assert sorted(picture.getcolors()) == [(96 * 96, (255, 0, 0)), (96 * 96, (255, 127, 127))]
+    with pytest.raises(ValueError, match="responds to none"):
+        picture_unit(backbone, "1", 0, [tmp_path / "0.png"])
 
 
 @pytest.mark.parametrize(

@@ -82,8 +82,15 @@ def test_a_ramp_fills_only_the_first_orientation():
 @given(st.floats(0.1, 100), st.floats(-1, 1))
 def test_brightness_and_contrast_change_nothing(gain, offset):
     grey = noise(40, 45)
-    changed, _ = multiscale_sift(gain * grey + offset, min_contrast=0)
-    np.testing.assert_allclose(changed, multiscale_sift(grey, min_contrast=0)[0], atol=1e-4)
+    np.testing.assert_allclose(dense_sift(gain * grey + offset)[0], dense_sift(grey)[0], atol=1e-4)
+
+
+@needs_vlfeat
+def test_rounding_noise_is_ignored_as_in_vlfeat():
+    grey = np.hstack([PHOTO[:40, :40], 0.5 + 1e-6 * noise(40, 40)])
+    descriptors, _ = dense_sift(grey)
+    assert not descriptors[-1].any()
+    np.testing.assert_allclose(descriptors, vlfeat.dense_sift(grey, 4, 4)[0], atol=VLFEAT_ERROR)
 
 
 def test_a_constant_image_gives_zeros(instruction_set):

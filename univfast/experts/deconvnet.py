@@ -48,7 +48,7 @@ def picture_unit(
     """The `top` patches in the image files that excite a channel most, beside their projections.
 
     `model` is a name as in `univfast evaluate`, a `Backbone`, or a module that takes ImageNet's
-    preprocessing.
+    preprocessing. Images that leave the channel silent are not shown.
     """
     top = check_integer("top", top, 1)
     if isinstance(images, str | os.PathLike):
@@ -66,7 +66,9 @@ def picture_unit(
     with backbone.frozen_on(device):
         batches = preprocessing.batches(files, _BATCH_SIZE, device)
         strengths = torch.cat([_strongest(network, layer, channel, batch) for batch in batches])
-        best = [files[i] for i in strengths.argsort(descending=True, stable=True)[:top]]
+        ranking = strengths.argsort(descending=True, stable=True)[:top]
+        if not (best := [files[i] for i in ranking if strengths[i] > 0]):
+            raise ValueError(f"channel {channel} of {layer!r} responds to none of these images")
         inputs = next(preprocessing.batches(best, top, device))
         projections = deconvolve(network, layer, channel, inputs).cpu()
 

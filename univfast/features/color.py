@@ -1,5 +1,6 @@
 """Local colour moments, on the frames and bins of dense SIFT."""
 
+import functools
 import math
 
 import torch
@@ -35,27 +36,39 @@ def color_moments(
     pixels = as_rgb(image)
     rows, columns = (frames_along(side, bin_size, step) for side in pixels.shape[1:3])
     centers = grid_centers(rows, columns, step, frame_center(bin_size))
-    descriptors = pixels.new_empty((len(pixels), rows, columns, BINS, BINS, 9 if skew else 6))
+    descriptors = pixels.new_empty((len(pixels), len(centers), BINS**2 * (9 if skew else 6)))
     if descriptors.numel():
         stride = math.gcd(bin_size, step)  # Frames share their bins, which lie this far apart.
-        span, gap = ((BINS - 1) * bin_size) // stride + 1, bin_size // stride
+        y, x = (_bin_places(count, bin_size, step) // stride for count in (rows, columns))
         for target, one in zip(descriptors, pixels, strict=True):
             bins = _moments(one, bin_size, stride, skew)
-            frames = bins.unfold(0, span, step // stride).unfold(1, span, step // stride)
-            target.copy_(frames[..., ::gap, ::gap].movedim(2, -1))
-    return as_given(image, 3, descriptors.flatten(3).flatten(1, 2), centers)
+            wanted = (y[:, None, :, None] * bins.shape[1] + x[:, None]).flatten()
+            torch.index_select(bins.flatten(0, 1), 0, wanted, out=target.view(len(wanted), -1))
+    return as_given(image, 3, descriptors, centers)
+
+
+def _bin_places(frames: int, bin_size: int, step: int) -> Tensor:
+    """[frames, BINS]: the bins' centres along one axis."""
+    starts, offsets = (torch.arange(count, device="cpu") for count in (frames, BINS))
+    return step * starts[:, None] + bin_size * offsets
 
 
 def _moments(pixels: Tensor, bin_size: int, stride: int, skew: bool) -> Tensor:
     """[rows, columns, moments] of the squares around every `stride`-th pixel."""
     margins = (bin_size // 2, (bin_size - 1) // 2) * 2
     # In float32, the differences of these powers would be as noisy as a byte is coarse.
-    x = F.pad(pixels[None].movedim(3, 1), margins, mode="replicate").double()
-    powers = torch.cat([x**power for power in range(1, 4 if skew else 3)], 1)
-    powers = powers.contiguous(memory_format=torch.channels_last)
-    mean, square, *cube = F.avg_pool2d(powers, bin_size, stride)[0].movedim(0, -1).split(3, -1)
+    x = F.pad(pixels.movedim(2, 0).contiguous(), margins, mode="replicate").double()
+    powers = [x, x * x, x * x * x] if skew else [x, x * x]
+    mean, square, *cube = (_box_means(power, bin_size, stride) for power in powers)
     moments = [mean, (square - mean**2).clamp(min=0).sqrt()]
     if skew:
         third = cube[0] - 3 * mean * square + 2 * mean**3
         moments.append(third.sign() * third.abs() ** (1 / 3))
-    return torch.cat(moments, -1).float()
+    return torch.cat(moments).float().movedim(0, -1).contiguous()
+
+
+def _box_means(planes: Tensor, size: int, stride: int) -> Tensor:
+    """As `avg_pool2d`, but down and then across, which is several times faster."""
+    for axis in (1, 2):
+        planes = functools.reduce(torch.add, planes.unfold(axis, size, stride).unbind(-1))
+    return planes / size**2

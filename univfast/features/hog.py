@@ -34,7 +34,7 @@ def hog_cells(image: Array, cell_size: int = 8) -> Array:
 def dense_hog(image: Array, cell_size: int = 8) -> tuple[Array, Array]:
     """Each 2 x 2 patch of `hog_cells` as a unit row [N, 124], and the centres [N, 2]."""
     patches = torch.cat(_quadrants(_cells(image, cell_size)), -1)
-    centers = grid_centers(*patches.shape[1:3], cell_size, cell_size - 0.5)
+    centers = grid_centers(patches.shape[1], patches.shape[2], cell_size, cell_size - 0.5)
     return as_given(image, 3, F.normalize(patches.flatten(1, 2), dim=-1), centers)
 
 

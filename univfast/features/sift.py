@@ -1,7 +1,8 @@
 """Dense SIFT, in VLFeat's layout: element t + 8 x + 32 y is orientation t of the bin (x, y).
 
 `grey` is [H, W] or [B, H, W], of floats in [0, 1] or of bytes. Results are float32 descriptors
-[N, 128] or [B, N, 128], and their centres [N, 2] as x and y, row by row.
+[N, 128] or [B, N, 128], and their centres [N, 2] as x and y, row by row. Gradients under 1e-4,
+a fortieth of a grey level, count as none.
 """
 
 from collections.abc import Sequence
