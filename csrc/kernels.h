@@ -73,6 +73,14 @@ using BackgroundPool = RegionPool;
 using PoolBackward = void(Context&, const Array& features, const Array& boxes, double scale,
                           bool average, const Array& grad_pooled, const Array& grad_features);
 
+// The input of the pools, where R >= 1; int64 grids [G, 2]; Real weight [classes, C (bins + 1)].
+// Gives Real sums [R, classes + 1]: the weights' products with the maxima of the grids and of the
+// background, then those maxima's sum of squares, or 0 without `with_squares`. Returns as the
+// pools.
+using RegionProducts = int64_t(Context&, const Array& features, const Array& boxes, double scale,
+                               const Array& grids, const Array& weight, bool with_squares,
+                               const Array& sums);
+
 // queries [Q, D] and bank [M, D] -> Real distances [Q, k] and int64 indices [Q, k], where
 // 1 <= k <= M and D >= 1. NaN distances come last.
 using Knn = void(Context&, const Array& queries, const Array& bank, const Array& distances,
@@ -103,7 +111,8 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
 
 // The entry points that only the CPU backends provide.
 #define UNIVFAST_FOR_EACH_CPU_KERNEL(X) \
-  X(SvmDescend, svm_descend) X(RowProducts, row_products) X(DenseSift, dense_sift)
+  X(SvmDescend, svm_descend)            \
+  X(RowProducts, row_products) X(DenseSift, dense_sift) X(RegionProducts, region_products)
 
 #define UNIVFAST_FIELD(Type, name) Type* name;
 #define UNIVFAST_ENTRY(Type, name) name,

@@ -23,7 +23,7 @@ class InsidePooler {
   }
 
   // `map` works like a MapReader, and `pooled` like a PooledWriter.
-  void pool(const BoxGroup& group, const auto& map, const auto& pooled) {
+  void pool(const BoxGroup& group, const auto& map, auto&& pooled) {
     if (plan_.tables) build_tables(map);
     const std::span visits(plan_.visits);
     const size_t ahead = ceil_div<size_t>(8, plan_.rows * plan_.columns);

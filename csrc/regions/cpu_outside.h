@@ -27,7 +27,7 @@ class OutsidePooler {
     }
   }
 
-  void pool(const BoxGroup& group, const auto& map, const auto& pooled) {
+  void pool(const BoxGroup& group, const auto& map, auto&& pooled) {
     Pool::kAverage ? add_rows(map) : add_bands(map);
     for (size_t i = 0; i < boxes_.size(); ++i) {
       const int64_t cells = height_ * width_ - length(boxes_[i].down) * length(boxes_[i].across);

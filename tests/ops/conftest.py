@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from univfast import _C
-from univfast.ops import _native
+from univfast.ops import _native, _scoring
 
 EMULATED = ["emulated", "emulated-reversed"]
 
@@ -59,5 +59,6 @@ def _emulate(monkeypatch, reverse):
 
     monkeypatch.setattr(_native, "cpu", emulation.kernels)
     monkeypatch.setattr(_native, "serves", lambda t, k=0: t.dtype != torch.float64 and k <= 1024)
+    monkeypatch.setattr(_scoring, "_MOST_FUSED_CLASSES", -1)  # CUDA has no fused kernel
     monkeypatch.setattr(_native.Call, "allocate", allocate_poisoned)
     monkeypatch.setattr(_native.Call, "multiply", multiply)

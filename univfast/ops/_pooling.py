@@ -27,7 +27,7 @@ def pool_inside(
 ) -> Tensor:
     if _native.serves(features):
         return _region_pool(features, boxes, rows, columns, scale, average)
-    _check_boxes(features, boxes)
+    check_boxes(features, boxes)
     pooled = reference.region_pool(features, boxes, rows, columns, scale, average)
     return pooled.contiguous(memory_format=_format(_is_channels_last(features)))
 
@@ -35,11 +35,11 @@ def pool_inside(
 def pool_outside(features: Tensor, boxes: Tensor, scale: float, average: bool) -> Tensor:
     if _native.serves(features):
         return _background_pool(features, boxes, scale, average)
-    _check_boxes(features, boxes)
+    check_boxes(features, boxes)
     return reference.background_pool(features, boxes, scale, average)
 
 
-def _check_boxes(features: Tensor, boxes: Tensor) -> None:
+def check_boxes(features: Tensor, boxes: Tensor) -> None:
     images = boxes[:, 0]
     indexed = (images >= 0) & (images < len(features)) & (images == images.floor())
     for row in (~(indexed & boxes.isfinite().all(1))).nonzero()[:1, 0].tolist():
@@ -68,7 +68,7 @@ def _run(
 ) -> Tensor:
     boxes = boxes.contiguous()
     if not pooled.numel() or _native.run(kernel, features, boxes, scale, average, pooled) >= 0:
-        _check_boxes(features, boxes)
+        check_boxes(features, boxes)
     return pooled
 
 

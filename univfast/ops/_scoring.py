@@ -1,4 +1,7 @@
-"""Scores regions a slice of pooled features at a time. The backward pass pools each slice again."""
+"""Scores regions in one CPU kernel, or else a slice of pooled features at a time.
+
+The backward pass always pools again, in slices.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,14 +10,17 @@ import torch
 from torch import Tensor
 
 from univfast.ops import _native
+from univfast.ops._checks import check_shape
 from univfast.ops._contracts import Contract
-from univfast.ops._pooling import BOXES, max_pool_backward, pool_inside, pool_outside
+from univfast.ops._pooling import BOXES, check_boxes, max_pool_backward, pool_inside, pool_outside
 from univfast.ops._registry import Gradient, operator
 from univfast.ops.reference import real_type
 
 # A slice holds about this many values: in cache on a CPU, in few launches on a GPU.
 _SLICE_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 26}
 _MIN_SLICE_CHANNELS = 16
+# With more classes or fewer boxes, torch's matrix product does as well as the kernel's.
+_MOST_FUSED_CLASSES, _FEWEST_FUSED_BOXES = 128, 16
 
 
 def score_regions(
@@ -78,10 +84,29 @@ def _sum_slices(
             if normalize:
                 squares += torch.linalg.vector_norm(pooled, dim=1).square()
             del pooled  # so that the next slice reuses its memory, which is still in cache
-        factors = squares.masked_fill(squares == 0, 1).rsqrt() if normalize else squares.fill_(1)
+        factors = _unit_factors(squares)
         all_scores.append((scores * factors if normalize else scores).T)
         all_factors.append(factors)
     return torch.cat(all_scores).contiguous(), torch.cat(all_factors)[:, None]
+
+
+def _sum_fused(
+    features: Tensor, boxes: Tensor, weight: Tensor, sides: list[int], scale: float, normalize: bool
+) -> tuple[Tensor, Tensor]:
+    """As `_sum_slices`."""
+    bins = 1 + sum(rows * columns for rows, columns in zip(sides[::2], sides[1::2], strict=True))
+    check_shape("weight", weight, "classes", features.shape[1] * bins)
+    sums = weight.new_empty((len(boxes), len(weight) + 1))
+    grids = boxes.new_tensor(sides, dtype=torch.int64).view(len(sides) // 2, 2)
+    arguments = boxes.contiguous(), scale, grids, weight.contiguous(), normalize, sums
+    if _native.run_on_cpu("region_products", features, *arguments) >= 0:
+        check_boxes(features, boxes)
+    factors = _unit_factors(sums[:, -1:])
+    return sums[:, :-1] * factors, factors
+
+
+def _unit_factors(squares: Tensor) -> Tensor:
+    return squares.masked_fill(squares == 0, 1).rsqrt()
 
 
 _CONTRACT: Contract = {**BOXES, "weight": "Real classes width", "sides": (1, None)}
@@ -167,4 +192,7 @@ def _backward(
 def _region_scores(
     features: Tensor, boxes: Tensor, weight: Tensor, sides: list[int], scale: float, normalize: bool
 ) -> tuple[Tensor, Tensor]:
-    return _sum_slices(features, boxes, weight, sides, scale, normalize)
+    few_classes = len(weight) <= _MOST_FUSED_CLASSES
+    many_boxes = len(boxes) >= _FEWEST_FUSED_BOXES * max(1, len(features))
+    add_up = _sum_fused if features.is_cpu and few_classes and many_boxes else _sum_slices
+    return add_up(features, boxes, weight, sides, scale, normalize)
