@@ -35,7 +35,7 @@ def faiss_rectifier(bank: np.ndarray, labels: np.ndarray, queries: np.ndarray) -
     slots = (K * rows + (voters[:, :, None] == voters[:, None]).argmax(2)).ravel()
     settings, columns = [], []
     for k, bandwidth in itertools.product(GRID.ks, GRID.bandwidths):
-        weights = _weights(distances, np.full_like(rows, k), np.float32([bandwidth]))
+        weights = _weights(distances, np.full_like(rows, k), np.array(bandwidth, np.float32))
         by_class = np.bincount(slots, weights.ravel(), weights.size).reshape(weights.shape)
         e_v = (weights * at_voters).sum(1) - errors[rows[:, 0], labels]
         v_v = (by_class**2 - 2 * weights * (voters == labels[:, None])).sum(1) + 1

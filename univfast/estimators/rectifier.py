@@ -15,9 +15,10 @@ from univfast import ops
 from univfast.estimators._predictions import as_columns, as_predictions
 from univfast.estimators._samples import like, on_host
 from univfast.estimators.storage import Stored
-from univfast.nn.rectifier import AdaptiveRectification, keys_of, vote_weights
+from univfast.nn.rectifier import AdaptiveRectification, keys_of
 from univfast.ops._arrays import Array, as_tensor
 from univfast.ops._checks import check_integer, check_number
+from univfast.ops.reference.neighbors import vote_weights
 
 _CHUNK_ROWS = 8192
 
@@ -114,11 +115,10 @@ class Rectifier(ClassifierMixin, Stored, BaseEstimator):
         queries, layer = self._prepare(P)
         found = layer.look_up(queries)
         k, alpha, bandwidth = found.settings.split(1, 1)
-        return Explanation(
-            *map(on_host, (found.fused, layer.vote(found), found.settings, found.indices)),
-            self.classes_[on_host(layer.bank_labels[found.indices])],
-            on_host(alpha * vote_weights(found.distances, k, bandwidth)),
-        )
+        labels = self.classes_[on_host(layer.bank_labels[found.indices])]
+        shares = alpha * vote_weights(found.distances, k, bandwidth)
+        parts = found.fused, layer.vote(found), found.settings, found.indices, labels, shares
+        return Explanation(*map(on_host, parts))
 
     def as_layer(self) -> AdaptiveRectification:
         """A torch layer that computes `predict_proba`, with its own copy of the bank."""

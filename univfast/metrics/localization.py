@@ -60,7 +60,7 @@ def proposal_recall(
     covered = [
         hit
         for boxes, truth in zip(proposals, true_boxes, strict=True)
-        for hit in (box_iou(boxes, truth, inclusive) >= threshold).any(0)
+        for hit in box_iou(boxes, truth, inclusive).max(0, initial=0) >= threshold
     ]
     if not covered:
         raise ValueError("true_boxes must hold at least one box, got none")

@@ -24,14 +24,6 @@ def keys_of(probabilities: Tensor) -> Tensor:
     return probabilities.detach().sqrt().flatten(1)
 
 
-def vote_weights(distances: Tensor, k: Tensor, bandwidth: Tensor) -> Tensor:
-    """The weights of neighbours at sorted distances [Q, K], of which the first k [Q, 1] vote."""
-    k = k.clamp(max=distances.shape[1]).long()
-    logits = -distances / (bandwidth * distances.gather(1, k - 1) + 1e-12)
-    beyond = torch.arange(distances.shape[1], device=k.device) >= k
-    return logits.masked_fill(beyond, -torch.inf).softmax(1)
-
-
 class AdaptiveRectification(nn.Module):
     """A fitted `Rectifier` as a layer; `Rectifier.as_layer()` builds it.
 
@@ -89,10 +81,11 @@ class AdaptiveRectification(nn.Module):
         check_shape("probabilities", probabilities, "Q", experts, classes)
         probabilities = probabilities.to(self.bank_keys.dtype)
         distances, indices = ops.knn(keys_of(probabilities), self.bank_keys, self.reach)
-        settings = self.settings.expand(len(indices), 3) if self.losses is None else self.settings
-        if self.losses is not None:
+        if self.losses is None:
+            settings = self.settings.expand(len(indices), 3)
+        else:
             local = nn.functional.embedding_bag(indices[:, : self.n_judges], self.losses)
-            settings = settings[local.argmin(1)]
+            settings = self.settings[local.argmin(1)]
         fused = (self.weights[:, None] * probabilities).sum(1, dtype=distances.dtype)
         return Neighborhood(fused, distances, indices, settings.to(distances.dtype))
 

@@ -28,15 +28,20 @@ def knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return distances_to(queries, bank, indices), indices
 
 
+def vote_weights(distances: Tensor, k: Tensor, bandwidth: Tensor) -> Tensor:
+    """The weights of neighbours at sorted distances [Q, K], of which the first k [Q, 1] vote."""
+    k = k.clamp(max=distances.shape[1]).long()
+    logits = -distances / (bandwidth * distances.gather(1, k - 1) + 1e-12)
+    beyond = torch.arange(distances.shape[1], device=k.device) >= k
+    return logits.masked_fill(beyond, -torch.inf).softmax(1)
+
+
 def vote(
     scores: Tensor, distances: Tensor, indices: Tensor, labels: Tensor, settings: Tensor
 ) -> Tensor:
     """Rectifies scores by the neighbours that `knn` found; settings is (k, alpha, bandwidth)."""
     k, alpha, bandwidth = settings.expand(scores.shape[0], 3).split(1, 1)
-    k = k.clamp(max=indices.shape[1]).long()
-    logits = -distances / (bandwidth * distances.gather(1, k - 1) + 1e-12)
-    beyond = torch.arange(indices.shape[1], device=k.device) >= k
-    weights = logits.masked_fill(beyond, -torch.inf).softmax(1)
+    weights = vote_weights(distances, k, bandwidth)
     if labels.ndim == 1:
         votes = torch.zeros_like(scores).scatter_add(1, labels[indices], weights)
     else:
