@@ -8,6 +8,7 @@ _SUBPACKAGES = ("data", "estimators", "evaluation", "experts", "features", "metr
 _EXPORTS = {
     "AveragedLinearSVM": "estimators",
     "GaussianMixture": "estimators",
+    "LatentSVM": "estimators",
     "LinearSVM": "estimators",
     "LinearSVMCV": "estimators",
     "MixtureEncoder": "estimators",

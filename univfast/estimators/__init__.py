@@ -1,7 +1,9 @@
 """scikit-learn estimators on the native kernels."""
 
+from univfast.estimators._scenes import Scene
 from univfast.estimators.encoder import MixtureEncoder
 from univfast.estimators.fusion import WeightedFusion
+from univfast.estimators.latent import LatentSVM
 from univfast.estimators.mixture import GaussianMixture
 from univfast.estimators.rectifier import Rectifier
 from univfast.estimators.storage import load
@@ -10,10 +12,12 @@ from univfast.estimators.svm import AveragedLinearSVM, LinearSVM, LinearSVMCV
 __all__ = [
     "AveragedLinearSVM",
     "GaussianMixture",
+    "LatentSVM",
     "LinearSVM",
     "LinearSVMCV",
     "MixtureEncoder",
     "Rectifier",
+    "Scene",
     "WeightedFusion",
     "load",
 ]

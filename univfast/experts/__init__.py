@@ -6,9 +6,11 @@ from typing import Any
 # Each loads on first use, so that one recipe does not wait for the imports of another.
 _EXPORTS = {
     "ImageEncoder": "image_encoder",
+    "ObjectCentricClassifier": "object_centric",
     "ShallowExpert": "shallow",
     "deconvolve": "deconvnet",
     "deep_expert": "networks",
+    "draw_detections": "object_centric",
     "limit_filters": "networks",
     "picture_unit": "deconvnet",
 }

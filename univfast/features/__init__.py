@@ -11,6 +11,7 @@ from univfast.features.llc import llc_codes, llc_pyramid
 from univfast.features.pca import fit_pca
 from univfast.features.preprocessing import Preprocessing
 from univfast.features.pretrained import check_model_name, load_backbone
+from univfast.features.proposals import propose_boxes
 from univfast.features.pyramids import spatial_pyramid
 from univfast.features.sift import dense_sift, multiscale_sift
 
@@ -29,6 +30,7 @@ __all__ = [
     "load_backbone",
     "mean_vector",
     "multiscale_sift",
+    "propose_boxes",
     "spatial_pyramid",
     "super_vector",
     "vlad",

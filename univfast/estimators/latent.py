@@ -1,0 +1,189 @@
+"""A linear SVM that scores an image by its best box, and learns from image labels alone.
+
+With F(i, r) the `ObjectCentricPool` of box r in image i, each class minimises
+
+    |w|^2 / 2 + C sum_i weight_i max(0, 1 - y_i max_r (w.F(i, r) + b))
+
+where the weights give positives and negatives the same total.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from univfast.estimators._samples import on_host
+from univfast.estimators._scenes import Candidates, Scene, as_candidates
+from univfast.estimators._settings import check_positive, seed_from
+from univfast.estimators._targets import Targets
+from univfast.estimators.storage import Stored
+from univfast.nn import ObjectCentricPool
+from univfast.ops._arrays import Array
+from univfast.ops._checks import check_integer
+
+_FIRST_STEP, _DECAY = 0.5, 0.75
+_SAMPLED_BOXES = 8
+
+
+class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
+    """Object-centric pooling's classifier, on `Scene`s.
+
+    Positives start as whole images. Training alternates between averaged SGD and moving each
+    positive to its best box, under a floor on the area that falls step by step: free to choose at
+    once, a poor first model would settle on meaningless parts.
+
+    Args:
+        C: The weight of the summed loss.
+        levels: The grids that pool the inside of a box.
+        min_areas: The floors, as shares of the image. Prediction keeps the last.
+        n_alternations: For each floor.
+        n_epochs: For each alternation. The first is left out of the average.
+
+    Attributes:
+        coef_, intercept_: [classes, features] and [classes].
+        boxes_: [images, classes, 4], the box last trained on for each positive, and NaN elsewhere.
+    """
+
+    def __init__(
+        self,
+        C: float = 10.0,
+        *,
+        levels: Sequence[int] = (1, 3),
+        min_areas: Sequence[float] = (1, 0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05),
+        n_alternations: int = 2,
+        n_epochs: int = 2,
+        random_state: Any = 0,
+    ) -> None:
+        self.C = C
+        self.levels = levels
+        self.min_areas = min_areas
+        self.n_alternations = n_alternations
+        self.n_epochs = n_epochs
+        self.random_state = random_state
+
+    def fit(self, scenes: Iterable[Scene], y: Array) -> Self:
+        """`y` holds one class for each scene, or a column of 0 and 1 for each label."""
+        C, floors = check_positive("C", self.C), self._floors()
+        alternations = check_integer("n_alternations", self.n_alternations, 1)
+        epochs = check_integer("n_epochs", self.n_epochs, 2)
+        images, y = list(as_candidates(scenes)), np.asarray(on_host(y))
+        if y.shape[:1] != (len(images),) or not images:
+            raise ValueError(
+                f"y must have one row for each of at least one scene, got shape {list(y.shape)} "
+                f"for {len(images)} scenes"
+            )
+        targets = Targets(y, None, None)
+        present = targets.labels
+        if not targets.multilabel:
+            present = present[:, None] == np.arange(len(targets.classes))
+        costs = Targets(present, None, "balanced").costs(slice(None)).T
+
+        generator = np.random.default_rng(seed_from(self.random_state))
+        descent = _Descent(self._pool(), images, costs, C)
+        # A whole image has no background, which any model trained on whole images then prefers.
+        # So the first floor that allows a choice also keeps positives well below the whole.
+        first_choice = next((floor for floor in floors if floor < 1), 1)
+        for floor in np.repeat(floors, alternations):
+            descent.relocate(floor, (1 + floor) / 2 if floor == first_choice else 1)
+            descent.run([generator.permutation(len(images)).tolist() for _ in range(epochs)])
+
+        self.classes_, self.multilabel_ = targets.classes, targets.multilabel
+        self.coef_ = descent.weight.numpy(force=True)
+        self.intercept_ = (descent.bias - descent.weight @ descent.center).numpy(force=True)
+        boxes = [own.boxes[on_host(rows)] for own, rows in zip(images, descent.chosen, strict=True)]
+        self.boxes_ = np.where(present[..., None], boxes, np.nan)
+        return self
+
+    def locate(self, scenes: Iterable[Scene]) -> tuple[Array, Array]:
+        """Every class's score [n, classes] and best box [n, classes, 4] in each scene."""
+        check_is_fitted(self)
+        pool, floor, weight = self._pool(), self._floors()[-1], torch.tensor(self.coef_)
+        channels = weight.shape[1] // (1 + sum(side**2 for side in pool.levels))
+        scores, boxes = [], []
+        for image in as_candidates(scenes, channels):
+            best, rows = map(on_host, _best_boxes(pool, image, weight.to(image.map.device), floor))
+            scores.append(best + self.intercept_)
+            boxes.append(image.boxes[rows])
+        return np.reshape(scores, (-1, len(weight))), np.reshape(boxes, (-1, len(weight), 4))
+
+    def decision_function(self, scenes: Iterable[Scene]) -> Array:
+        """Scores [n, classes], also for two classes, since each has its own boxes."""
+        return self.locate(scenes)[0]
+
+    def predict(self, scenes: Iterable[Scene]) -> Array:
+        """Each scene's class, or its 0 or 1 for every label if the targets came as such."""
+        scores = self.decision_function(scenes)
+        return (scores > 0).astype(int) if self.multilabel_ else self.classes_[scores.argmax(1)]
+
+    def _pool(self) -> ObjectCentricPool:
+        return ObjectCentricPool(self.levels)
+
+    def _floors(self) -> list[float]:
+        if np.ndim(self.min_areas) != 1 or len(self.min_areas) == 0:
+            raise ValueError(f"min_areas must hold at least one value, got {self.min_areas!r}")
+        return [check_positive("each of min_areas", floor, 1) for floor in self.min_areas]
+
+
+def _best_boxes(
+    pool: ObjectCentricPool, image: Candidates, weight: Tensor, floor: float, ceiling: float = 1
+) -> tuple[Tensor, Tensor]:
+    """Each class's best score and its row, among boxes of such an area, or else the whole image."""
+    allowed = (image.areas >= floor) & (image.areas <= ceiling)
+    allowed[0] |= ~allowed.any()
+    (rows,) = allowed.nonzero(as_tuple=True)
+    scores, best = pool.scores(image.map, image.cells[rows], weight).max(0)
+    return scores, rows[best]
+
+
+class _Descent:
+    """Averaged SGD for all classes at once. A step takes one image, and scores all its boxes.
+
+    Pooled maxima share a large mean, which would force tiny steps, so they are centred.
+    """
+
+    def __init__(
+        self, pool: ObjectCentricPool, images: list[Candidates], costs: Array, C: float
+    ) -> None:
+        self.pool, self.images = pool, images
+        wholes = torch.cat([pool(image.map, image.cells[:1]) for image in images])
+        self.costs, self.center = wholes.new_tensor(costs), wholes.mean(0)
+        # Whole images can be all alike when their parts are not, so the spread is that of boxes.
+        some = (pool(own.map, own.cells[:: -(-len(own.cells) // _SAMPLED_BOXES)]) for own in images)
+        spreads = [(pooled - self.center).square().sum(1).mean().item() for pooled in some]
+        self.variance = float(np.mean(spreads)) or 1.0
+        self.shrinkage, self.steps = 1 / (C * len(images)), 0
+        self.first_rate = _FIRST_STEP / max(self.variance, self.shrinkage)
+        self.weight = wholes.new_zeros((costs.shape[1], wholes.shape[1]))
+        self.bias = wholes.new_zeros(costs.shape[1])
+        self.chosen = torch.zeros_like(self.costs, dtype=torch.int64)
+
+    def relocate(self, floor: float, ceiling: float) -> None:
+        best = [_best_boxes(self.pool, own, self.weight, floor, ceiling) for own in self.images]
+        self.chosen = torch.stack([rows for _, rows in best])
+
+    def run(self, epochs: list[list[int]]) -> None:
+        """Leaves the mean of the planes that follow the first epoch."""
+        for index in epochs[0]:
+            self._step(index)
+        weight, bias = self.weight.clone(), self.bias.clone()
+        for count, index in enumerate((index for epoch in epochs[1:] for index in epoch), 1):
+            self._step(index)
+            weight.lerp_(self.weight, 1 / count), bias.lerp_(self.bias, 1 / count)
+        self.weight, self.bias = weight, bias
+
+    def _step(self, index: int) -> None:
+        image, costs = self.images[index], self.costs[index]
+        hardest = self.pool.scores(image.map, image.cells, self.weight).argmax(0)
+        rows = torch.where(costs > 0, self.chosen[index], hardest)
+        features = self.pool(image.map, image.cells[rows]) - self.center
+        margins = costs.sign() * ((features * self.weight).sum(1) + self.bias)
+
+        rate = self.first_rate * (1 + self.shrinkage * self.first_rate * self.steps) ** -_DECAY
+        pulls = rate * costs * (margins < 1)
+        self.weight.mul_(1 - rate * self.shrinkage).addcmul_(pulls[:, None], features)
+        self.bias += self.variance * pulls
+        self.steps += 1

@@ -1,0 +1,66 @@
+"""Feature maps whose cells tile a whole image, so that boxes can be laid on them."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.cluster import KMeans
+from torch import Tensor
+
+from univfast.features import Backbone, llc_codes, multiscale_sift
+from univfast.ops._arrays import Array
+
+CELL = 16  # pixels
+_SIFT_STEP = 6
+_SAMPLES_PER_WORD, _KMEANS_ITERATIONS = 50, 10
+
+
+def resized(image: Image.Image, side: int) -> Image.Image:
+    """With a long side of about `side`, and a whole number of cells each way."""
+    cells = side / CELL / max(image.size)
+    width, height = (CELL * max(2, round(length * cells)) for length in image.size)
+    return image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)
+
+
+def learn_codebook(images: Iterable[Image.Image], count: int, words: int, seed: int) -> Array:
+    """k-means words [words, 128] of SIFT descriptors, drawn evenly from the `count` images."""
+    generator, share = np.random.default_rng(seed), -(-words * _SAMPLES_PER_WORD // count)
+    sample = np.concatenate([generator.permutation(_sift(image)[0])[:share] for image in images])
+    if len(sample) < words:
+        raise ValueError(f"n_words is {words}, but the images give only {len(sample)} descriptors")
+    kmeans = KMeans(words, init="random", n_init=1, max_iter=_KMEANS_ITERATIONS, random_state=seed)
+    return kmeans.fit(sample).cluster_centers_
+
+
+def llc_map(image: Image.Image, codebook: Array) -> Tensor:
+    """[words, H, W]: each word's largest LLC weight, or 0, among the descriptors of a cell."""
+    descriptors, centers = map(torch.from_numpy, _sift(image))
+    weights, words = llc_codes(descriptors, torch.from_numpy(codebook))
+    (x, y), columns = (centers // CELL).long().T, image.width // CELL
+    places = (y * columns + x)[:, None] * len(codebook) + words
+    cells = weights.new_zeros((image.height // CELL, columns, len(codebook)))
+    cells.view(-1).scatter_reduce_(0, places.flatten(), weights.flatten(), "amax")
+    return cells.permute(2, 0, 1)
+
+
+def backbone_maps(images: Iterable[Image.Image], backbone: Backbone) -> Iterator[Tensor]:
+    """The backbone's map [C, H, W] of each image, uncropped."""
+    from torchvision.transforms.functional import normalize, to_tensor
+
+    settings, cpu = backbone.preprocessing, torch.device("cpu")
+    if backbone.map_layer is None:
+        raise ValueError(f"{backbone.name} has no feature map to lay boxes on")
+    # Transformers take one size only. Their map still tiles the image, which is squashed to that.
+    fixed = backbone.map_layer.layout != "NCHW"
+    backbone = backbone.for_inference(torch.float32)
+    with backbone.frozen_on(cpu):
+        for image in images:
+            shown = image.resize(settings.input_size[:0:-1]) if fixed else image
+            pixels = normalize(to_tensor(shown), settings.mean, settings.std)[None]
+            maps: Array = backbone(pixels.contiguous(memory_format=torch.channels_last)).map
+            yield maps[0]
+
+
+def _sift(image: Image.Image) -> tuple[Array, Array]:
+    return multiscale_sift(np.array(image.convert("L")), step=_SIFT_STEP)
