@@ -60,6 +60,7 @@ SCALE_IMAGES, SMALL_SIZE, SMALL_INPUT = (2_000, 20_000), (128, 96), 96
 
 class Measurement(NamedTuple):
     seconds: float
+    cpu_seconds: float
     peak_megabytes: float
     output: str
 
@@ -73,7 +74,8 @@ def measure(*arguments: object) -> Measurement:
         _, status, usage = os.wait4(process.pid, 0)
     if status != 0:
         raise SystemExit(f"a run failed with status {os.waitstatus_to_exitcode(status)}")
-    return Measurement(time.perf_counter() - started, usage.ru_maxrss / 1024, output)
+    seconds = time.perf_counter() - started
+    return Measurement(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output)
 
 
 def write_task(folder: Path, images: int, size: tuple[int, int]) -> Path:
@@ -111,10 +113,13 @@ def speed(scratch: Path, model: str, task: Path | None) -> None:
         (metrics,) = record["metrics"].values()
         rows.append((f"{state} cache, {record['settings']['precision']}", run, metrics["Avg"]))
 
-    print("\n| Run | Seconds | Speed-up | Accuracy (%) |\n|---|---|---|---|")
+    print("\n| Run | Seconds | Speed-up | CPU seconds | Accuracy (%) |")
+    print("|---|---|---|---|---|")
     for name, run, accuracy in rows:
         ratio = plain.seconds / run.seconds
-        print(f"| {name} | {run.seconds:.1f} | {ratio:.1f}x | {accuracy:.1f} |")
+        print(
+            f"| {name} | {run.seconds:.1f} | {ratio:.1f}x | {run.cpu_seconds:.1f} | {accuracy:.1f} |"
+        )
     ((low, high),) = (metrics["Avg"] for metrics in record["intervals"]["metrics"].values())
     print(f"\nThe 95% interval of univfast's accuracy is {low:.1f} to {high:.1f}.", flush=True)
 

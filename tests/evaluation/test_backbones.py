@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 import timm
@@ -10,6 +12,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 from univfast.features import Backbone, Preprocessing, check_model_name, load_backbone
 from univfast.features.cost import count_multiply_adds
 from univfast.features.pretrained import torchvision_preprocessing
+from univfast.features.workers import torch_threads
 
 CPU = torch.device("cpu")
 SMALL = Preprocessing(input_size=(3, 64, 64))
@@ -127,7 +130,7 @@ def test_timm_models_get_their_own_preprocessing(photo, tag, overlay):
     backbone = Backbone(tag, network)
     (batch,) = backbone.preprocessing.batches([photo], 1, CPU)
     assert_close(batch[0], timm.data.create_transform(**config)(Image.open(photo)))
-    assert vars(backbone.preprocessing) == config
+    assert asdict(backbone.preprocessing) == config
 
 
 def test_all_torchvision_weights_get_their_own_preprocessing(photo):
@@ -268,3 +271,16 @@ def test_multiply_adds_are_the_published_ones(name, billions):
     backbone = Backbone(name, timm.create_model(name))
     assert count_multiply_adds(backbone) / 1e9 == pytest.approx(billions, abs=0.05)
     assert all(parameter.requires_grad for parameter in backbone.network.parameters())
+
+
+def test_batches_that_run_side_by_side_come_in_order_with_their_own_maps(hard_task):
+    files = sorted(hard_task.rglob("*.png"))
+    backbone = Backbone("net", timm.create_model("test_resnet"), SMALL)
+    tuned = backbone.for_inference(torch.float32)
+    with torch_threads(3), backbone.frozen_on(CPU), tuned.frozen_on(CPU):
+        together = list(tuned.stream(files, 5, CPU))
+        with pytest.raises(ValueError, match=r"gone\.png"):
+            list(tuned.stream([*files, hard_task / "gone.png", *files], 5, CPU))
+        assert torch.get_num_threads() == 3
+        torch.set_num_threads(1)
+        assert_close([*map(vars, together)], [*map(vars, backbone.stream(files, 5, CPU))])

@@ -21,6 +21,10 @@ def test_every_saved_pair_gives_its_reported_score(evaluate, hard_task, checkpoi
     for pair, score in result.scores["hard"].items():
         predictor = load_predictor(tmp_path / "out", "hard", pair)
         assert accuracy(predictor, hard_task) == pytest.approx(score)
+        images = sorted(hard_task.glob("test/red/*"))
+        (batch,) = predictor.batches(images)
+        best = predictor(*batch).argmax(dim=1)
+        assert [predictor.classes[index] for index in best] == predictor.predict(images)
 
 
 @pytest.mark.parametrize("probe", ["svm", "logistic", "knn"])

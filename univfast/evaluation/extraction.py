@@ -7,6 +7,7 @@ images whatever the files are called. Only its maps wait in memory, for the voca
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -115,14 +116,13 @@ class Extractor:
         settings = self.run.settings
         if self._tuned is None:
             self._tuned = self.part.backbone().for_inference(PRECISIONS[settings.precision])
-            if self._tuned.network is not self.part.backbone().network:
-                self._tuned.network.to(settings.device)  # Our own copy can stay there.
+            if self._tuned.owns_network:  # Then it need not travel back after each chunk.
+                self._tuned.network.to(settings.device)
             self.part.release()
         regions = REGION_ENCODER in encoders
-        with self._tuned.frozen_on(settings.device):
-            for batch in self._tuned.stream(
-                chunk.images, settings.batch_size, settings.device, regions
-            ):
+        batches = self._tuned.stream(chunk.images, settings.batch_size, settings.device, regions)
+        with self._tuned.frozen_on(settings.device), closing(batches):
+            for batch in batches:
                 if not batch.pooled.isfinite().all():
                     task = chunk.surveyed.task.name
                     raise ValueError(f"{self.part.name} gives NaN or infinite features on {task}")

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from univfast.data import ImageSource
 from univfast.data.spool import SpooledImage
 from univfast.evaluation.encoders import REGION_ENCODER, concatenate, encode
+from univfast.evaluation.extraction import CHUNK_IMAGES
 from univfast.evaluation.heads import load_head
 from univfast.evaluation.records import Record
 from univfast.evaluation.settings import default_batch_size
 from univfast.evaluation.vocabulary import Vocabulary
-from univfast.features import Backbone
+from univfast.features import Backbone, Outputs
 
 Images = Iterable[str | os.PathLike[str] | ImageSource]
 
@@ -38,7 +39,6 @@ class Predictor(nn.Module):
     ) -> None:
         super().__init__()
         self.classes, self.multilabel = tuple(classes), multilabel
-        self._backbones = backbones
         self.parts = nn.ModuleList(
             _UnitLength()
             if backbone is None
@@ -61,24 +61,34 @@ class Predictor(nn.Module):
         self, images: Images, batch_size: int | None = None
     ) -> Iterator[tuple[Tensor, ...]]:
         """Decode and preprocess image files, and yield the arguments of `forward`."""
-        if isinstance(images, str | os.PathLike):
-            raise TypeError("images must be a list of files, got a single one")
-        sources = [image if isinstance(image, SpooledImage) else Path(image) for image in images]
-        device = next(self.head.buffers()).device
+        sources, device = _sources(images), next(self.head.buffers()).device
         batch_size = batch_size or default_batch_size(device)
-        streams = []
-        for backbone in self._backbones:
-            if backbone is None:
-                raise ValueError("this model was fitted to ready features, and cannot read images")
-            streams.append(backbone.preprocessing.batches(sources, batch_size, device))
-        return zip(*streams, strict=True)
+        preprocessings = [part.backbone.preprocessing for part in self._image_parts()]
+        return zip(*(p.batches(sources, batch_size, device) for p in preprocessings), strict=True)
 
     def predict(self, images: Images) -> list[str] | list[list[str]]:
         """Return each file's class, or its list of labels in a multi-label task."""
-        rows = [row for batch in self.batches(images) for row in self(*batch).cpu()]
+        sources, device = _sources(images), next(self.head.buffers()).device
+        rows: list[Tensor] = []
+        for start in range(0, len(sources), CHUNK_IMAGES):
+            chunk = sources[start : start + CHUNK_IMAGES]
+            features = [part.read(chunk, device) for part in self._image_parts()]
+            rows += self.head(concatenate(features)).cpu()
         if self.multilabel:
             return [[self.classes[label] for label in (row > 0).nonzero()] for row in rows]
         return [self.classes[row.argmax()] for row in rows]
+
+    def _image_parts(self) -> list["_Encoded"]:
+        parts = [part for part in self.parts if isinstance(part, _Encoded)]
+        if not parts:
+            raise ValueError("this model was fitted to ready features, and cannot read images")
+        return parts
+
+
+def _sources(images: Images) -> list[ImageSource]:
+    if isinstance(images, str | os.PathLike):
+        raise TypeError("images must be a list of files, got a single one")
+    return [image if isinstance(image, SpooledImage) else Path(image) for image in images]
 
 
 class _Encoded(nn.Module):
@@ -91,8 +101,17 @@ class _Encoded(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         images = images.contiguous(memory_format=torch.channels_last)
         with self.backbone.frozen_on(images.device):
-            outputs = self.backbone(images, regions=self.encoder == REGION_ENCODER)
-            return encode(outputs, [self.encoder], self.vocabulary)[self.encoder]
+            return self._encode(self.backbone(images, self.encoder == REGION_ENCODER))
+
+    def read(self, images: Sequence[ImageSource], device: torch.device) -> Tensor:
+        """Encode image files by the path that the evaluation took."""
+        regions = self.encoder == REGION_ENCODER
+        with self.backbone.frozen_on(device):
+            batches = self.backbone.stream(images, default_batch_size(device), device, regions)
+            return torch.cat([self._encode(outputs) for outputs in batches])
+
+    def _encode(self, outputs: Outputs) -> Tensor:
+        return encode(outputs, [self.encoder], self.vocabulary)[self.encoder]
 
 
 class _UnitLength(nn.Module):

@@ -1,10 +1,12 @@
 """A frozen network that gives its pooled output, feature map and logits from one forward pass."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
+from queue import SimpleQueue
 from typing import Any, Self
 
 import torch
@@ -16,10 +18,12 @@ from univfast.features.folding import fold_batch_norms
 from univfast.features.layers import check_layer_name, output_of
 from univfast.features.maps import MapLayer, as_grid, find_map_layer
 from univfast.features.preprocessing import Preprocessing
+from univfast.features.workers import map_ahead, torch_threads
 
 REGIONS = 6  # The whole image, its corners and its centre.
 _REGION_SIDE = 2 / 3
 _FOLDING_TOLERANCE = 1e-3
+_MAX_BATCHES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Backbone:
         self.preprocessing = preprocessing or _own_preprocessing(network)
         self.layer = layer
         self.precision = torch.float32
+        self.owns_network = False  # Whether it is a copy that nobody else sees.
         self._from_timm = hasattr(network, "pretrained_cfg") and hasattr(network, "forward_head")
         self._from_torchvision = type(network).__module__.startswith("torchvision.models.")
 
@@ -78,6 +83,7 @@ class Backbone:
         """
         tuned = copy.copy(self)
         if self._from_timm or self._from_torchvision:
+            tuned.owns_network = True
             tuned.network = self._folded_copy().to(memory_format=torch.channels_last)
             if self._weight().dtype == torch.float32:
                 for module in tuned.network.modules():
@@ -112,10 +118,12 @@ class Backbone:
         batch_size: int,
         device: torch.device,
         regions: bool = False,
-    ) -> Iterator[Outputs]:
+    ) -> Generator[Outputs, None, None]:
         """Yield the outputs for image files, batch by batch. Call it inside `frozen_on(device)`."""
-        for batch in self.preprocessing.batches(images, batch_size, device):
-            yield self(batch, regions)
+        if self.owns_network and device.type == "cpu":
+            return self._stream_side_by_side(images, batch_size, regions)
+        batches = self.preprocessing.batches(images, batch_size, device)
+        return (self(batch, regions) for batch in batches)
 
     def __call__(self, images: Tensor, regions: bool = False) -> Outputs:
         """Run one preprocessed batch, and with `regions` five crops of it. Use `frozen_on`."""
@@ -126,6 +134,39 @@ class Backbone:
             return outputs
         logits: list[Any] = [outputs.logits, *(self(crop).logits for crop in _crops(images))]
         return replace(outputs, region_logits=torch.stack(logits, dim=1))
+
+    def _stream_side_by_side(
+        self, images: Sequence[ImageSource], batch_size: int, regions: bool
+    ) -> Generator[Outputs, None, None]:
+        """Give each core whole batches, to decode and to run.
+
+        Cores that share a batch meet after every layer, and all wait for any that is decoding.
+        """
+        batches = [images[i : i + batch_size] for i in range(0, len(images), batch_size)]
+        threads = torch.get_num_threads()
+        workers = max(1, min(threads, len(batches), _MAX_BATCHES_AT_ONCE))
+        idle: SimpleQueue[Backbone] = SimpleQueue()
+        for _ in range(workers):
+            idle.put(self._replica())
+
+        @torch.no_grad()
+        def run(batch: Sequence[ImageSource]) -> Outputs:
+            pixels = [self.preprocessing.decode(image) for image in batch]
+            replica = idle.get()
+            try:
+                return replica(self.preprocessing.normalize(pixels, torch.device("cpu")), regions)
+            finally:
+                idle.put(replica)
+
+        with torch_threads(threads // workers), ThreadPoolExecutor(workers) as pool:
+            yield from map_ahead(pool, run, batches, ahead=2 * workers)
+
+    def _replica(self) -> Self:
+        """The same tensors in modules of their own, since a forward pass hangs hooks on them."""
+        tensors = chain(self.network.parameters(), self.network.buffers())
+        replica = copy.copy(self)
+        replica.network = copy.deepcopy(self.network, {id(tensor): tensor for tensor in tensors})
+        return replica
 
     def _inspect(self, images: Tensor) -> None:
         if self.layer is None:

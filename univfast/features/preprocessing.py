@@ -1,17 +1,20 @@
 """Turn image files into the batches that a backbone was trained on."""
 
 import os
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from univfast.data import ImageSource, read_image
+from univfast.features.workers import map_ahead
 
 _BATCHES_AHEAD = 2
 _MAX_DECODERS = 16
@@ -37,26 +40,26 @@ class Preprocessing:
         self, images: Sequence[ImageSource], batch_size: int, device: torch.device
     ) -> Iterator[Tensor]:
         """Yield channels-last `[B, 3, H, W]` batches in order, while threads decode the next."""
+        with ThreadPoolExecutor(decoding_threads(device)) as pool:
+            decoded = map_ahead(pool, self.decode, images, _BATCHES_AHEAD * batch_size)
+            while pixels := list(islice(decoded, batch_size)):
+                yield self.normalize(pixels, device)
+
+    def decode(self, image: ImageSource) -> NDArray[np.uint8]:
+        """Return the resized and cropped pixels, `[H, W, 3]`."""
+        return np.asarray(self._resize_and_crop(read_image(image)).permute(1, 2, 0))
+
+    def normalize(self, pixels: Sequence[NDArray[np.uint8]], device: torch.device) -> Tensor:
+        """Make a batch of what `decode` returned. It crosses to the device as bytes."""
+        mean, std = 255 * torch.tensor([self.mean, self.std], device=device)
+        batch = torch.from_numpy(np.stack(pixels)).to(device)
+        return batch.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
+
+    @cached_property
+    def _resize_and_crop(self) -> Callable[[Image.Image], Tensor]:
         from timm.data import create_transform
 
-        resize_and_crop = create_transform(**asdict(self), normalize=False)
-        mean, std = 255 * torch.tensor([self.mean, self.std], device=device)
-
-        def decode(image: ImageSource) -> NDArray[np.uint8]:
-            return np.asarray(resize_and_crop(read_image(image)).permute(1, 2, 0))
-
-        def normalize(decoded: Iterator[NDArray[np.uint8]]) -> Tensor:
-            # Bytes cross to the device, a quarter of the traffic of floats.
-            pixels = torch.from_numpy(np.stack(list(decoded))).to(device)
-            return pixels.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
-
-        with ThreadPoolExecutor(decoding_threads(device)) as pool:
-            pending: deque[Iterator[NDArray[np.uint8]]] = deque()
-            for start in range(0, len(images), batch_size):
-                pending.append(pool.map(decode, images[start : start + batch_size]))
-                if len(pending) > _BATCHES_AHEAD:
-                    yield normalize(pending.popleft())
-            yield from map(normalize, pending)
+        return create_transform(**asdict(self), normalize=False)
 
 
 def decoding_threads(device: torch.device) -> int:
