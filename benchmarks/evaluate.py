@@ -116,10 +116,8 @@ def speed(scratch: Path, model: str, task: Path | None) -> None:
     print("\n| Run | Seconds | Speed-up | CPU seconds | Accuracy (%) |")
     print("|---|---|---|---|---|")
     for name, run, accuracy in rows:
-        ratio = plain.seconds / run.seconds
-        print(
-            f"| {name} | {run.seconds:.1f} | {ratio:.1f}x | {run.cpu_seconds:.1f} | {accuracy:.1f} |"
-        )
+        times = f"{run.seconds:.1f} | {plain.seconds / run.seconds:.1f}x | {run.cpu_seconds:.1f}"
+        print(f"| {name} | {times} | {accuracy:.1f} |")
     ((low, high),) = (metrics["Avg"] for metrics in record["intervals"]["metrics"].values())
     print(f"\nThe 95% interval of univfast's accuracy is {low:.1f} to {high:.1f}.", flush=True)
 

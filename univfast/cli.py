@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         metavar="M",
         help="timm/<name> or torchvision/<name>, then perhaps @LAYER and =CHECKPOINT; "
-        "features/<name> for ready features; A+B concatenates; may be repeated",
+        "sift, hog or color; features/<name> for ready features; A+B concatenates; may be repeated",
     )
     option(
         "--encoder",

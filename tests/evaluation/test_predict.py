@@ -86,3 +86,13 @@ def test_results_that_cannot_give_the_evaluated_model_say_why(
     assert "damaged" in refusal("hard")
     (tmp_path / "results.json").write_text('{"format_version": 9}')
     assert "format version 9" in refusal("hard")
+
+
+def test_local_descriptors_are_models_by_name(evaluate, make_task, tmp_path):
+    task = make_task(mislabelled=1)
+    result = evaluate(task, ["color", "sift+hog"], ["avg", "super"], shots=2, out=tmp_path / "out")
+    assert result.scores.loc["color:avg", "colours"] == 90
+    assert result.details["probes"]["sift+hog:super"]["colours"]["dimension"] > 2 * 2 * 64
+    for pair, score in result.scores["colours"].items():
+        predictor = load_predictor(tmp_path / "out", "colours", pair)
+        assert accuracy(predictor, task) == pytest.approx(score)

@@ -15,6 +15,7 @@ from univfast.evaluation.cache import Cache
 from univfast.evaluation.records import Record, digest
 from univfast.features import Backbone, check_model_name, load_backbone
 from univfast.features.cost import count_multiply_adds
+from univfast.features.local import LOCAL_DESCRIPTORS
 from univfast.features.pretrained import ModelName, weight_files
 
 READY_PREFIX = "features/"
@@ -23,7 +24,10 @@ PartSource = str | nn.Module | Backbone
 ModelSource = PartSource | tuple[PartSource, ...]
 Models = PartSource | Iterable[ModelSource] | Mapping[str, ModelSource]
 
-_JOIN = re.compile(r"\+(?=timm/|torchvision/|features/)")  # A path may have a plus sign too.
+_BARE_NAMES = "|".join(LOCAL_DESCRIPTORS)
+NAME_START = re.compile(rf"timm/|torchvision/|{READY_PREFIX}|(?:{_BARE_NAMES})(?:\+|$)")
+# A plus sign joins only what starts like a name, since a path may have one too.
+_JOIN = re.compile(rf"\+(?={NAME_START.pattern})")
 _WEIGHT_LOCATIONS = ("HOME", "XDG_CACHE_HOME", "TORCH_HOME", "HF_HOME", "HF_HUB_CACHE")
 
 

@@ -89,7 +89,8 @@ class Backbone:
                 for module in tuned.network.modules():
                     if type(module) in (nn.Conv2d, nn.Linear):
                         module.to(precision)  # Autocast would convert them for every batch.
-        tuned.precision = precision
+        if list(self.network.parameters()):  # Fixed descriptors would only lose by it.
+            tuned.precision = precision
         return tuned
 
     def test_pattern(self) -> Tensor:

@@ -6,7 +6,12 @@ from univfast.features.backbone import Backbone
 
 
 def count_multiply_adds(backbone: Backbone) -> int:
-    """Count those of the convolutions and matrix products for one image."""
+    """Count those of the convolutions and matrix products for one image.
+
+    A module without parameters does its work in other ways, and counts as 0.
+    """
+    if not list(backbone.network.parameters()):
+        return 0
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 

@@ -1,4 +1,7 @@
-"""Backbones by name: `timm/<name>` or `torchvision/<name>`, then `@<layer>`, then `=<file>`."""
+"""Backbones by name: `timm/<name>` or `torchvision/<name>`, then `@<layer>`, then `=<file>`.
+
+The local descriptors have bare names, and no weights.
+"""
 
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -11,6 +14,7 @@ from torch import nn
 
 from univfast.features.backbone import Backbone, torchvision_classifier
 from univfast.features.checkpoints import load_checkpoint
+from univfast.features.local import LOCAL_DESCRIPTORS, local_backbone
 from univfast.features.preprocessing import Preprocessing
 
 
@@ -35,18 +39,22 @@ class ModelName:
         """The name in a form that holds in any working directory."""
         layer = f"@{self.layer}" if self.layer else ""
         checkpoint = f"={self.checkpoint}" if self.checkpoint else ""
-        return f"{self.library}/{self.model}{layer}{checkpoint}"
+        model = f"/{self.model}" if self.model else ""
+        return f"{self.library}{model}{layer}{checkpoint}"
 
 
 def check_model_name(name: str) -> None:
     """Raise unless `name` has published weights or a checkpoint. Nothing is downloaded."""
+    if name in LOCAL_DESCRIPTORS:
+        return
     parsed = ModelName.parse(name)
     known = _known_names(pretrained=parsed.checkpoint is None)
     if (model := f"{parsed.library}/{parsed.model}") not in known:
         guesses = get_close_matches(model, known, n=3)
         hint = f"; did you mean {' or '.join(guesses)}?" if guesses else ""
         raise ValueError(
-            f"unknown model {name!r}: expected a pretrained timm/<name> or torchvision/<name>{hint}"
+            f"unknown model {name!r}: expected a pretrained timm/<name> or torchvision/<name>, "
+            f"or one of {', '.join(LOCAL_DESCRIPTORS)}{hint}"
         )
     if parsed.checkpoint and not parsed.checkpoint.is_file():
         raise ValueError(f"the checkpoint {parsed.checkpoint} is not a file")
@@ -54,6 +62,8 @@ def check_model_name(name: str) -> None:
 
 def load_backbone(name: str) -> Backbone:
     """Build the named model with its published preprocessing."""
+    if name in LOCAL_DESCRIPTORS:
+        return local_backbone(name)
     check_model_name(name)
     parsed = ModelName.parse(name)
     try:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from univfast.evaluation.encoders import REGION_ENCODER
-from univfast.evaluation.models import READY_PREFIX
+from univfast.evaluation.models import NAME_START
 from univfast.evaluation.report.charts import Axis, scatter
 from univfast.features.backbone import REGIONS
 
@@ -72,7 +72,7 @@ def _command(evaluation: Evaluation) -> str | None:
     details, settings = evaluation.details, evaluation.details["settings"]
     for model, cards in details["models"].items():
         named = all("source" in card or "ready_features" in card for card in cards)
-        if not named or not model.startswith(("timm/", "torchvision/", READY_PREFIX)):
+        if not named or not NAME_START.match(model):
             return None
     encoders = dict.fromkeys(pair.rpartition(":")[2] for pair in details["probes"])
     options = ("probe", "shots", "precision", "batch_size", "seed")
