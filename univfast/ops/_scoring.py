@@ -19,8 +19,8 @@ from univfast.ops.reference import real_type
 # A slice holds about this many values: in cache on a CPU, in few launches on a GPU.
 _SLICE_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 26}
 _MIN_SLICE_CHANNELS = 16
-# With more classes or fewer boxes, torch's matrix product does as well as the kernel's.
-_MOST_FUSED_CLASSES, _FEWEST_FUSED_BOXES = 128, 16
+# The kernel packs weights for each image: they must fit the cache, and its boxes must repay that.
+_MOST_FUSED_CLASSES, _FEWEST_FUSED_BOXES = 256, 16
 
 
 def score_regions(
@@ -193,6 +193,6 @@ def _region_scores(
     features: Tensor, boxes: Tensor, weight: Tensor, sides: list[int], scale: float, normalize: bool
 ) -> tuple[Tensor, Tensor]:
     few_classes = len(weight) <= _MOST_FUSED_CLASSES
-    many_boxes = len(boxes) >= _FEWEST_FUSED_BOXES * max(1, len(features))
+    many_boxes = len(boxes) >= max(_FEWEST_FUSED_BOXES, len(weight) // 2) * max(1, len(features))
     add_up = _sum_fused if features.is_cpu and few_classes and many_boxes else _sum_slices
     return add_up(features, boxes, weight, sides, scale, normalize)
