@@ -33,12 +33,10 @@ class PooledProducts {
   void choose_channels(int64_t first, int count) {
     chosen_ = count, turn_ = 0;
     for (int64_t c = 0; c < classes_; ++c) {
-      for (int channel = 0; channel < kChannels; ++channel) {
-        R* target = &packed_[(channel / kWidth * classes_ + c) * kWidth + channel % kWidth];
-        const int64_t source = c * class_stride_ + (first + channel) * bins_;
-        for (int64_t bin = 0; bin < bins_; ++bin) {
-          target[bin * classes_ * kChannels] = channel < count ? weight_[source + bin] : 0;
-        }
+      for (int part = 0; part < kParts; ++part) {
+        const int channels = std::clamp(count - part * kWidth, 0, kWidth);
+        const int64_t source = c * class_stride_ + (first + std::min(part * kWidth, count)) * bins_;
+        pack(weight_ + source, channels, &packed_[(part * classes_ + c) * kWidth]);
       }
     }
   }
@@ -63,6 +61,24 @@ class PooledProducts {
   }
 
  private:
+  // Turns one class's [channels, bins] into a vector for each bin, with zeros for absent channels.
+  void pack(const R* source, int channels, R* target) const {
+    if (bins_ == 1) return store(target, load_first(source, channels));
+    for (int64_t first = 0; first < bins_; first += kWidth) {
+      const int bins = std::min<int64_t>(kWidth, bins_ - first);
+      Vector<R> tile[kWidth] = {};
+#pragma GCC unroll 16
+      for (int i = 0; i < kWidth; ++i) {
+        if (i < channels) tile[i] = load_first(source + i * bins_ + first, bins);
+      }
+      transpose(tile);
+#pragma GCC unroll 16
+      for (int i = 0; i < kWidth; ++i) {
+        if (i < bins) store(target + (first + i) * classes_ * kChannels, tile[i]);
+      }
+    }
+  }
+
   UNIVFAST_HOT void multiply(int64_t batch) {
     const int64_t classes = classes_, bins = bins_;
     Vector<R>* sums = &sums_[batch * (classes + 1)];

@@ -27,7 +27,7 @@ def stored_scores(maps, boxes, weight, grids, normalize):
     shape=st.tuples(st.integers(1, 3), st.integers(1, 50), st.integers(1, 11), st.integers(1, 11)),
     count=st.integers(48, 90),
     classes=st.integers(0, 9),
-    grids=st.lists(st.tuples(st.integers(1, 4), st.integers(1, 4)), min_size=1, max_size=2),
+    grids=st.lists(st.tuples(st.integers(1, 7), st.integers(1, 5)), min_size=1, max_size=2),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.float16, torch.bfloat16]),
     layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
     normalize=st.booleans(),

@@ -87,8 +87,9 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         # A whole image has no background, which any model trained on whole images then prefers.
         # So the first floor that allows a choice also keeps positives well below the whole.
         first_choice = next((floor for floor in floors if floor < 1), 1)
-        for floor in np.repeat(floors, alternations):
-            descent.relocate(floor, (1 + floor) / 2 if floor == first_choice else 1)
+        for turn, floor in enumerate(np.repeat(floors, alternations)):
+            if turn:
+                descent.relocate(floor, (1 + floor) / 2 if floor == first_choice else 1)
             descent.run([generator.permutation(len(images)).tolist() for _ in range(epochs)])
 
         self.classes_, self.multilabel_ = targets.classes, targets.multilabel
