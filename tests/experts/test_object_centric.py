@@ -74,7 +74,9 @@ def test_the_llc_map_pools_to_the_llc_pyramid(classifier):
 def test_a_backbone_map_covers_the_uncropped_image():
     image = Image.new("RGB", (96, 48))
     ImageDraw.Draw(image).rectangle((80, 0, 95, 15), "white")
-    (found,) = backbone_maps([image], Backbone("mean", torch.nn.Sequential(torch.nn.AvgPool2d(16))))
+    maps = backbone_maps([image], Backbone("mean", torch.nn.Sequential(torch.nn.AvgPool2d(16))))
+    found = next(maps)
+    assert torch.is_grad_enabled()
     assert found.shape == (3, 3, 6)
     assert (found[0] > 0).nonzero().tolist() == [[0, 5]]
 

@@ -54,12 +54,12 @@ def backbone_maps(images: Iterable[Image.Image], backbone: Backbone) -> Iterator
     # Transformers take one size only. Their map still tiles the image, which is squashed to that.
     fixed = backbone.map_layer.layout != "NCHW"
     backbone = backbone.for_inference(torch.float32)
-    with backbone.frozen_on(cpu):
-        for image in images:
-            shown = image.resize(settings.input_size[:0:-1]) if fixed else image
-            pixels = normalize(to_tensor(shown), settings.mean, settings.std)[None]
+    for image in images:
+        shown = image.resize(settings.input_size[:0:-1]) if fixed else image
+        pixels = normalize(to_tensor(shown), settings.mean, settings.std)[None]
+        with backbone.frozen_on(cpu):  # not around the yield: the caller may need gradients
             maps: Array = backbone(pixels.contiguous(memory_format=torch.channels_last)).map
-            yield maps[0]
+        yield maps[0]
 
 
 def _sift(image: Image.Image) -> tuple[Array, Array]:
