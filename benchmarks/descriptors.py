@@ -1,6 +1,7 @@
 """Dense SIFT, and the whole way from an image to its Fisher vector, against VLFeat.
 
-VLFeat's SIFT uses one thread, so it gets a batch's images on as many threads as we have.
+VLFeat's SIFT uses one thread, so it gets a batch's images on as many threads as we have. Its
+times include copying the descriptors out of its filter, as its own MATLAB interface does.
 """
 
 import functools
@@ -33,7 +34,10 @@ def _photos(device: torch.device) -> Iterator[tuple[str, Tensor, bool]]:
 
 
 def _peers(function: Callable[[np.ndarray], object], photos: Tensor) -> dict[str, Call]:
-    return {"VLFeat": on_all_threads(function, photos.numpy())} if vlfeat.available() else {}
+    if not vlfeat.available():
+        return {}
+    call = on_all_threads(function, photos.numpy())
+    return {"VLFeat": call if len(photos) == 1 else vlfeat.one_thread()(call)}
 
 
 def dense_sift(device: torch.device) -> Iterator[Case]:

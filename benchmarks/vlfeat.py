@@ -3,7 +3,8 @@
 import ctypes
 import ctypes.util
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -41,6 +42,18 @@ def _library() -> ctypes.CDLL:
     library.vl_dsift_new_basic.restype = ctypes.POINTER(_SiftFilter)
     library.vl_hog_new.restype = ctypes.POINTER(ctypes.c_byte)
     return library
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For callers that run several images at once."""
+    library = _library()
+    threads = library.vl_get_max_threads()
+    library.vl_set_num_threads(_size(1))
+    try:
+        yield
+    finally:
+        library.vl_set_num_threads(_size(threads))
 
 
 def fisher_vector(
