@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
+from univfast.features import fit_pca
 
 PCA_DIMENSION = 64
 MIXTURE_COMPONENTS = 32
@@ -43,12 +44,10 @@ class Vocabulary(nn.Module):
         chosen = np.random.default_rng(seed).permutation(len(cells))[:MAX_DESCRIPTORS]
         sample = cells[chosen].cpu().double()
 
-        center = sample.mean(dim=0)
+        center, axes = fit_pca(sample, min(PCA_DIMENSION, sample.shape[1]))
         sample -= center
-        spreads, axes = torch.linalg.eigh(sample.T @ sample / len(sample))
         # Both encodings are blind to one common scale, and at unit scale the floor is relative.
-        scale = spreads[-PCA_DIMENSION:].mean().sqrt().item() or 1.0
-        projection = axes[:, -PCA_DIMENSION:].flip(1) / scale
+        projection = axes / ((sample @ axes).square().mean().sqrt().item() or 1.0)
 
         mixture = GaussianMixture(
             min(components, len(sample)),
