@@ -29,7 +29,7 @@ class ShallowExpert(ClassifierMixin, Stored, BaseEstimator):
 
     Args:
         encoder: By default Fisher vectors and super-coding of SIFT and colour moments.
-        svm: By default an `AveragedLinearSVM` whose rounds see about 5,000 negatives each, or a
+        svm: By default an `AveragedLinearSVM` whose rounds see up to 5,000 negatives each, or a
             tenth of them if that is more.
         cv: The number of folds whose held-out scores decide the softmax's temperature.
 
