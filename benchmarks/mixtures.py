@@ -98,7 +98,8 @@ def _inputs(device: torch.device) -> Iterator[tuple[str, Tensor, Mixture, bool]]
 
 
 def _cpu_peers(x: Tensor, mixture: Mixture) -> dict[str, Call]:
-    weights, means, variances = arrays = [part.numpy() for part in mixture]
+    weights, means, variances = (part.numpy() for part in mixture)
+    arrays = weights, means, variances
     model = GaussianMixture(len(weights), covariance_type="diag")
     model.weights_, model.means_, model.covariances_ = weights, means, variances
     model.precisions_cholesky_ = 1 / np.sqrt(variances)
