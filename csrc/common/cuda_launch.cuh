@@ -108,6 +108,12 @@ inline Launch team_per_job(int64_t jobs, int warps, size_t warp_bytes = 0) {
 
 inline Launch warp_per_job(int64_t jobs) { return team_per_job(jobs, 1); }
 
+// For a kernel that loops over its jobs: few enough blocks that leaving at once costs little.
+inline Launch capped(const Gpu& gpu, Launch launch) {
+  launch.blocks = std::min<int64_t>(launch.blocks, 32 * gpu.multiprocessors());
+  return launch;
+}
+
 // How many warps should share each of `jobs` jobs to fill the device: a power of two up to `most`.
 inline int warps_per_job(const Gpu& gpu, int64_t jobs, int64_t most) {
   const int64_t wanted = 24 * gpu.multiprocessors();

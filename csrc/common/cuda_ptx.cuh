@@ -32,9 +32,41 @@ __device__ __forceinline__ uint32_t pack_halves(float first, float second) {
   return pair;
 }
 
+__device__ __forceinline__ float2 unpack_halves(uint32_t pair) {
+  return __half22float2(*reinterpret_cast<const __half2*>(&pair));
+}
+
 __device__ __forceinline__ uint32_t square_halves(uint32_t pair) {
   asm("mul.rn.f16x2 %0, %0, %0;" : "+r"(pair));
   return pair;
+}
+
+// Keeps the compiler from moving what depends on `value` out of a loop and into scarce registers.
+__device__ __forceinline__ int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Four 8 x 8 matrices of float16 from shared memory. Lane l names row l % 8 of matrix l / 8, and
+// gets, of each matrix or of its transpose, columns 2 (l % 4) and the next of row l / 4.
+template <bool kTransposed>
+__device__ __forceinline__ uint4 load_matrices(const void* row) {
+  const uint32_t address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
+  uint4 m;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address));
+  }
+  return m;
 }
 
 // sums [16, 8] += a [16, 16] * b [16, 8], in float16 on the tensor cores. With g = lane / 4 and

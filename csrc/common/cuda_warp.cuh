@@ -24,6 +24,13 @@ __device__ __forceinline__ int team_threads() { return blockDim.y * kWarp; }
 __device__ __forceinline__ int block_warp() { return threadIdx.z * blockDim.y + threadIdx.y; }
 __device__ __forceinline__ int64_t job() { return int64_t{blockIdx.x} * blockDim.z + threadIdx.z; }
 
+// For a grid that may have fewer teams than there are jobs.
+template <class Visit>
+__device__ __forceinline__ void for_each_job(int jobs, Visit visit) {
+  for (int index = static_cast<int>(job()); index < jobs; index += gridDim.x * blockDim.z)
+    visit(index);
+}
+
 // A team of several warps has its block to itself.
 __device__ __forceinline__ void sync_team() {
   if (team_warps() > 1) {
@@ -46,6 +53,23 @@ __device__ __forceinline__ T across_lanes(T value, Combine combine) {
 template <int width = kWarp, class T>
 __device__ __forceinline__ T lane_sum(T value) {
   return across_lanes<width>(value, [](T left, T right) { return left + right; });
+}
+
+// Eight lanes, kStride apart, each bring eight values; the i-th lane gets all their i-th ones
+// combined. Each step hands over the half that the other lane keeps: 7 shuffles in place of 24.
+template <int kStride, class Combine>
+__device__ __forceinline__ float combine_transposed(float (&values)[8], Combine combine) {
+#pragma unroll
+  for (int half = 4; half > 0; half /= 2) {
+    const bool upper = lane() & half * kStride;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const float given = upper ? values[i] : values[i + half];
+      values[i] = combine(upper ? values[i + half] : values[i],
+                          __shfl_xor_sync(kAllLanes, given, half * kStride));
+    }
+  }
+  return values[0];
 }
 
 // Combines one value from each of the team's warps, in a fixed order.

@@ -21,7 +21,7 @@ struct Torch {
   }
 
   py::handle data_ptr = intern("data_ptr"), dtype = intern("dtype");
-  py::handle shape = intern("shape"), stride = intern("stride");
+  py::handle shape = intern("shape"), stride = intern("stride"), place = intern("place");
   std::array<py::handle, 6> dtypes{dtype_named("float32"), dtype_named("float64"),
                                    dtype_named("float16"), dtype_named("bfloat16"),
                                    dtype_named("int64"),   dtype_named("uint8")};
@@ -38,15 +38,22 @@ inline std::vector<int64_t> integers(const py::tuple& tuple) {
   return values;
 }
 
+// Skips the bound method that attr()() would make: this runs for every argument of every call.
+inline py::object call_method(py::handle object, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 inline Array view_of(py::handle tensor) {
   if (tensor.is_none()) return {};
   const Torch& torch = Torch::get();
   const py::object dtype = tensor.attr(torch.dtype);
   for (size_t code = 0; code < torch.dtypes.size(); ++code) {
     if (!dtype.is(torch.dtypes[code])) continue;
-    return {reinterpret_cast<void*>(tensor.attr(torch.data_ptr)().cast<uintptr_t>()),
+    return {reinterpret_cast<void*>(call_method(tensor, torch.data_ptr).cast<uintptr_t>()),
             static_cast<Dtype>(code), integers(tensor.attr(torch.shape)),
-            integers(tensor.attr(torch.stride)()), tensor.ptr()};
+            integers(call_method(tensor, torch.stride)), tensor.ptr()};
   }
   throw py::type_error("no kernel for this element type");
 }
@@ -56,7 +63,7 @@ class PythonContext final : public Context {
  public:
   explicit PythonContext(py::handle call) : call_(call) {
     const auto [thread_count, device_index, stream_handle] =
-        call.attr("place").cast<std::tuple<int, int, uintptr_t>>();
+        call.attr(Torch::get().place).cast<std::tuple<int, int, uintptr_t>>();
     threads = thread_count;
     device = device_index;
     stream = reinterpret_cast<void*>(stream_handle);

@@ -1,6 +1,10 @@
-// Mixture statistics and encodings. Tensor cores screen the components, the survivors get exact
-// posteriors, and each component then sums only the descriptors that matter to it.
+// Mixture statistics and encodings.
+//
+// Statistics come from dense products where those are accurate. Otherwise, and for gradients, a
+// screen rules out most components, and the rest get exact posteriors and sparse sums. The device
+// itself decides, so the sparse kernels are always launched, and usually leave at once.
 #include "gmm/cuda_backward.cuh"
+#include "gmm/cuda_dense.cuh"
 #include "kernels.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -9,6 +13,7 @@ namespace {
 void find_statistics(const Gpu& gpu, const Array& x, const Array& lengths, const Mixture& mixture,
                      const Statistics& statistics) {
   dispatch<false>(x.dtype, [&]<class T>() {
+    if (mixture.doubts) sum_densely<T>(gpu, x, lengths, mixture, statistics);
     for_each_piece<T>(gpu, x, lengths, mixture, [&](const Piece<T>& piece, SparseTable table) {
       sum_over_piece(gpu, piece, mixture, table, statistics);
     });
@@ -31,14 +36,15 @@ void gmm_statistics(Context& context, const Array& x, const Array& lengths, cons
                     const Array& means, const Array& variances, const Array& n, const Array& z1,
                     const Array& z2) {
   const Gpu gpu(context);
-  find_statistics(gpu, x, lengths, prepare_mixture(gpu, weights, means, variances), {n, z1, z2});
+  find_statistics(gpu, x, lengths, prepare_mixture(gpu, weights, means, variances, true),
+                  {n, z1, z2});
 }
 
 void gmm_encode(Context& context, const Array& x, const Array& lengths, const Array& weights,
                 const Array& means, const Array& variances, bool normalize, double relevance,
                 const Array& fisher, const Array& super) {
   const Gpu gpu(context);
-  const Mixture mixture = prepare_mixture(gpu, weights, means, variances);
+  const Mixture mixture = prepare_mixture(gpu, weights, means, variances, true);
   const Statistics statistics(context, x.shape[0], mixture);
   find_statistics(gpu, x, lengths, mixture, statistics);
   encode(gpu, summaries_of(statistics, weights, mixture.dim, lengths, x.shape[1], relevance),
@@ -78,7 +84,7 @@ void gmm_statistics_backward(Context& context, const Array& x, const Array& leng
                              const Array& grad_weights, const Array& grad_means,
                              const Array& grad_variances) {
   const Gpu gpu(context);
-  const Mixture mixture = prepare_mixture(gpu, weights, means, variances);
+  const Mixture mixture = prepare_mixture(gpu, weights, means, variances, false);
   const Statistics grad(grad_n, grad_z1, grad_z2);
   const Statistics pulls(context, grad_means ? x.shape[0] : 0, mixture);
   dispatch<false>(x.dtype, [&]<class T>() {

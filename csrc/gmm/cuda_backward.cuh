@@ -85,7 +85,10 @@ __global__ void backpropagate_rows(Piece<T> piece, Mixture mixture, SparseTable 
   const int own = min(row, rows - 1);
   const bool used = piece.is_used(row);
   const T* descriptor = piece.x + int64_t{own} * dim;
-  const float* posteriors = table.values + own;
+  const auto posterior_at = [&](int j) {
+    const float posterior = table.values[j * rows + own];
+    return posterior < float(kMinPosterior) ? 0 : posterior;
+  };
   pulls += own;
   const int64_t place = (piece.first_image + own / piece.height) * mixture.components;
   const auto upstream = [&](int k, int d) {
@@ -98,9 +101,9 @@ __global__ void backpropagate_rows(Piece<T> piece, Mixture mixture, SparseTable 
   const Descriptor<T, kHeld> x(descriptor, mixture);
   float mean_worth = 0;
   const int count = for_each_batch(mixture, table, row, rows, used, [&](Batch batch) {
-    const float posterior = batch.k < 0 ? 0 : posteriors[batch.j * rows];
+    const float posterior = batch.k < 0 ? 0 : posterior_at(batch.j);
     const int candidate = batch.k;
-    if (posterior == 0) batch.k = -1;  // its z may be infinite
+    if (posterior == 0) batch.k = -1;
     float worth = batch.sum([&](int k) {
       float sum = 0;
       x.for_each_standardised(k, [&](int d, const Quad<float>& z) {
@@ -116,7 +119,7 @@ __global__ void backpropagate_rows(Piece<T> piece, Mixture mixture, SparseTable 
   });
   mean_worth = lane_sum<kRowLanes>(mean_worth);
   for (int j = member; j < count; j += kRowLanes) {
-    pulls[j * rows] = posteriors[j * rows] * (pulls[j * rows] - mean_worth);
+    pulls[j * rows] = posterior_at(j) * (pulls[j * rows] - mean_worth);
   }
   __syncwarp();
 
@@ -124,7 +127,7 @@ __global__ void backpropagate_rows(Piece<T> piece, Mixture mixture, SparseTable 
     const Descriptor<T, kHeld> part(descriptor, mixture, first);
     Quad<float> sums[kHeld] = {};
     for_each_batch(mixture, table, row, rows, used, [&](Batch batch) {
-      const float own_posterior = batch.k < 0 ? 0 : posteriors[batch.j * rows];
+      const float own_posterior = batch.k < 0 ? 0 : posterior_at(batch.j);
       const float own_pull = batch.k < 0 ? 0 : pulls[batch.j * rows];
       batch.for_each([&](int k, int owner) {
         const float posterior = __shfl_sync(kAllLanes, own_posterior, owner, kRowLanes);

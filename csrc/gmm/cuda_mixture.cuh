@@ -17,6 +17,29 @@ constexpr int kWordComponents = 32;  // one mask word, and one step of the scree
 constexpr int kStepDims = 16;        // one step of its inner loop
 constexpr int kWordTiles = kWordComponents / 8;
 
+// The limits within which the dense kernels keep posteriors and z^2 to a few parts in 10,000
+// at the very worst.
+constexpr int kMaxDenseDim = 128, kMaxDenseComponents = 4096;
+constexpr float kMaxDenseEnergy = 1 << 16;  // M
+constexpr float kMaxContestedEnergy = 512;  // M g (1 - g), for any descriptor
+constexpr float kMaxDenseTerm = 1024;       // a, and a mean^2, in any dimension
+constexpr float kMinDenseTerm = 0x1p-10f;   // a
+
+// Why the dense kernels' result does not stand.
+struct Doubts {
+  bool mixture, data;
+};
+
+// Two floats, each as the sum of two float16 values.
+struct SplitPair {
+  uint32_t high, low;
+
+  __device__ SplitPair(float first, float second) : high(pack_halves(first, second)) {
+    const float2 rounded = unpack_halves(high);
+    low = pack_halves(first - rounded.x, second - rounded.y);
+  }
+};
+
 struct Mixture {
   int components, words;
   int dim, padded_dim;  // padded with zeros to a multiple of 32
@@ -27,6 +50,14 @@ struct Mixture {
   float* offsets;                     // [32 words]
   float *upper, *lower;               // [32 words], the constant terms of the two bounds
   uint4* coefficients;                // [words, steps, kWordTiles, 32 lanes], and one spare step
+
+  // Only for the dense kernels; null if they do not run.
+  Doubts* doubts;
+  float *constants, *mean_energies;  // [32 words]: offset - M, and M
+  float2* standardised;              // [32 words, padded_dim]: the mean, and 1 / deviation
+  uint4* split_coefficients;         // [2 words, padded_dim / 8, high and low, 32 lanes]
+
+  __device__ bool is_settled() const { return doubts && !doubts->mixture && !doubts->data; }
 
   UNIVFAST_INLINE int steps() const { return ceil_div(dim, kStepDims); }
 
@@ -64,6 +95,17 @@ __device__ inline int64_t coefficient_place(int k, int d, int steps) {
   return ((step * kWordTiles + tile) * kWarp + owner) * 8 + d % 4 / 2 * 4 + d % 2;
 }
 
+// Stores the coefficient of component k for one column of [x, x^2], as multiply_add takes its `a`.
+__device__ inline void store_split(const Mixture& mixture, int k, int column, float coefficient) {
+  const int step = k / 16 * (mixture.padded_dim / 8) + column / kStepDims;
+  const int owner = k % 8 * 4 + column % 8 / 2;
+  uint16_t* high =
+      reinterpret_cast<uint16_t*>(mixture.split_coefficients + 2 * step * kWarp + owner) +
+      column % 16 / 8 * 4 + k % 16 / 8 * 2 + column % 2;
+  const SplitPair split(coefficient, 0);
+  high[0] = split.high, high[8 * kWarp] = split.low;
+}
+
 static __global__ void pack_mixture(const float* __restrict__ weights,
                                     const float* __restrict__ means,
                                     const float* __restrict__ variances, Mixture mixture) {
@@ -71,9 +113,10 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
   const bool real = k < mixture.components;
   Half* coefficients = reinterpret_cast<Half*>(mixture.coefficients);
   float log_determinant = 0, mean_energy = 0, underflow = 0;
+  bool suits_dense = true;
   for (int d = lane(); d < mixture.padded_dim; d += kWarp) {
     float2 frame{0, 0};
-    float mean = 0, inverse_deviation = 0, linear = 0, quadratic = 0;
+    float mean = 0, inverse_deviation = 0, linear = 0, quadratic = 0, standard = 0, sharpness = 0;
     if (real && d < dim) {
       frame = centre_and_scale(means + d, variances + d, mixture.components, dim);
       const float variance = variances[int64_t{k} * dim + d];
@@ -81,10 +124,12 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
       inverse_deviation = 1 / sqrtf(variance);
       log_determinant += logf(variance);
 
-      const float standard = (mean - frame.x) * frame.y, sharpness = inverse_deviation / frame.y;
+      standard = (mean - frame.x) * frame.y, sharpness = inverse_deviation / frame.y;
       quadratic = sharpness * sharpness / 2;
       linear = 2 * quadratic * standard;
       mean_energy += quadratic * standard * standard;
+      suits_dense &=
+          quadratic > kMinDenseTerm && quadratic * fmaxf(standard * standard, 1) < kMaxDenseTerm;
       // A subnormal float16 is off by up to 2^-25, times the other factor, which is under 2^16.
       underflow +=
           0x1p-24f * (quadratic + fabsf(linear)) + (quadratic < 0x1p-14f ? 0x1p-8f : 0x1p-16f);
@@ -93,6 +138,11 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
     if (k == 0) mixture.centre[d] = frame.x, mixture.scale[d] = frame.y;
     mixture.means[int64_t{k} * mixture.padded_dim + d] = mean;
     mixture.inverse_deviations[int64_t{k} * mixture.padded_dim + d] = inverse_deviation;
+    if (mixture.doubts) {
+      mixture.standardised[k * mixture.padded_dim + d] = {standard, sharpness};
+      store_split(mixture, k, d, linear);
+      store_split(mixture, k, mixture.padded_dim + d, -quadratic);
+    }
     if (d < mixture.steps() * kStepDims) {
       const int64_t place = coefficient_place(k, d, mixture.steps());
       coefficients[place] = narrow<Half>(linear);
@@ -102,6 +152,12 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
   const float offset = (real ? logf(weights[k]) : -INFINITY) - lane_sum(log_determinant) / 2;
   mean_energy = lane_sum(mean_energy);
   const float slack = mixture.error * mean_energy + lane_sum(underflow);
+  if (mixture.doubts) {
+    if (!(suits_dense && mean_energy < kMaxDenseEnergy && offset < INFINITY))
+      mixture.doubts->mixture = true;
+    if (lane() == 0)
+      mixture.constants[k] = offset - mean_energy, mixture.mean_energies[k] = mean_energy;
+  }
   if (lane() > 0) return;
   // Infinite slack gives bounds that are infinite or NaN, and those never rule anything out.
   mixture.offsets[k] = offset;
@@ -110,8 +166,8 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
 }
 
 inline Mixture prepare_mixture(const Gpu& gpu, const Array& weights, const Array& means,
-                               const Array& variances) {
-  Mixture mixture;
+                               const Array& variances, bool try_dense) {
+  Mixture mixture{};
   mixture.components = checked_size("the number of components", means.rows());
   mixture.words = ceil_div(mixture.components, kWordComponents);
   mixture.dim = checked_size("the length of a descriptor", means.columns());
@@ -121,11 +177,20 @@ inline Mixture prepare_mixture(const Gpu& gpu, const Array& weights, const Array
   const int64_t count = int64_t{mixture.words} * kWordComponents, width = mixture.padded_dim;
   checked_size("the size of the means", count * width);
   const int64_t spare = kWordComponents * kStepDims;
-  float* next = gpu.context.scratch<float>(2 * width + 3 * count + 3 * count * width + spare);
+  const bool dense = try_dense && mixture.dim <= kMaxDenseDim && count <= kMaxDenseComponents;
+  float* next = gpu.context.scratch<float>(2 * width + 3 * count + 3 * count * width + spare +
+                                           (dense ? 32 + 2 * count + 4 * count * width : 0));
   const auto take = [&](int64_t size) { return (next += size) - size; };
   mixture.centre = take(width), mixture.scale = take(width);
   mixture.means = take(count * width), mixture.inverse_deviations = take(count * width);
   mixture.offsets = take(count), mixture.upper = take(count), mixture.lower = take(count);
+  if (dense) {
+    mixture.doubts = reinterpret_cast<Doubts*>(take(32));
+    mixture.constants = take(count), mixture.mean_energies = take(count);
+    mixture.standardised = reinterpret_cast<float2*>(take(2 * count * width));
+    mixture.split_coefficients = reinterpret_cast<uint4*>(take(2 * count * width));
+    gpu.fill(mixture.doubts, 0, sizeof(Doubts));
+  }
   mixture.coefficients = reinterpret_cast<uint4*>(next);
   gpu.launch(pack_mixture, warp_per_job(count), weights.data<float>(), means.data<float>(),
              variances.data<float>(), mixture);

@@ -7,6 +7,13 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
+// The descriptors that an image has, or -1 if its length is out of range.
+__device__ __forceinline__ int64_t checked_length(const int64_t* lengths, int64_t image,
+                                                  int64_t total) {
+  const int64_t given = lengths ? lengths[image] : total;
+  return given < 0 || given > total ? -1 : given;
+}
+
 // A bounded run of descriptors: whole images, or one part of one image.
 template <class T>
 struct Piece {
@@ -18,10 +25,8 @@ struct Piece {
 
   UNIVFAST_INLINE int rows() const { return images * height; }
 
-  // The descriptors that an image has, or -1 if its length is out of range.
   __device__ int64_t length(int image) const {
-    const int64_t given = lengths ? lengths[first_image + image] : total;
-    return given < 0 || given > total ? -1 : given;
+    return checked_length(lengths, first_image + image, total);
   }
 
   __device__ int used_height(int image) const {
@@ -71,17 +76,7 @@ struct Batch {
     for_each([&](int k, int i) {
       if (k >= 0) terms[i] = term(k);
     });
-    // Each step hands over the half that the other lane keeps: 7 shuffles in place of 24.
-#pragma unroll
-    for (int half = kRowLanes / 2; half > 0; half /= 2) {
-      const bool upper = lane() & half;
-#pragma unroll
-      for (int i = 0; i < half; ++i) {
-        terms[i] = (upper ? terms[i + half] : terms[i]) +
-                   __shfl_xor_sync(kAllLanes, upper ? terms[i] : terms[i + half], half);
-      }
-    }
-    return terms[0];
+    return combine_transposed<1>(terms, Plus{});
   }
 };
 
@@ -171,9 +166,9 @@ void with_held_quads(const Mixture& mixture, Body&& body) {
 
 // Differences are taken before squaring, so nothing cancels however far the data lie from 0.
 template <class T, int kHeld>
-__global__ void find_posteriors(Piece<T> piece, Mixture mixture, SparseTable table) {
+__device__ __forceinline__ void find_row_posteriors(const Piece<T>& piece, const Mixture& mixture,
+                                                    const SparseTable& table, int row) {
   const int rows = piece.rows(), member = lane() % kRowLanes;
-  const int row = static_cast<int>(job()) * kRowsPerWarp + lane() / kRowLanes;
   const Descriptor<T, kHeld> x(piece.x + int64_t{min(row, rows - 1)} * mixture.dim, mixture);
   float* values = table.values + min(row, rows - 1);
 
@@ -202,6 +197,14 @@ __global__ void find_posteriors(Piece<T> piece, Mixture mixture, SparseTable tab
   for (int j = member; j < count; j += kRowLanes) {
     values[j * rows] = __expf(values[j * rows] - best) * inverse;
   }
+}
+
+template <class T, int kHeld>
+__global__ void find_posteriors(Piece<T> piece, Mixture mixture, SparseTable table) {
+  if (mixture.is_settled()) return;
+  for_each_job(ceil_div(piece.rows(), kRowsPerWarp), [&](int index) {
+    find_row_posteriors<T, kHeld>(piece, mixture, table, index * kRowsPerWarp + lane() / kRowLanes);
+  });
 }
 
 // Calls `use(piece, table)` with the posteriors of each piece of x [B, N, D] in turn.
@@ -234,7 +237,8 @@ void for_each_piece(const Gpu& gpu, const Array& x, const Array& lengths, const 
       if (piece.rows() > 0) {
         screen(gpu, piece.x, piece.rows(), mixture, table.masks);
         with_held_quads(mixture, [&]<int kHeld>() {
-          gpu.launch(find_posteriors<T, kHeld>, launch_for_rows(piece), piece, mixture, table);
+          gpu.launch(find_posteriors<T, kHeld>, capped(gpu, launch_for_rows(piece)), piece, mixture,
+                     table);
         });
       }
       use(piece, table);

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kScreenWarps* kWarp, 3)
     screen_components(const T* __restrict__ x, int rows, Mixture mixture,
                       uint32_t* __restrict__ masks) {
   const int first_row = static_cast<int>(job()) * kScreenRows;
-  if (first_row >= rows) return;
+  if (first_row >= rows || mixture.is_settled()) return;
   uint4* fragments =
       dynamic_shared<uint4>() + block_warp() * mixture.steps() * kRowTiles * kWarp + lane();
   stage_descriptors(x, first_row, rows, mixture, fragments);

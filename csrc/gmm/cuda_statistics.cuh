@@ -85,7 +85,12 @@ class ComponentSum {
         if (matters) list[slot] = entry;
       }
       __syncwarp();
-      add(list, kept, mean, inverse, sums);
+      // Summed apart first, so that rounding grows only with the number of lists.
+      Moments listed;
+      add(list, kept, mean, inverse, listed);
+      sums.n += listed.n;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums.z1[i] += listed.z1[i], sums.z2[i] += listed.z2[i];
       __syncwarp();
     }
     for (int distance = width; distance < kWarp; distance *= 2) {
@@ -152,14 +157,12 @@ struct Statistics {
 
 // Writes the statistics or, for a later part of an image, adds to them.
 template <class T>
-__global__ void __launch_bounds__(kSummingWarps* kWarp, 4)
-    sum_statistics(Piece<T> piece, Mixture mixture, SparseTable table, Statistics statistics) {
+__device__ __forceinline__ void sum_component(const Piece<T>& piece, const Mixture& mixture,
+                                              const SparseTable& table,
+                                              const Statistics& statistics, int task) {
   const int slices = slices_of(mixture.dim), dim = mixture.dim;
-  const uint32_t task = static_cast<uint32_t>(job());
   const int k = task % mixture.components, slice = task / mixture.components % slices;
   const int image = task / mixture.components / slices;
-  if (image >= piece.images) return;
-
   const int height = piece.used_height(image), share = ceil_div(height, team_warps());
   const int top = image * piece.height;
   const ComponentSum<T> sum(piece, mixture, k, slice);
@@ -184,13 +187,24 @@ __global__ void __launch_bounds__(kSummingWarps* kWarp, 4)
 }
 
 template <class T>
+__global__ void __launch_bounds__(kSummingWarps* kWarp, 3)
+    sum_statistics(Piece<T> piece, Mixture mixture, SparseTable table, Statistics statistics,
+                   int jobs) {
+  if (mixture.is_settled()) return;
+  for_each_job(jobs, [&](int task) {
+    sum_component(piece, mixture, table, statistics, task);
+    sync_team();
+  });
+}
+
+template <class T>
 void sum_over_piece(const Gpu& gpu, const Piece<T>& piece, const Mixture& mixture,
                     const SparseTable& table, const Statistics& statistics) {
   const int64_t jobs = int64_t{piece.images} * mixture.components * slices_of(mixture.dim);
   const int warps = warps_per_job(gpu, jobs, std::min(kSummingWarps, piece.height / 128));
   const size_t list_bytes = ComponentSum<T>::kListSize * sizeof(WeightedRow);
-  gpu.launch(sum_statistics<T>, team_per_job(jobs, warps, list_bytes), piece, mixture, table,
-             statistics);
+  gpu.launch(sum_statistics<T>, capped(gpu, team_per_job(jobs, warps, list_bytes)), piece, mixture,
+             table, statistics, checked_size("the size of the statistics", jobs));
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

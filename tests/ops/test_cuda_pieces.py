@@ -29,7 +29,7 @@ def test_statistics_in_pieces(device, table_elements, pieces_per_image):
     arrays = [
         9 * torch.randn(3, count, dim),
         torch.full((components,), 1 / components),
-        9 * torch.randn(components, dim),
+        9 * torch.randn(components, dim).index_fill(0, torch.tensor(1), 50),  # too far for dense
         torch.rand(components, dim) + 0.5,
     ]
     upstream = [torch.randn(3, components), *torch.randn(2, 3, components, dim)]
@@ -63,3 +63,31 @@ def test_a_long_row_in_parts(device, dtype, k):
     expected = scores.sort(descending=True, stable=True)
     assert torch.equal(indices, expected.indices[:, :k])
     assert torch.equal(values, expected.values[:, :k])
+
+
+@pytest.mark.parametrize("dim", [1, 20, 128])
+@pytest.mark.parametrize("distance", [1, 5, 20, 40, 80, 1000])
+def test_statistics_stay_accurate_as_clusters_move_apart(device, dim, distance):
+    """Crosses from the dense kernels to the sparse ones. Each cluster has two rival components."""
+    centres = distance * torch.tensor([1.0, 1, -1, -1])[:, None]
+    means = centres + torch.randn(4, dim) / dim**0.5
+    x = means.repeat(100, 1) + torch.randn(400, dim)
+    arrays = [x, torch.full((4,), 0.25), means, torch.ones(4, dim)]
+    exact = ops.gmm_statistics(*(a.to(device).double() for a in arrays))
+    for sums, truth in zip(ops.gmm_statistics(*(a.to(device) for a in arrays)), exact, strict=True):
+        assert (sums - truth).abs().max() < 5e-4 * exact[0].max()
+
+
+@pytest.mark.parametrize(("count", "components"), [(700, 20), (90, 210), (300, 400)])
+def test_statistics_in_slabs_and_groups(device, count, components):
+    arrays = [
+        torch.randn(2, count, 7),
+        torch.rand(components),
+        torch.randn(components, 7),
+        torch.rand(components, 7) + 0.2,
+    ]
+    lengths = torch.tensor([count - 1, 33], device=device)
+    exact = ops.gmm_statistics(*(a.to(device).double() for a in arrays), lengths)
+    actual = ops.gmm_statistics(*(a.to(device) for a in arrays), lengths)
+    for sums, truth in zip(actual, exact, strict=True):
+        assert (sums - truth).norm() < 1e-4 * truth.norm()

@@ -70,24 +70,22 @@ def _plan(features: Tensor, count: int, sides: list[int]) -> Iterator[tuple[slic
 def _sum_slices(
     features: Tensor, boxes: Tensor, weight: Tensor, sides: list[int], scale: float, normalize: bool
 ) -> tuple[Tensor, Tensor]:
-    """The scores [R, classes], and the factors [R, 1] that scaled the pooled features."""
+    """The scores [R, classes], and, if normalised, the factors [R, 1] that scaled them."""
     plan = list(_plan(features, len(boxes), sides))
     if len(plan) > 1:
         pool_outside(features[:, :1].detach(), boxes, scale, False)  # names a bad box's own row
-    all_scores, all_factors = [], []
+    scores, squares = weight.new_zeros((len(boxes), len(weight))), weight.new_zeros((len(boxes), 1))
     for rows, slices in plan:
-        some = boxes[rows]
-        scores, squares = weight.new_zeros((len(weight), len(some))), weight.new_zeros(len(some))
         for part in slices:
-            pooled = part.pool(features, some, scale).to(weight.dtype)
-            scores.addmm_(weight[:, part.columns], pooled.T)
+            pooled = part.pool(features, boxes[rows], scale).to(weight.dtype)
+            scores[rows].addmm_(pooled, weight[:, part.columns].T)
             if normalize:
-                squares += torch.linalg.vector_norm(pooled, dim=1).square()
+                squares[rows] += torch.linalg.vector_norm(pooled, dim=1, keepdim=True).square()
             del pooled  # so that the next slice reuses its memory, which is still in cache
-        factors = _unit_factors(squares)
-        all_scores.append((scores * factors if normalize else scores).T)
-        all_factors.append(factors)
-    return torch.cat(all_scores).contiguous(), torch.cat(all_factors)[:, None]
+    if not normalize:
+        return scores, squares
+    factors = _unit_factors(squares)
+    return scores * factors, factors
 
 
 def _sum_fused(

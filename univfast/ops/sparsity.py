@@ -1,5 +1,6 @@
 """Top-K selection, with a fixed K or with a K chosen from each row's content."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,9 @@ from univfast.ops._checks import check_integer, check_number, check_shape
 from univfast.ops._contracts import Contract
 from univfast.ops._registry import Gradient, needs_gradient, operator
 from univfast.ops.reference import sparsity as reference
+
+# Notices from torch about the CSR tensors that this module builds, which no caller can act on.
+warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)", module=__name__)
 
 
 @keeps_array_kind

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
+
 #include "common/scalars.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -21,8 +23,29 @@ inline uint32_t pack_halves(float first, float second) {
 
 inline float half_of(uint32_t pair, int which) { return widen(Half{uint16_t(pair >> 16 * which)}); }
 
+inline float2 unpack_halves(uint32_t pair) { return {half_of(pair, 0), half_of(pair, 1)}; }
+
 inline uint32_t square_halves(uint32_t pair) {
   return pack_halves(half_of(pair, 0) * half_of(pair, 0), half_of(pair, 1) * half_of(pair, 1));
+}
+
+inline int afresh(int value) { return value; }
+inline void prefetch(const void*) {}
+
+template <bool kTransposed>
+uint4 load_matrices(const void* row) {
+  const auto row_of = emulation::share(*static_cast<const uint4*>(row));
+  const auto pair = [&](int matrix) {
+    uint32_t bits = 0;
+    for (int i = 0; i < 2; ++i) {
+      const int group = emulation::lane() / 4, place = emulation::lane() % 4 * 2 + i;
+      const auto halves =
+          bit_cast<std::array<uint16_t, 8>>(row_of(8 * matrix + (kTransposed ? place : group)));
+      bits |= uint32_t{halves[kTransposed ? group : place]} << 16 * i;
+    }
+    return bits;
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
 }
 
 inline void multiply_add(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
