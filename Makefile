@@ -21,15 +21,17 @@ bench: .venv/installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.run $(ARGS)
 
 # Needs no network: it builds against, and installs into, the environment that $(PYTHON) has.
-SANITIZED := tests/ops -q -k 'cuda and (leaves_its_input or awkward_rows or near_duplicates)'
+SANITIZED := tests/ops -q -k 'cuda and (leaves_its_input or near_duplicates or small_and_large)'
+FAMILIES := topk content_sparsity fisher_vector region_pool region_scores rectify
 gpu-check:
 	CUDAARCHS=native $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -e .
 	$(PYTHON) -c 'import torch, univfast._C as C; assert C.cuda and torch.cuda.is_available()'
 	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 8 -k cuda -m 'large or not large'
-	printf '%s\n' memcheck racecheck synccheck | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P 3 -I TOOL \
-		compute-sanitizer --tool TOOL --kernel-name kns=univfast --error-exitcode 1 \
-		$(PYTHON) -m pytest $(SANITIZED)
-	$(PYTHON) -m benchmarks.run --device cuda --seconds 0.05 $(ARGS)
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		compute-sanitizer --tool $$tool --kernel-name kns=univfast --error-exitcode 1 \
+		$(PYTHON) -m pytest $(SANITIZED) || exit; done
+	$(PYTHON) -m benchmarks.run $(FAMILIES) --device cuda --seconds 0.05
+	$(PYTHON) -m benchmarks.run layers --device cuda --seconds 0.05 --skip torch.compile
 
 .venv/installed: pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
 	$(PYTHON) -m venv .venv

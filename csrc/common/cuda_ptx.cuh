@@ -41,7 +41,7 @@ __device__ __forceinline__ uint32_t square_halves(uint32_t pair) {
   return pair;
 }
 
-// Keeps the compiler from moving what depends on `value` out of a loop and into scarce registers.
+// Keeps the compiler from computing what depends on `value` early, and holding it in registers.
 __device__ __forceinline__ int afresh(int value) {
   asm volatile("" : "+r"(value));
   return value;

@@ -1,8 +1,9 @@
 // Mixture statistics and encodings.
 //
-// Statistics come from dense products where those are accurate. Otherwise, and for gradients, a
-// screen rules out most components, and the rest get exact posteriors and sparse sums. The device
-// itself decides, so the sparse kernels are always launched, and usually leave at once.
+// Statistics come from dense products where those are accurate and the mixture is small. Otherwise,
+// and for gradients, a screen rules out most components, and the rest get exact posteriors and
+// sparse sums. The device itself decides, so the sparse kernels are always launched, and usually
+// leave at once.
 #include "gmm/cuda_backward.cuh"
 #include "gmm/cuda_dense.cuh"
 #include "kernels.h"

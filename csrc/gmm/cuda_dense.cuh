@@ -1,6 +1,7 @@
-// Statistics from two tensor-core products, for the usual mixture in which they are accurate.
+// Statistics from two tensor-core products, for small mixtures in which they are accurate.
 //
-// A warp keeps 16 components, and its block streams tiles of descriptors past them: log-likelihoods
+// A block holds the sums of the whole mixture in registers, 16 components to a set, and streams
+// tiles of descriptors past them: log-likelihoods
 // are coefficients times [x, x^2], and moments are posteriors times [x, x^2]. Every factor is split
 // into two float16 values, which gives about the precision of float32. Expanded squares cancel for
 // components that lie far out, so whenever that could matter the kernel says so, and the sparse
@@ -14,7 +15,10 @@ namespace univfast::UNIVFAST_BACKEND {
 constexpr int kDenseRows = 32, kDenseRowTiles = kDenseRows / 8;
 constexpr float kPosteriorScale = 1 << 14;  // keeps small posteriors out of float16's subnormals
 
-UNIVFAST_INLINE constexpr int dense_warps(int padded_dim) { return padded_dim <= 64 ? 12 : 8; }
+// As many as the registers allow, for warps that each hold `sets` of components.
+UNIVFAST_INLINE constexpr int dense_warps(int padded_dim, int sets) {
+  return padded_dim <= 64 && sets == 1 ? 12 : 8;
+}
 
 // A tile of descriptors in shared memory: [high, low][kDenseRows][x, then x^2, then padding].
 template <int kDims>
@@ -61,7 +65,7 @@ struct Powers {
   }
 };
 
-// A value for each of a warp's components and a tile's descriptors, as multiply_add lays them out.
+// A value for each of a set's components and a tile's descriptors, as multiply_add lays them out.
 // A lane has two components of eight descriptors, and speaks for one of those descriptors.
 struct TileValues {
   float at[kDenseRowTiles][4];
@@ -71,30 +75,39 @@ struct TileValues {
   }
 
   __device__ static int own_row() { return lane() / 8 * 8 + lane() % 4 * 2 + lane() / 4 % 2; }
+};
 
-  // Combines over the components, for the lane's own descriptor.
-  template <class Combine>
-  __device__ float over_components(Combine combine) {
-    float values[8];
+// Combines over all of a warp's components, for the lane's own descriptor.
+template <int kSets, class Combine>
+__device__ __forceinline__ float over_components(TileValues (&sets)[kSets], Combine combine) {
+  float values[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = combine(of(i, 0), of(i, 1));
-    return combine_transposed<4>(values, combine);
+  for (int i = 0; i < 8; ++i) {
+    values[i] = combine(sets[0].of(i, 0), sets[0].of(i, 1));
+    if (kSets > 1)
+      values[i] = combine(values[i], combine(sets[kSets - 1].of(i, 0), sets[kSets - 1].of(i, 1)));
   }
+  return combine_transposed<4>(values, combine);
+}
 
-  // Replaces each value with `change(value, own)`, where `own` comes from its descriptor's lane.
-  template <class Change>
-  __device__ void update(float own, Change change) {
+// Replaces each value with `change(value, own)`, where `own` comes from its descriptor's lane.
+template <int kSets, class Change>
+__device__ __forceinline__ void update(TileValues (&sets)[kSets], float own, Change change) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float theirs = __shfl_sync(kAllLanes, own, 4 * i + lane() % 4);
-      of(i, 0) = change(of(i, 0), theirs), of(i, 1) = change(of(i, 1), theirs);
+  for (int i = 0; i < 8; ++i) {
+    const float theirs = __shfl_sync(kAllLanes, own, 4 * i + lane() % 4);
+#pragma unroll
+    for (int j = 0; j < 2 * kSets; ++j) {
+      sets[j / 2].of(i, j % 2) = change(sets[j / 2].of(i, j % 2), theirs);
     }
   }
-};
+}
 
 // Small terms are summed apart, as the tensor cores truncate each time they add to a large one.
 template <int kDims>
-__device__ __forceinline__ TileValues log_likelihoods(const uint4* coefficients, float2 constants) {
+__device__ __forceinline__ TileValues log_likelihoods(const Mixture& mixture, int set) {
+  const uint4* coefficients = mixture.split_coefficients + set * kDims / 4 * kWarp + lane();
+  const float* constants = mixture.constants + 16 * set + lane() / 4;
   TileValues large{}, small{};
   const Half* rows = Powers<kDims>::at(lane() / 16, lane() % 8, lane() & 8);
 #pragma unroll 2
@@ -110,13 +123,13 @@ __device__ __forceinline__ TileValues log_likelihoods(const uint4* coefficients,
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    large.of(i, 0) = large.of(i, 0) + constants.x + small.of(i, 0);
-    large.of(i, 1) = large.of(i, 1) + constants.y + small.of(i, 1);
+    large.of(i, 0) = large.of(i, 0) + constants[0] + small.of(i, 0);
+    large.of(i, 1) = large.of(i, 1) + constants[8] + small.of(i, 1);
   }
   return large;
 }
 
-// The sums of g, g x and g x^2 for a warp's components, times kPosteriorScale.
+// The sums of g, g x and g x^2 for a set of components, times kPosteriorScale.
 template <int kDims>
 struct RawMoments {
   static constexpr int kTiles = 2 * kDims / 8;
@@ -181,7 +194,7 @@ struct RawMoments {
     float *z1 = statistics.z1 + place * mixture.dim, *z2 = statistics.z2 + place * mixture.dim;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      const int d = tile % (kTiles / 2) * 8 + lane() % 4 * 2;
+      const int d = afresh(tile % (kTiles / 2) * 8 + lane() % 4 * 2);
       float* out = (tile < kTiles / 2 ? z1 : z2) + d;
       const float2 pair{sums[tile][2 * which], sums[tile][2 * which + 1]};
       if (mixture.dim % 2 == 0) {
@@ -194,103 +207,90 @@ struct RawMoments {
   }
 };
 
-// A sum of exponentials, as sum * exp(peak).
-struct alignas(8) Mass {
-  float peak, sum;
-};
+// Turns log-likelihoods into posteriors times kPosteriorScale, across the whole block. Descriptors
+// from `rows` on get zeros.
+template <int kSets>
+__device__ __forceinline__ void normalize_over_block(TileValues (&g)[kSets], int rows) {
+  __shared__ float2 masses[dense_warps(0, 1)][kWarp];  // each warp's peak, and its sum from there
+  const float peak = fmaxf(over_components(g, Larger{}), -FLT_MAX);
+  update(g, peak, [](float value, float peak) { return __expf(value - peak); });
+  masses[team_warp()][lane()] = {peak, over_components(g, Plus{})};
+  __syncthreads();
 
-__device__ __forceinline__ Mass total_mass(const Mass* parts, int count, int64_t stride) {
-  Mass total{-FLT_MAX, 0};
+  float top = -FLT_MAX, total = 0;
 #pragma unroll 2
-  for (int i = 0; i < count; ++i, parts += stride) {
-    const Mass part = *parts;
-    const float ratio = __expf(-fabsf(part.peak - total.peak));
-    total = part.peak > total.peak ? Mass{part.peak, part.sum + total.sum * ratio}
-                                   : Mass{total.peak, total.sum + part.sum * ratio};
+  for (int warp = 0; warp < afresh(team_warps()); ++warp) {
+    const auto [other, sum] = masses[warp][lane()];
+    const float ratio = __expf(-fabsf(other - top));
+    total = other > top ? sum + total * ratio : total + sum * ratio;
+    top = fmaxf(top, other);
   }
-  return total;
+  const float share = TileValues::own_row() < rows ? __fdividef(__expf(peak - top), total) : 0;
+  update(g, share * kPosteriorScale, [](float value, float share) {
+    return value * share < float(kMinPosterior) * kPosteriorScale ? 0 : value * share;
+  });
 }
 
-// A block takes one group of components over one slab of one image.
+// Rounding moves a log-likelihood in proportion to M, and that moves g in proportion to g (1 - g).
+__device__ __forceinline__ bool is_contested(TileValues& g, const Mixture& mixture, int set) {
+  float rivalry[2] = {};
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const float scaled = g.of(i / 2, i % 2);
+    rivalry[i % 2] = fmaxf(rivalry[i % 2], scaled * (kPosteriorScale - scaled));
+  }
+  const float* energies = mixture.mean_energies + 16 * set + lane() / 4;
+  return fmaxf(rivalry[0] * energies[0], rivalry[1] * energies[8]) >
+         kMaxContestedEnergy * kPosteriorScale * kPosteriorScale;
+}
+
+// A block takes one slab of one image.
 template <class T>
 struct DenseWork {
   const T* x;
   const int64_t* lengths;
-  int64_t images, height, slab_height;
-  int slabs, groups;
-  Mass* masses;           // [groups, images * height], if there are several groups
+  int64_t height, slab_height;
+  int slabs;
   Statistics statistics;  // [images * slabs, ...]
 };
 
-// Without kSums, only each group's masses are found, for the launch that follows.
-template <class T, int kDims, bool kSums>
-__global__ void __launch_bounds__(dense_warps(kDims) * kWarp, 1)
+template <class T, int kDims, int kSets>
+__global__ void __launch_bounds__(dense_warps(kDims, kSets) * kWarp, 1)
     sum_slabs(DenseWork<T> work, Mixture mixture) {
   if (mixture.doubts->mixture) return;
-  const int group = blockIdx.x % work.groups, slab = blockIdx.x / work.groups;
-  const int64_t image = slab / work.slabs, all_rows = work.images * work.height;
+  const int64_t image = blockIdx.x / work.slabs, begin = blockIdx.x % work.slabs * work.slab_height;
   const int64_t length = checked_length(work.lengths, image, work.height);
-  const int64_t begin = slab % work.slabs * work.slab_height;
   int rows_left = static_cast<int>(max(int64_t{0}, min(work.slab_height, length - begin)));
-  int64_t row = image * work.height + begin;
+  const T* x = work.x + (image * work.height + begin) * mixture.dim;
 
-  const int tile = group * team_warps() + team_warp(), k = 16 * tile + lane() / 4;
-  const bool real = tile < 2 * mixture.words;
-  const uint4* coefficients =
-      mixture.split_coefficients + (real ? tile : 0) * kDims / 4 * kWarp + lane();
-  __shared__ Mass warp_masses[dense_warps(kDims)][kWarp];
-  RawMoments<kDims> moments;
-  float rivalry[2] = {};  // the largest g (1 - g), by which an error in a log-likelihood moves g
-
-  for (; rows_left > 0; rows_left -= kDenseRows, row += kDenseRows) {
-    const T* x = work.x + row * mixture.dim;
+  RawMoments<kDims> moments[kSets];
+  for (; rows_left > 0; rows_left -= kDenseRows, x += kDenseRows * mixture.dim) {
     __syncthreads();
-    if (!Powers<kDims>::stage(x, rows_left, mixture)) mixture.doubts->data = true;
+    bool doubtful = !Powers<kDims>::stage(x, rows_left, mixture);
     const int ahead = kDenseRows * mixture.dim + afresh(team_thread()) * (128 / sizeof(T));
     if (ahead < min(rows_left, 2 * kDenseRows) * mixture.dim) prefetch(x + ahead);
     __syncthreads();
 
-    const float* own = mixture.constants + afresh(k);
-    const float2 constants = real ? float2{own[0], own[8]} : float2{-INFINITY, -INFINITY};
-    TileValues g = log_likelihoods<kDims>(coefficients, constants);
-    const float peak = fmaxf(g.over_components(Larger{}), -FLT_MAX);
-    g.update(peak, [](float value, float peak) { return __expf(value - peak); });
-    const bool used = TileValues::own_row() < rows_left;
-    Mass* masses = work.masses + row + TileValues::own_row();
-    Mass total{};
-    if (kSums && work.groups > 1) {
-      if (used) total = total_mass(masses, afresh(work.groups), all_rows);
-    } else {
-      warp_masses[team_warp()][lane()] = {peak, g.over_components(Plus{})};
-      __syncthreads();
-      if (kSums || team_warp() == 0)
-        total = total_mass(warp_masses[0] + lane(), afresh(team_warps()), kWarp);
-    }
-
-    if constexpr (kSums) {
-      const float share = used ? __fdividef(__expf(peak - total.peak), total.sum) : 0;
-      g.update(share * kPosteriorScale, [](float value, float share) {
-        return value * share < float(kMinPosterior) * kPosteriorScale ? 0 : value * share;
-      });
+    const int first_set = kSets * afresh(team_warp());
+    TileValues g[kSets];
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const float scaled = g.of(i / 2, i % 2);
-        rivalry[i % 2] = fmaxf(rivalry[i % 2], scaled * (kPosteriorScale - scaled));
-      }
-      moments.add(g, mixture.dim);
-    } else if (team_warp() == 0 && used) {
-      masses[group * all_rows] = total;
+    for (int i = 0; i < kSets; ++i) g[i] = log_likelihoods<kDims>(mixture, first_set + i);
+    normalize_over_block(g, rows_left);
+#pragma unroll
+    for (int i = 0; i < kSets; ++i) {
+      doubtful |= is_contested(g[i], mixture, first_set + i);
     }
+    if (doubtful) mixture.doubts->data = true;
+#pragma unroll
+    for (int i = 0; i < kSets; ++i) moments[i].add(g[i], afresh(mixture.dim));
   }
 
 #pragma unroll
-  for (int which = 0; kSums && which < 2; ++which) {
-    const int own = k + 8 * which;
-    if (own >= mixture.components) continue;
-    const float sensitivity = rivalry[which] / (kPosteriorScale * kPosteriorScale);
-    if (sensitivity * mixture.mean_energies[own] > kMaxContestedEnergy) mixture.doubts->data = true;
-    moments.write(which, own, mixture, int64_t{slab} * mixture.components + own,
-                  length < 0 ? NAN : 1 / kPosteriorScale, work.statistics);
+  for (int i = 0; i < 2 * kSets; ++i) {
+    const int k = 16 * kSets * team_warp() + 8 * i + lane() / 4;
+    if (k >= mixture.components) continue;
+    moments[i / 2].write(i % 2, k, mixture, int64_t{blockIdx.x} * mixture.components + k,
+                         length < 0 ? NAN : 1 / kPosteriorScale, work.statistics);
   }
 }
 
@@ -314,10 +314,11 @@ template <class T>
 void sum_densely(const Gpu& gpu, const Array& x, const Array& lengths, const Mixture& mixture,
                  const Statistics& statistics) {
   const int64_t images = x.shape[0], height = x.shape[1];
-  const int tiles = ceil_div(mixture.components, 16), most_warps = dense_warps(mixture.padded_dim);
-  const int groups = ceil_div(tiles, most_warps), warps = std::max(ceil_div(tiles, groups), 2);
+  const int sets = 2 * mixture.words > dense_warps(mixture.padded_dim, 1) ? 2 : 1;
+  const int warps = 2 * mixture.words / sets;
   // Enough slabs to fill the device a few times over, but none too short to repay its output.
-  const int64_t wanted = 4 * gpu.multiprocessors() * (most_warps / warps) / (images * groups);
+  const int64_t wanted =
+      4 * gpu.multiprocessors() * (dense_warps(mixture.padded_dim, sets) / warps) / images;
   const int64_t even = ceil_div(height, std::max<int64_t>(wanted, 1));
   const int64_t slab_height = round_up(std::clamp<int64_t>(even, 256, 1 << 16), kDenseRows);
   const int slabs = static_cast<int>(std::max<int64_t>(ceil_div(height, slab_height), 1));
@@ -325,18 +326,17 @@ void sum_densely(const Gpu& gpu, const Array& x, const Array& lengths, const Mix
   const DenseWork<T> work{
       .x = x.data<T>(),
       .lengths = lengths.data<int64_t>(),
-      .images = images,
       .height = height,
       .slab_height = slab_height,
       .slabs = slabs,
-      .groups = groups,
-      .masses = groups > 1 ? gpu.context.scratch<Mass>(groups * images * height) : nullptr,
       .statistics = slabs > 1 ? Statistics(gpu.context, images * slabs, mixture) : statistics};
   with_held_quads(mixture, [&]<int kQuads>() {
     constexpr int kDims = 32 * kQuads;
-    const Launch launch{images * slabs * groups, dim3(kWarp, warps), Powers<kDims>::kBytes};
-    if (groups > 1) gpu.launch(sum_slabs<T, kDims, false>, launch, work, mixture);
-    gpu.launch(sum_slabs<T, kDims, true>, launch, work, mixture);
+    const Launch launch{images * slabs, dim3(kWarp, warps), Powers<kDims>::kBytes};
+    if constexpr (kDims <= 64) {
+      if (sets == 2) return gpu.launch(sum_slabs<T, kDims, 2>, launch, work, mixture);
+    }
+    gpu.launch(sum_slabs<T, kDims, 1>, launch, work, mixture);
   });
   if (slabs == 1) return;
   gpu.launch(add_slabs, warp_per_job(images * ceil_div(mixture.components * mixture.dim, kWarp)),

@@ -19,10 +19,9 @@ constexpr int kWordTiles = kWordComponents / 8;
 
 // The limits within which the dense kernels keep posteriors and z^2 to a few parts in 10,000
 // at the very worst.
-constexpr int kMaxDenseDim = 128, kMaxDenseComponents = 4096;
 constexpr float kMaxDenseEnergy = 1 << 16;  // M
 constexpr float kMaxContestedEnergy = 512;  // M g (1 - g), for any descriptor
-constexpr float kMaxDenseTerm = 1024;       // a, and a mean^2, in any dimension
+constexpr float kMaxDenseTerm = 512;        // a, and a mean^2, in any dimension
 constexpr float kMinDenseTerm = 0x1p-10f;   // a
 
 // Why the dense kernels' result does not stand.
@@ -49,7 +48,7 @@ struct Mixture {
   float *means, *inverse_deviations;  // [32 words, padded_dim]
   float* offsets;                     // [32 words]
   float *upper, *lower;               // [32 words], the constant terms of the two bounds
-  uint4* coefficients;                // [words, steps, kWordTiles, 32 lanes], and one spare step
+  uint4* coefficients;                // [words, steps, kWordTiles, 32 lanes], and two spare steps
 
   // Only for the dense kernels; null if they do not run.
   Doubts* doubts;
@@ -59,7 +58,7 @@ struct Mixture {
 
   __device__ bool is_settled() const { return doubts && !doubts->mixture && !doubts->data; }
 
-  UNIVFAST_INLINE int steps() const { return ceil_div(dim, kStepDims); }
+  UNIVFAST_INLINE int steps() const { return padded_dim / kStepDims; }
 
   __device__ float upper_bound(float product, float term) const {
     return product * (1 / (1 + error)) + term;
@@ -143,11 +142,9 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
       store_split(mixture, k, d, linear);
       store_split(mixture, k, mixture.padded_dim + d, -quadratic);
     }
-    if (d < mixture.steps() * kStepDims) {
-      const int64_t place = coefficient_place(k, d, mixture.steps());
-      coefficients[place] = narrow<Half>(linear);
-      coefficients[place + 2] = narrow<Half>(-quadratic);
-    }
+    const int64_t place = coefficient_place(k, d, mixture.steps());
+    coefficients[place] = narrow<Half>(linear);
+    coefficients[place + 2] = narrow<Half>(-quadratic);
   }
   const float offset = (real ? logf(weights[k]) : -INFINITY) - lane_sum(log_determinant) / 2;
   mean_energy = lane_sum(mean_energy);
@@ -176,8 +173,9 @@ inline Mixture prepare_mixture(const Gpu& gpu, const Array& weights, const Array
 
   const int64_t count = int64_t{mixture.words} * kWordComponents, width = mixture.padded_dim;
   checked_size("the size of the means", count * width);
-  const int64_t spare = kWordComponents * kStepDims;
-  const bool dense = try_dense && mixture.dim <= kMaxDenseDim && count <= kMaxDenseComponents;
+  const int64_t spare = 2 * kWordComponents * kStepDims;
+  // The dense kernels keep all sums in one block's registers.
+  const bool dense = try_dense && width <= 128 && count <= (width <= 64 ? 256 : 128);
   float* next = gpu.context.scratch<float>(2 * width + 3 * count + 3 * count * width + spare +
                                            (dense ? 32 + 2 * count + 4 * count * width : 0));
   const auto take = [&](int64_t size) { return (next += size) - size; };

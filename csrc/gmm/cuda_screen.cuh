@@ -35,12 +35,12 @@ __device__ void stage_descriptors(const T* x, int first_row, int rows, const Mix
   }
 }
 
-// Streams through the coefficients a step ahead of their use, to hide the cache's latency.
+// Streams through the coefficients two steps ahead of their use, to hide the cache's latency.
 class ProductStream {
  public:
   __device__ ProductStream(const Mixture& mixture, const uint4* fragments)
       : fragments_(fragments), next_(mixture.coefficients + lane()), steps_(mixture.steps()) {
-    fetch();
+    fetch(ahead_[0]), fetch(ahead_[1]);
   }
 
   __device__ void next_word(Products& products) {
@@ -48,33 +48,42 @@ class ProductStream {
     for (int i = 0; i < kRowTiles * kWordTiles * 4; ++i) {
       products[i / (4 * kWordTiles)][i / 4 % kWordTiles][i % 4] = 0;
     }
-    for (int step = 0; step < steps_; ++step) {
-      uint4 b[kWordTiles];
-#pragma unroll
-      for (int j = 0; j < kWordTiles; ++j) b[j] = ahead_[j];
-      fetch();
-#pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) {
-        const uint4 x = fragments_[(step * kRowTiles + i) * kWarp];
-        const uint4 first{x.x, x.y, square_halves(x.x), square_halves(x.y)};
-        const uint4 second{x.z, x.w, square_halves(x.z), square_halves(x.w)};
-#pragma unroll
-        for (int j = 0; j < kWordTiles; ++j) multiply_add(products[i][j], first, b[j].x, b[j].y);
-#pragma unroll
-        for (int j = 0; j < kWordTiles; ++j) multiply_add(products[i][j], second, b[j].z, b[j].w);
-      }
+    for (int step = 0; step < steps_; step += 2) {
+      multiply(step, ahead_[0], products);
+      multiply(step + 1, ahead_[1], products);
     }
   }
 
  private:
-  __device__ void fetch() {
+  using Coefficients = uint4[kWordTiles];
+
+  __device__ void fetch(Coefficients& b) {
 #pragma unroll
-    for (int j = 0; j < kWordTiles; ++j, next_ += kWarp) ahead_[j] = *next_;
+    for (int j = 0; j < kWordTiles; ++j, next_ += kWarp) b[j] = *next_;
+  }
+
+  // Each tile of coefficients is replaced as soon as it has been used.
+  __device__ void multiply(int step, Coefficients& b, Products& products) {
+    uint4 first[kRowTiles], second[kRowTiles];
+#pragma unroll
+    for (int i = 0; i < kRowTiles; ++i) {
+      const uint4 x = fragments_[(step * kRowTiles + i) * kWarp];
+      first[i] = {x.x, x.y, square_halves(x.x), square_halves(x.y)};
+      second[i] = {x.z, x.w, square_halves(x.z), square_halves(x.w)};
+    }
+#pragma unroll
+    for (int j = 0; j < kWordTiles; ++j, next_ += kWarp) {
+#pragma unroll
+      for (int i = 0; i < kRowTiles; ++i) multiply_add(products[i][j], first[i], b[j].x, b[j].y);
+#pragma unroll
+      for (int i = 0; i < kRowTiles; ++i) multiply_add(products[i][j], second[i], b[j].z, b[j].w);
+      b[j] = *next_;
+    }
   }
 
   const uint4 *fragments_, *next_;
   int steps_;
-  uint4 ahead_[kWordTiles];
+  Coefficients ahead_[2];
 };
 
 // Calls `visit(row, bit, product, term)` on a lane's 8 descriptors by 8 components of one word.
@@ -95,7 +104,7 @@ __device__ __forceinline__ void for_each_product(const Products& products, const
 // Sets, in masks [words, rows], the bits of the components that may matter. A first pass finds a
 // floor under each descriptor's best log-likelihood.
 template <class T>
-__global__ void __launch_bounds__(kScreenWarps* kWarp, 3)
+__global__ void __launch_bounds__(kScreenWarps* kWarp, 2)
     screen_components(const T* __restrict__ x, int rows, Mixture mixture,
                       uint32_t* __restrict__ masks) {
   const int first_row = static_cast<int>(job()) * kScreenRows;

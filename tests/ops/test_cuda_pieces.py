@@ -78,8 +78,8 @@ def test_statistics_stay_accurate_as_clusters_move_apart(device, dim, distance):
         assert (sums - truth).abs().max() < 5e-4 * exact[0].max()
 
 
-@pytest.mark.parametrize(("count", "components"), [(700, 20), (90, 210), (300, 400)])
-def test_statistics_in_slabs_and_groups(device, count, components):
+@pytest.mark.parametrize(("count", "components"), [(700, 20), (90, 190), (300, 210), (90, 400)])
+def test_statistics_of_small_and_large_mixtures(device, count, components):
     arrays = [
         torch.randn(2, count, 7),
         torch.rand(components),
