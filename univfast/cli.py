@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.filterwarnings("ignore", "Image size .* exceeds limit")
             arguments.run(arguments)
     except (ValueError, OSError, MemoryError) as error:
-        _tell("error", error)
+        _tell("error", _describe(error))
         return _FAILED
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -267,6 +267,12 @@ def _speaks() -> bool:
 def _note(message: object) -> None:
     if _speaks():
         _tell("note", message)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename2 or error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
 
 
 def _tell(kind: str, message: object) -> None:

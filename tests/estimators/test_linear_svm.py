@@ -17,7 +17,7 @@ from sklearn.svm import LinearSVC
 
 from univfast import AveragedLinearSVM, LinearSVM, LinearSVMCV, ops
 from univfast.estimators import _rows, _solver
-from univfast.estimators._folds import stratified_folds
+from univfast.estimators.folds import stratified_folds
 from univfast.estimators.svm import _thin_negatives
 from univfast.ops import _native
 

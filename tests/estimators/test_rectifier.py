@@ -151,3 +151,9 @@ def test_bad_input_is_named(estimator):
 def test_bad_settings_are_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         uf.Rectifier(**setting).fit(*probabilities(30))
+
+
+def test_the_layer_takes_numpy_arrays():
+    P, labels = probabilities(30)
+    rectifier = uf.Rectifier().fit(P, labels)
+    np.testing.assert_allclose(rectifier.as_layer()(P), rectifier.predict_proba(P))

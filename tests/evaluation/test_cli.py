@@ -64,7 +64,7 @@ def test_score_takes_tasks_on_which_lower_is_better(univfast, tmp_path):
         ("evaluate colours --out out", "at least one model"),
         ("evaluate colours --model timm/resnet18=gone.pth --out out", "gone.pth"),
         ("predict colours colours colours", "results.json"),
-        ("score absent.csv --reference a", "absent.csv"),
+        ("score absent.csv --reference a", "error: absent.csv: No such file"),
         ("score colours/test/red/0.png --reference a", "0.png"),
     ],
 )

@@ -63,7 +63,7 @@ def test_a_perfect_reference_still_gives_saved_results(
         result = evaluate(make_task("=été"), tiny_backbone, out=tmp_path / "new/out")
     pd.testing.assert_frame_equal(read_scores(tmp_path / "new/out/scores.csv"), result.scores)
     record = json.loads((tmp_path / "new/out/results.json").read_bytes())
-    assert record["format_version"] == 2
+    assert record["format_version"] == 1
     assert record["scores"] == {"tiny:avg": {"=été": 100}}
     assert record["metrics"]["tiny:avg"]["mNRG"] is None
     assert record["models"]["tiny"][0]["preprocessing"]["input_size"] == [3, 16, 16]

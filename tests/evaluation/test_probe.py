@@ -7,7 +7,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import LinearSVC
 
-from univfast.estimators._folds import stratified_folds
+from univfast.estimators.folds import stratified_folds
 from univfast.evaluation.probe import FOLDS, PROBES, fit_probe
 
 

@@ -129,6 +129,7 @@ def test_a_small_image_has_no_frames(shape):
     [
         (lambda: dense_sift(np.zeros(9)), r"grey must have shape \[H, W\]"),
         (lambda: dense_sift(np.zeros((20, 20, 3))), "looks like a colour image"),
+        (lambda: dense_sift(np.zeros((20, 20, 1))), r"convert it to \[H, W\]"),
         (lambda: dense_sift(np.zeros((9, 9), int)), "floats or uint8"),
         (lambda: dense_sift(np.full((9, 9), np.nan)), r"grey\[0, 0\] is nan"),
         (lambda: dense_sift(PHOTO, 0), "bin_size must be"),

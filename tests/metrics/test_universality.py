@@ -35,6 +35,9 @@ score_tables = arrays(
 ).map(pd.DataFrame)
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:no score is above 1")  # Drawn tables may be so.
+
+
 def table(**rows):
     return pd.DataFrame.from_dict(rows, orient="index").rename(columns="task{}".format)
 
@@ -127,3 +130,10 @@ def test_only_the_borda_count_depends_on_the_other_models(scores):
 def test_bad_input_is_named(scores, options, message):
     with pytest.raises(ValueError, match=message):
         universality(scores, "a", **options)
+
+
+def test_fractions_taken_for_percentages_are_noticed():
+    table = pd.DataFrame({"a": [0.5, 0.75]}, index=["x", "y"])
+    with pytest.warns(UserWarning, match="for fractions"):
+        universality(table, "x")
+    assert universality(table, "x", best=1).loc["y", "mNRG"] == 50

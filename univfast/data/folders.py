@@ -1,7 +1,8 @@
 """Tasks stored as `train/<class>/` with `test/<class>/` or `val/<class>/`, or just `<class>/`."""
 
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from univfast.data.images import IMAGE_SUFFIXES
@@ -13,7 +14,10 @@ _ARCHIVE_LITTER = "__MACOSX"
 def read_folders(name: str, folder: Path, seed: int) -> Task:
     """Names that start with a dot are ignored, as are files without an image extension."""
     splits = _split_folders(folder)
-    if not splits:
+    if splits:
+        _warn_of_other_folders(folder, splits.values())
+    else:
+        _refuse_misnamed_splits(folder)
         for child in _entries(folder):
             if child.is_dir() and "train" in _split_folders(child):
                 raise ValueError(f"{folder} holds tasks, such as {child.name}: name each of them")
@@ -57,9 +61,35 @@ def _split_folders(folder: Path) -> dict[str, Path]:
         role = SPLIT_NAMES.get(entry.name.lower())
         if role and entry.is_dir() and splits.setdefault(role, entry) != entry:
             raise ValueError(f"{splits[role]} and {entry} are both the {role} split: keep one")
-    if len(splits) == 1 and not any(e.is_dir() for e in _entries(*splits.values())):
+    if len(splits) == 1 and not _holds_folders(*splits.values()):
         return {}  # A class may well be called "train".
     return splits
+
+
+def _refuse_misnamed_splits(folder: Path) -> None:
+    """`seg_train/<class>/` and `seg_test/<class>/` would otherwise be scored as two classes."""
+    nested = {
+        SPLIT_NAMES[word]: entry.name
+        for entry in _entries(folder)
+        for word in map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+", entry.name))
+        if word in SPLIT_NAMES and _holds_folders(entry)
+    }
+    if "train" in nested and len(set(nested.values())) > 1:
+        names = " and ".join(sorted(nested.values()))
+        raise ValueError(f"{names} in {folder} look like splits: name them train, test or val")
+
+
+def _warn_of_other_folders(folder: Path, splits: Collection[Path]) -> None:
+    """Without a test or val split, a folder beside `train` was probably meant as one."""
+    if len(splits) > 1:
+        return
+    if others := [e.name for e in _entries(folder) if e not in splits and _holds_folders(e)]:
+        message = f"ignoring {', '.join(others)} in {folder}: splits are named train, test or val"
+        warnings.warn(message, stacklevel=3)
+
+
+def _holds_folders(entry: Path) -> bool:
+    return entry.is_dir() and any(child.is_dir() for child in _entries(entry))
 
 
 def _entries(folder: Path) -> list[Path]:

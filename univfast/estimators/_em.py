@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from univfast import ops
-from univfast.estimators._samples import chunks
+from univfast.estimators.samples import chunks
 from univfast.ops.reference import real_type
 
 _CHUNK_ELEMENTS = 1 << 25  # of the rows, on the device at a time

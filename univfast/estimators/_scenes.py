@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from univfast.estimators._samples import on_host
+from univfast.estimators.samples import on_host
 from univfast.ops._arrays import Array, as_floats
 from univfast.ops._checks import check_shape
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from univfast import ops
-from univfast.estimators._samples import as_rows, choose_device, like
-from univfast.estimators._settings import check_choice, check_positive, seed_from
 from univfast.estimators.mixture import GaussianMixture
+from univfast.estimators.samples import as_rows, choose_device, like
+from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.ops._arrays import Array
 from univfast.ops._checks import check_integer, check_number

@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from univfast.estimators._predictions import as_columns, as_predictions
-from univfast.estimators._samples import like, on_host
-from univfast.estimators._settings import check_choice
+from univfast.estimators.samples import like, on_host
+from univfast.estimators.settings import check_choice
 from univfast.estimators.storage import Stored
 from univfast.ops._arrays import Array
 

@@ -16,11 +16,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from univfast.estimators._samples import on_host
 from univfast.estimators._scenes import Candidates, Scene, as_candidates
-from univfast.estimators._settings import check_positive, seed_from
-from univfast.estimators._targets import Targets
+from univfast.estimators.samples import on_host
+from univfast.estimators.settings import check_positive, seed_from
 from univfast.estimators.storage import Stored
+from univfast.estimators.targets import Targets
 from univfast.nn import ObjectCentricPool
 from univfast.ops._arrays import Array
 from univfast.ops._checks import check_integer

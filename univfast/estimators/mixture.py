@@ -14,8 +14,8 @@ from torch import Tensor
 
 from univfast.estimators._em import Mixture, divergence, em_step, log_joints, restart_starved
 from univfast.estimators._kmeans import kmeans_mixture, nearest_mixture
-from univfast.estimators._samples import as_rows, choose_device, like, on_host
-from univfast.estimators._settings import check_choice, seed_from
+from univfast.estimators.samples import as_rows, choose_device, like, on_host
+from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
 from univfast.ops._arrays import Array
 from univfast.ops._checks import check_integer, check_number, check_shape, check_values

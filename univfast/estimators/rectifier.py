@@ -13,7 +13,7 @@ from torch import Tensor
 
 from univfast import ops
 from univfast.estimators._predictions import as_columns, as_predictions
-from univfast.estimators._samples import like, on_host
+from univfast.estimators.samples import like, on_host
 from univfast.estimators.storage import Stored
 from univfast.nn.rectifier import AdaptiveRectification, keys_of
 from univfast.ops._arrays import Array, as_tensor

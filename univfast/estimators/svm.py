@@ -17,13 +17,13 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from univfast.estimators._folds import Fold, Tally, make_folds
 from univfast.estimators._rows import Rows, hold_rows, typical_square
-from univfast.estimators._samples import FLOATS, on_host
-from univfast.estimators._settings import check_choice, check_positive, seed_from
 from univfast.estimators._solver import Batch, batches
-from univfast.estimators._targets import Targets
+from univfast.estimators.folds import Fold, Tally, make_folds
+from univfast.estimators.samples import FLOATS, on_host
+from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
+from univfast.estimators.targets import Targets
 from univfast.ops._arrays import Array
 from univfast.ops._checks import check_integer, check_number
 

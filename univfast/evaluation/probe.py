@@ -64,8 +64,8 @@ def fit_probe(
 
 def _folds(labels: _Labels, seed: int) -> list[NDArray[np.bool_]]:
     """The rows that `LinearSVMCV` would hold out."""
-    from univfast.estimators._folds import make_folds
-    from univfast.estimators._targets import Targets
+    from univfast.estimators.folds import make_folds
+    from univfast.estimators.targets import Targets
 
     targets = Targets(labels if labels.ndim == 1 else labels != 0, None, None)
     return [fold.test > 0 for fold in make_folds(FOLDS, None, targets, seed)]

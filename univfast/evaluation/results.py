@@ -21,7 +21,7 @@ from univfast.features import Backbone, Preprocessing
 from univfast.metrics import Interval, Intervals, format_scores, metrics_as_json
 
 # Raised whenever a key of results.json is removed or changes its meaning.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 
 _FITTED_FILE = re.compile(r"[0-9a-f]{32}\.safetensors")
 

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from univfast.data import ImageSource, read_image
-from univfast.features._pixels import as_pixels
+from univfast.features.pixels import as_pixels
 from univfast.ops._arrays import as_tensor, is_array
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from univfast import features, ops
 from univfast.estimators import MixtureEncoder
-from univfast.estimators._settings import check_choice, seed_from
+from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
 from univfast.experts._images import list_images, read_pixels
 from univfast.features.local import LOCAL_DESCRIPTORS

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from univfast.estimators._settings import check_choice, check_positive
+from univfast.estimators.settings import check_choice, check_positive
 from univfast.ops._checks import check_integer
 
 _FROM_TORCHVISION = ("alexnet", "vgg16", "vgg19", "googlenet")

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from univfast.data import MAX_PIXELS, ImageSource, read_image
 from univfast.estimators import LatentSVM, Scene
-from univfast.estimators._settings import seed_from
+from univfast.estimators.settings import seed_from
 from univfast.estimators.storage import Stored
 from univfast.experts._images import list_images, read_pixels
 from univfast.experts.scene_maps import CELL, backbone_maps, learn_codebook, llc_map, resized

@@ -12,8 +12,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from univfast.estimators import AveragedLinearSVM
-from univfast.estimators._samples import on_host
 from univfast.estimators.fusion import fit_temperature
+from univfast.estimators.samples import on_host
 from univfast.estimators.storage import Stored
 from univfast.experts._images import list_images
 from univfast.experts.image_encoder import ImageEncoder

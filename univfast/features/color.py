@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from univfast.features._pixels import (
+from univfast.features.pixels import (
     BINS,
     as_given,
     as_rgb,

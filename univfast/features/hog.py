@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from univfast.features._pixels import as_given, as_rgb, grid_centers
+from univfast.features.pixels import as_given, as_rgb, grid_centers
 from univfast.ops._arrays import Array, keeps_array_kind
 from univfast.ops._checks import check_integer
 

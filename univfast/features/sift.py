@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from univfast.features._pixels import as_given, as_pixels, frame_center, frames_along, grid_centers
+from univfast.features.pixels import as_given, as_pixels, frame_center, frames_along, grid_centers
 from univfast.ops import _native
 from univfast.ops._arrays import Array, keeps_array_kind
 from univfast.ops._checks import check_integer, check_number
@@ -78,8 +78,10 @@ def _describe(
     step = check_integer("step", step, 1, _LONGEST_SIDE)
     min_contrast = check_number("min_contrast", min_contrast, 0)
     pixels = as_pixels("grey", grey, "H", "W").contiguous()
-    if grey.ndim == 3 and grey.shape[2] in (3, 4):
-        raise ValueError(f"grey looks like a colour image, of shape {list(grey.shape)}: convert it")
+    if grey.ndim == 3 and 1 <= grey.shape[2] <= 4:  # As a batch, it would give no frames.
+        raise ValueError(
+            f"grey looks like a colour image, of shape {list(grey.shape)}: convert it to [H, W]"
+        )
 
     scales, grids = [], []
     for size in bin_sizes:

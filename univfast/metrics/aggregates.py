@@ -53,6 +53,10 @@ def universality(
     best_scores = _best_per_task(best, scores.columns)
     errors = _errors(scores.to_numpy(), best_scores)
     _refuse_cells(scores, errors < 0, "is better than the best possible score")
+    percentages = scores.to_numpy()[:, best_scores == 100]
+    if percentages.size and 0 < percentages.max() <= 1:
+        message = "no score is above 1, but the best is 100: for fractions, set best to 1"
+        warnings.warn(message, stacklevel=2)
 
     reference_row = list(scores.index).index(reference)
     if perfect := ", ".join(map(str, scores.columns[errors[reference_row] == 0])):

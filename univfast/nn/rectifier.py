@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
+from univfast.ops._arrays import as_floats
 from univfast.ops._checks import check_integer, check_shape
 from univfast.ops.reference import neighbors as reference
 
@@ -74,6 +75,7 @@ class AdaptiveRectification(nn.Module):
 
     def look_up(self, probabilities: Tensor) -> Neighborhood:
         """Fuses the experts, finds each prediction's neighbours, and chooses its setting."""
+        probabilities = as_floats("probabilities", probabilities)
         experts = len(self.weights)
         if probabilities.ndim == 2 and experts == 1:
             probabilities = probabilities[:, None]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.model_selection import check_cv
 
-from univfast.estimators._targets import Targets
+from univfast.estimators.targets import Targets
 from univfast.ops._arrays import Array
 from univfast.ops._checks import check_integer
 
