@@ -78,3 +78,8 @@ def test_other_and_damaged_files_are_refused(path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match="not an estimator"):
         load(path)
+
+
+def test_a_failed_save_names_the_path_that_was_given(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"svm\.safetensors"):
+        uf.LinearSVM().fit(X, y).save(tmp_path / "absent" / "svm.safetensors")

@@ -94,6 +94,7 @@ def test_a_clone_starts_unfitted(expert):
         ({}, "photo.png", [0], "sequence of images"),
         ({}, np.zeros((4, 40, 3)), [0, 0, 1, 1], r"pass \[image\]"),
         ({}, [np.zeros((3, 40, 40))] * 4, [0, 0, 1, 1], r"\[H, W\] or \[H, W, 3\]"),
+        ({}, [np.full((40, 40), 255.0)] * 4, [0, 0, 1, 1], r"floats in \[0, 1\], got 255"),
         ({}, ["missing.png"] * 4, [0, 0, 1, 1], "missing.png: there is no such file"),
         ({}, TRAIN[0][:3], [0, 1], "3 images and 2 labels"),
         ({}, TRAIN[0][:3], ["a", "a", "b"], "1 of 'b'"),
@@ -105,3 +106,9 @@ def test_a_clone_starts_unfitted(expert):
 def test_bad_input_is_named(settings, images, labels, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ShallowExpert(ImageEncoder(**settings)).fit(images, labels)
+
+
+def test_a_sixteen_bit_pil_image_is_not_clipped(expert):
+    grey = skimage.data.brick()[:64, :64]
+    deep = Image.fromarray(grey.astype(np.uint16) * 257)
+    np.testing.assert_allclose(*expert.encoder_.transform([deep, grey]), atol=1e-6)

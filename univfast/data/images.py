@@ -39,15 +39,20 @@ def read_image(source: ImageSource) -> Image.Image:
         _check_size(*image.size)
         profile = image.info.get("icc_profile")
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):
-            image = _to_eight_bits(image)
-        if not image.has_transparency_data:
-            return _to_srgb(image, profile)
-        grey = image.mode in ("1", "L", "LA")
-        image = image.convert("RGBA")
-        shown = Image.new("RGB", image.size, "white")
-        shown.paste(_to_srgb(image.convert("L") if grey else image, profile), mask=image)
-        return shown
+        return to_rgb(image, profile)
+
+
+def to_rgb(image: Image.Image, profile: bytes | None = None) -> Image.Image:
+    """Deep grey is rescaled and transparency shows white. An RGB image may come back itself."""
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if not image.has_transparency_data:
+        return _to_srgb(image, profile)
+    grey = image.mode in ("1", "L", "LA")
+    image = image.convert("RGBA")
+    shown = Image.new("RGB", image.size, "white")
+    shown.paste(_to_srgb(image.convert("L") if grey else image, profile), mask=image)
+    return shown
 
 
 def read_bytes(source: ImageSource) -> bytes:

@@ -37,6 +37,8 @@ class Stored:
         try:
             partial.write_bytes(data)
             partial.replace(path)
+        except OSError as error:  # It would name the partial file.
+            raise OSError(error.errno, error.strerror, str(path)) from None
         finally:
             partial.unlink(missing_ok=True)
 

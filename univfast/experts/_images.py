@@ -11,8 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from univfast.data import ImageSource, read_image
+from univfast.data.images import to_rgb
 from univfast.features.pixels import as_pixels
 from univfast.ops._arrays import as_tensor, is_array
+
+_OVERSHOOT = 0.5  # Resampling and noise may take floats a little outside [0, 1].
 
 
 def list_images(images: Any) -> list[Any]:
@@ -32,11 +35,14 @@ def read_pixels(image: Any, min_side: int, max_side: int) -> Tensor:
     if isinstance(image, ImageSource):
         image = read_image(image)
     if isinstance(image, Image.Image):
-        image = np.array(image.convert("RGB"))
+        image = np.array(to_rgb(image))
     image = as_tensor("each image", image)
     if image.ndim < 2 or image.shape[2:] not in ((), (3,)) or image.numel() == 0:
         raise ValueError(f"each image must have shape [H, W] or [H, W, 3], got {list(image.shape)}")
     pixels = as_pixels("each image", torch.atleast_3d(image), "H", "W", "C")
+    low, high = map(float, pixels.aminmax())
+    if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
+        raise ValueError(f"each image must hold bytes or floats in [0, 1], got {low:g} to {high:g}")
 
     side = max(pixels.shape[1:3])
     if (wanted := min(max(side, min_side), max_side)) != side:

@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 from univfast.data import MAX_PIXELS, ImageSource, read_image
+from univfast.data.images import to_rgb
 from univfast.estimators import LatentSVM, Scene
 from univfast.estimators.settings import seed_from
 from univfast.estimators.storage import Stored
@@ -119,6 +120,6 @@ def draw_detections(image: Any, detections: Detections, top: int = 1) -> Image.I
     boxes, labels, scores = map(np.asarray, detections)
     best = np.argsort(-scores, kind="stable")[: check_integer("top", top, 1)]
     captions = [f"{labels[row]} {scores[row]:.2f}" for row in best]
-    pixels = pil_to_tensor(_opened(image).convert("RGB"))
+    pixels = pil_to_tensor(to_rgb(_opened(image)))
     corners = torch.tensor(boxes[best]).view(-1, 4)
     return to_pil_image(draw_bounding_boxes(pixels, corners, captions, "yellow", width=2))

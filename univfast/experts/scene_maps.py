@@ -8,6 +8,7 @@ from PIL import Image
 from sklearn.cluster import KMeans
 from torch import Tensor
 
+from univfast.data.images import to_rgb
 from univfast.features import Backbone, llc_codes, multiscale_sift
 from univfast.ops._arrays import Array
 
@@ -20,7 +21,7 @@ def resized(image: Image.Image, side: int) -> Image.Image:
     """With a long side of about `side`, and a whole number of cells each way."""
     cells = side / CELL / max(image.size)
     width, height = (CELL * max(2, round(length * cells)) for length in image.size)
-    return image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)
+    return to_rgb(image).resize((width, height), Image.Resampling.BICUBIC)
 
 
 def learn_codebook(images: Iterable[Image.Image], count: int, words: int, seed: int) -> Array:

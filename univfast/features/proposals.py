@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
+from univfast.data.images import to_rgb
 from univfast.ops._checks import check_integer
 
 _WORKING_SIDE = 192  # larger images are shrunk to this, which bounds the time
@@ -32,7 +33,7 @@ def propose_boxes(image: Image.Image, max_boxes: int = 1500) -> NDArray[np.float
     check_integer("max_boxes", max_boxes, 1)
     if not isinstance(image, Image.Image):
         raise TypeError(f"image must be a PIL image, got {type(image).__name__}")
-    small = image.convert("RGB")
+    small = to_rgb(image).copy()
     small.thumbnail((_WORKING_SIDE, _WORKING_SIDE))
     hierarchies = []
     for space in ("RGB", "HSV", "YCbCr"):
