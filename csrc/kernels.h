@@ -81,6 +81,15 @@ using RegionProducts = int64_t(Context&, const Array& features, const Array& box
                                const Array& grids, const Array& weight, bool with_squares,
                                const Array& sums);
 
+// Strided features [B, C, H, W], where only B may be 0; int64 levels [L]. Gives T `pooled` and
+// int64 `places`, both [B, C sum(n^2)]. A place is a maximum's offset in its image, were that
+// contiguous or `channels_last`; it is -1 where no cell counts.
+using PyramidMaxima = void(Context&, const Array& features, const Array& levels, bool channels_last,
+                           const Array& pooled, const Array& places);
+
+// Gives `sums` [B, M] of the values [B, N] at each of the int64 places [B, N]. Strays are skipped.
+using SumAtPlaces = void(Context&, const Array& values, const Array& places, const Array& sums);
+
 // queries [Q, D] and bank [M, D] -> Real distances [Q, k] and int64 indices [Q, k], where
 // 1 <= k <= M and D >= 1. NaN distances come last.
 using Knn = void(Context&, const Array& queries, const Array& bank, const Array& distances,
@@ -112,6 +121,8 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
 // The entry points that only the CPU backends provide.
 #define UNIVFAST_FOR_EACH_CPU_KERNEL(X) \
   X(SvmDescend, svm_descend)            \
+  X(PyramidMaxima, pyramid_maxima)      \
+  X(SumAtPlaces, sum_at_places)         \
   X(RowProducts, row_products) X(DenseSift, dense_sift) X(RegionProducts, region_products)
 
 #define UNIVFAST_FIELD(Type, name) Type* name;

@@ -52,17 +52,6 @@ UNIVFAST_INLINE V absolute(V vector) {
 template <class R>
 constexpr R kRounder = R(1.5) / std::numeric_limits<R>::epsilon();
 
-// Swaps the odd runs of `run` lanes in `low` with the even ones in `high`.
-template <int run, class V>
-UNIVFAST_INLINE void swap_runs(V& low, V& high) {
-  constexpr int lanes = kLanes<Element<V>>;
-  [&]<int... i>(std::integer_sequence<int, i...>) {
-    const V evens = __builtin_shufflevector(low, high, (i & run ? lanes + i - run : i)...);
-    high = __builtin_shufflevector(low, high, (i & run ? lanes + i : i + run)...);
-    low = evens;
-  }(std::make_integer_sequence<int, lanes>());
-}
-
 // Makes lane i of columns[d] the element d of row i, where `read(i, d)` gives that row's vector
 // from element d on. Writes `dim` columns, rounded up to whole vectors.
 template <class V, class Read>

@@ -257,21 +257,25 @@ UNIVFAST_INLINE int list_lanes(int32_t* target, uint32_t mask, int32_t first) {
 #endif
 }
 
+// Swaps the odd runs of `run` lanes in `low` with the even ones in `high`.
+template <int run, class V>
+UNIVFAST_INLINE void swap_runs(V& low, V& high) {
+  constexpr int lanes = sizeof(V) / sizeof(Element<V>);
+  [&]<int... i>(std::integer_sequence<int, i...>) __attribute__((always_inline)) {
+    const V evens = __builtin_shufflevector(low, high, (i & run ? lanes + i - run : i)...);
+    high = __builtin_shufflevector(low, high, (i & run ? lanes + i : i + run)...);
+    low = evens;
+  }(std::make_integer_sequence<int, lanes>());
+}
+
 // Transposes a square of vectors, by swapping ever smaller blocks across the diagonal.
 template <class V, size_t lanes, size_t block = lanes / 2>
 UNIVFAST_INLINE void transpose(V (&rows)[lanes]) {
   if constexpr (block > 0) {
-    [&]<size_t... lane>(std::index_sequence<lane...>) __attribute__((always_inline)) {
 #pragma GCC unroll 16
-      for (size_t row = 0; row < lanes; ++row) {
-        if (row & block) continue;
-        const V upper = rows[row], lower = rows[row + block];
-        rows[row] =
-            __builtin_shufflevector(upper, lower, (lane & block ? lanes + lane - block : lane)...);
-        rows[row + block] =
-            __builtin_shufflevector(upper, lower, (lane & block ? lanes + lane : lane + block)...);
-      }
-    }(std::make_index_sequence<lanes>());
+    for (size_t row = 0; row < lanes; ++row) {
+      if (!(row & block)) swap_runs<block>(rows[row], rows[row + block]);
+    }
     transpose<V, lanes, block / 2>(rows);
   }
 }

@@ -3,9 +3,9 @@
 
 #include <span>
 
+#include "common/keys.h"
 #include "common/lanes.h"
 #include "common/memory.h"
-#include "topk/cpu_keys.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 

@@ -26,9 +26,7 @@ void run_tasks(int threads, const Array& features, const Boxes& boxes, const Arr
   constexpr int64_t kChannels = Cell<R>::kChannels, kMostBoxes = 4096;
   const int64_t blocks = ceil_div(features.shape[1], kChannels);
   const int64_t cells = 1 + round_up(features.shape[2] * features.shape[3], kChannels);
-  if (cells > std::numeric_limits<IntegerLike<R>>::max()) {
-    throw std::invalid_argument("features must have fewer than 2^31 cells in a map");
-  }
+  check_places<R>(cells);
   const std::vector<BoxGroup> groups = boxes.groups(kMostBoxes);
 
   share_tasks(threads, features.shape[0] * blocks, [&](Tasks& tasks) {

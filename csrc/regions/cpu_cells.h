@@ -18,6 +18,8 @@ struct Cell {
     for (auto& part : cell.parts) part = broadcast(value);
     return cell;
   }
+
+  R lane(int64_t channel) const { return reinterpret_cast<const R*>(parts)[channel]; }
 };
 
 // How cells combine. A maximum skips NaN in `values`, so a total that began as kNothing holds none.

@@ -1,6 +1,9 @@
 // Pooling that finds where each maximum lies. The forward poolers run on it unchanged.
 #pragma once
 
+#include <limits>
+#include <stdexcept>
+
 #include "regions/cpu_cells.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -12,6 +15,13 @@ struct PlacedCell {
   Cell<R> values;
   Cell<IntegerLike<R>> places;
 };
+
+template <class R>
+void check_places(int64_t cells) {
+  if (cells > std::numeric_limits<IntegerLike<R>>::max()) {
+    throw std::invalid_argument("features must have fewer than 2^31 cells in a map");
+  }
+}
 
 // Of equal maxima, the first wins.
 template <class R>

@@ -11,7 +11,9 @@
 namespace univfast::UNIVFAST_BACKEND {
 
 // Reads whole maps, of any element type and strides, from an array [N, C] or [N, C, H, W].
-template <class R>
+// Cells are summed into zeros, which keeps NaN; for maxima, NaN turns into the lowest value
+// instead.
+template <class R, bool summed = true>
 class WholeMaps {
  public:
   explicit WholeMaps(const Array& maps) : maps_(maps), cells_(0) {
@@ -27,7 +29,7 @@ class WholeMaps {
   __attribute__((noinline)) const Cell<R>* read(int64_t map, int64_t first_channel) const {
     dispatch(maps_.dtype, [&]<class T>() {
       if constexpr (std::is_same_v<Real<T>, R>) {
-        const MapReader<T, Pooling<R, true>> reader(maps_, map, first_channel);
+        const MapReader<T, Pooling<R, summed>> reader(maps_, map, first_channel);
         for (int64_t y = 0, run = maps_.shape[3]; y < maps_.shape[2]; ++y) {
           reader.read({y, y + 1}, {0, run}, &cells_[y * run]);
         }

@@ -7,8 +7,8 @@
 
 #include <cmath>
 
+#include "common/keys.h"
 #include "common/memory.h"
-#include "topk/cpu_keys.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 

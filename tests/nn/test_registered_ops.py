@@ -18,6 +18,7 @@ DIFFERENTIABLE = {
     "encode_statistics": 4,
     "gmm_statistics": 4,
     "knn": 2,
+    "pyramid_maxima": 1,
     "rectify": 1,
     "region_pool": 1,
     "region_scores": 3,
@@ -45,6 +46,8 @@ def calls(device):
             both_passes(layer, inputs)
             with torch.no_grad():
                 layer(*inputs)
+        name, cpu = "SpatialPyramidPool", torch.device("cpu")  # its ops are for the CPU alone
+        both_passes(make_layer(name, cpu), make_inputs(name, cpu))
         [scores] = make_inputs("TopK", device)
         ops.topk(scores, 4)
         ops.content_sparsity(scores, sparse=True)
@@ -100,6 +103,8 @@ def test_a_tensor_of_the_wrong_rank_or_type_is_named(calls, name):
         ("region_pool", 1, lambda boxes: boxes[:, 1:], r"boxes must have shape \[R, 5\]"),
         ("region_pool", 2, lambda rows: 0, "rows must be at least 1"),
         ("region_pool", 4, lambda scale: torch.nan, "spatial_scale must be finite"),
+        ("pyramid_maxima", 1, lambda levels: [2, 0], "levels must be at least 1"),
+        ("sum_at_places", 1, lambda places: places[:, 1:], "places must have shape"),
         ("pool_backward", 5, lambda upstream: upstream[1:], "upstream must have shape"),
     ],
 )
@@ -115,6 +120,9 @@ def test_stray_indices_and_boxes_are_skipped_on_the_way_back(device):
     indices = torch.tensor([[-1, 2, 4]], device=device)
     counts = torch.tensor([99], device=device)
     assert torch.ops.univfast.scatter_rows(values, indices, counts, 4).tolist() == [[0, 0, 1, 0]]
+    assert torch.ops.univfast.sum_at_places(values.cpu(), indices.cpu(), 4).tolist() == [
+        [0, 0, 1, 0]
+    ]
 
     maps, upstream = torch.ones(1, 1, 1, 2, device=device), torch.ones(3, 1, 1, 1, device=device)
     boxes = torch.tensor([[1, 0, 0, 0, 0], [0, 1, 0, 1, 0], [0, torch.nan, 0, 0, 0]], device=device)

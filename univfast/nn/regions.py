@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
+from univfast.ops import _pyramid
 from univfast.ops._checks import can_read, check_integer
 from univfast.ops._pooling import as_scale, pool_inside
 from univfast.ops._registry import is_traced
@@ -52,8 +53,10 @@ class SpatialPyramidPool(nn.Module):
         self.mode = mode
 
     def forward(self, features: Tensor) -> Tensor:
-        # With every bin as a box, one pass over the maps serves all levels, forwards and back.
         features = as_maps(features)
+        if self.mode == "max" and _pyramid.serves(features):
+            return _pyramid.maxima(features, self.levels)
+        # With every bin as a box, one pass over the maps serves all levels, forwards and back.
         bins = _bins_as_boxes(features, self.levels)
         pooled = pool_inside(features, bins, 1, 1, 1.0, is_average(self.mode))
         counts = [side * side for side in self.levels]

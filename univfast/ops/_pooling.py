@@ -29,7 +29,7 @@ def pool_inside(
         return _region_pool(features, boxes, rows, columns, scale, average)
     check_boxes(features, boxes)
     pooled = reference.region_pool(features, boxes, rows, columns, scale, average)
-    return pooled.contiguous(memory_format=_format(_is_channels_last(features)))
+    return pooled.contiguous(memory_format=_format(is_channels_last(features)))
 
 
 def pool_outside(features: Tensor, boxes: Tensor, scale: float, average: bool) -> Tensor:
@@ -49,7 +49,7 @@ def check_boxes(features: Tensor, boxes: Tensor) -> None:
         )
 
 
-def _is_channels_last(features: Tensor) -> bool:
+def is_channels_last(features: Tensor) -> bool:
     return bool(features.stride(1) == 1) and not features.is_contiguous()
 
 
@@ -95,13 +95,13 @@ def _pool_backward(
 
 def max_pool_backward(features: Tensor, boxes: Tensor, scale: float, upstream: Tensor) -> Tensor:
     """The gradient of the features, from that of either pool's maxima."""
-    return _pool_backward(features, boxes, _is_channels_last(features), scale, False, upstream)
+    return _pool_backward(features, boxes, is_channels_last(features), scale, False, upstream)
 
 
 def _save(pooled: Tensor, features: Tensor, boxes: Tensor, *settings: Any) -> tuple[Any, ...]:
     scale, average = settings[-2:]
     needed = features.new_empty(()).expand(features.shape) if average else features
-    return needed, boxes, _is_channels_last(features), scale, average
+    return needed, boxes, is_channels_last(features), scale, average
 
 
 def _backward(wanted: object, upstream: Sequence[Tensor], *saved: Any) -> tuple[Tensor]:
@@ -111,7 +111,7 @@ def _backward(wanted: object, upstream: Sequence[Tensor], *saved: Any) -> tuple[
 
 def _region_output(features: Tensor, boxes: Tensor, rows: int, columns: int, *_: object) -> Tensor:
     shape = (boxes.shape[0], features.shape[1], rows, columns)
-    return _empty(features, shape, _is_channels_last(features))
+    return _empty(features, shape, is_channels_last(features))
 
 
 @operator(

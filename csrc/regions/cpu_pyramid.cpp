@@ -1,0 +1,108 @@
+// The maxima of a pyramid over whole maps. Its bins are few beside the cells, so noting where each
+// maximum lies costs far less than finding it again in the backward pass.
+#include <numeric>
+
+#include "common/lanes.h"
+#include "common/threads.h"
+#include "kernels.h"
+#include "regions/cpu_spreaders.h"
+
+namespace univfast::UNIVFAST_BACKEND {
+namespace {
+
+Span adaptive_bin(int64_t index, int64_t bins, int64_t size) {
+  return {index * size / bins, ceil_div((index + 1) * size, bins)};
+}
+
+// A task is one block of channels of one image.
+template <class T, class R = Real<T>>
+void find_maxima(int threads, const Array& features, const Array& levels, bool channels_last,
+                 const Array& pooled, const Array& places) {
+  constexpr int64_t kChannels = Cell<R>::kChannels;
+  const int64_t channels = features.shape[1], height = features.shape[2], width = features.shape[3];
+  const int64_t blocks = ceil_div(channels, kChannels);
+  const int64_t cell_step = channels_last ? channels : 1;
+  const int64_t channel_step = channels_last ? 1 : height * width;
+  check_places<R>(height * width);
+  std::vector<Span> spans;  // of each level's bins, downwards and then across
+  const std::span sides(levels.data<const int64_t>(), levels.columns());
+  for (const int64_t side : sides) {
+    for (const int64_t size : {height, width}) {
+      for (int64_t i = 0; i < side; ++i) spans.push_back(adaptive_bin(i, side, size));
+    }
+  }
+
+  share_tasks(threads, features.shape[0] * blocks, [&](Tasks& tasks) {
+    const WholeMaps<R, false> maps(features);
+    const Buffer<PlacedCell<R>> columns(width);
+    for (int64_t task; tasks.next(task);) {
+      const int64_t image = task / blocks, first = task % blocks * kChannels;
+      const int64_t chosen = std::min(kChannels, channels - first);
+      const PlaceReader<R> map{maps.read(image, first), width};
+      const Span* span = spans.data();
+      int64_t level_start = image * pooled.columns();
+      for (const int64_t side : sides) {
+        const int64_t bins = side * side;
+        T* value = pooled.data<T>() + level_start + first * bins;
+        int64_t* place = places.data<int64_t>() + level_start + first * bins;
+        for (const Span down : std::span(span, side)) {
+          map.read(down, {0, width}, columns.data());
+          for (const Span across : std::span(span + side, side)) {
+            const PlacedCell<R> best =
+                std::accumulate(columns.data() + across.begin + 1, columns.data() + across.end,
+                                columns[across.begin], PlacePooling<R>::add);
+            for (int64_t i = 0; i < chosen; ++i) {
+              const int64_t cell = best.places.lane(i) - 1;
+              value[i * bins] = narrow<T>(best.values.lane(i));
+              place[i * bins] = cell < 0 ? -1 : cell * cell_step + (first + i) * channel_step;
+            }
+            ++value, ++place;
+          }
+        }
+        span += 2 * side, level_start += channels * bins;
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void pyramid_maxima(Context& context, const Array& features, const Array& levels,
+                    bool channels_last, const Array& pooled, const Array& places) {
+  dispatch(features.dtype, [&]<class T>() {
+    find_maxima<T>(context.threads, features, levels, channels_last, pooled, places);
+  });
+}
+
+void sum_at_places(Context& context, const Array& values, const Array& places, const Array& sums) {
+  dispatch(values.dtype, [&]<class T, class R = Real<T>>() {
+    constexpr bool kWidened = !std::is_same_v<T, R>;
+    const int64_t count = values.columns(), size = sums.columns();
+    T* const output = prepare_output<T>(sums);
+    share_tasks(context.threads, sums.rows(), [&](Tasks& tasks) {
+      const Buffer<R> widened(kWidened ? size + kLanes<R> : 0);
+      for (int64_t row; tasks.next(row);) {
+        T* const target = output + row * size;
+        R* const totals = kWidened ? widened.data() : reinterpret_cast<R*>(target);
+        std::fill_n(totals, size, R(0));
+        const T* const value = values.data<T>() + row * count;
+        const int64_t* const place = places.data<int64_t>() + row * count;
+        // Neighbours have equal or aliasing addresses, so taken in order each waits for the last.
+        constexpr int64_t kRun = 256, kApart = 16;
+        for (int64_t run = 0; run < count; run += kRun) {
+          const int64_t end = std::min(count, run + kRun);
+          for (int64_t first = run; first < run + kApart; ++first) {
+            for (int64_t i = first; i < end; i += kApart) {
+              if (place[i] >= 0 && place[i] < size) totals[place[i]] += widen(value[i]);
+            }
+          }
+        }
+        for (int64_t i = 0; kWidened && i < size; i += kLanes<R>) {
+          store_within(target, i, size, load(totals + i));
+        }
+      }
+    });
+  });
+}
+
+}  // namespace univfast::UNIVFAST_BACKEND
