@@ -21,7 +21,7 @@ bench: .venv/installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.run $(ARGS)
 
 # Needs no network: it builds against, and installs into, the environment that $(PYTHON) has.
-SANITIZED := tests/ops -q -k 'cuda and (leaves_its_input or near_duplicates or small_and_large)'
+SANITIZED := tests/ops -q --no-cublas -k 'cuda and (leaves_its_input or near_duplicates or small_and_large)'
 FAMILIES := topk content_sparsity fisher_vector region_pool region_scores rectify
 gpu-check:
 	CUDAARCHS=native $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -e .

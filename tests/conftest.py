@@ -13,3 +13,4 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="test the CUDA kernels on the CPU")
+    parser.addoption("--no-cublas", action="store_true", help="multiply for knn in plain torch")

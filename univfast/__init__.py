@@ -1,6 +1,8 @@
 """Find the frozen image representation that transfers best, on fast CPU and CUDA kernels."""
 
 import importlib
+import os
+import sys
 from typing import Any
 
 # Everything loads on first use, which keeps `univfast --help` free of torch.
@@ -19,6 +21,15 @@ _EXPORTS = {
 }
 
 __all__ = [*_SUBPACKAGES, *_EXPORTS]
+
+
+def _use_one_thread() -> None:
+    """A forked child inherits a dead OpenMP pool, which one thread never touches."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+
+
+os.register_at_fork(after_in_child=_use_one_thread)
 
 
 def __getattr__(name: str) -> Any:

@@ -316,9 +316,9 @@ void sum_densely(const Gpu& gpu, const Array& x, const Array& lengths, const Mix
   const int64_t images = x.shape[0], height = x.shape[1];
   const int sets = 2 * mixture.words > dense_warps(mixture.padded_dim, 1) ? 2 : 1;
   const int warps = 2 * mixture.words / sets;
-  // Enough slabs to fill the device a few times over, but none too short to repay its output.
+  // Enough slabs to fill the device twice over, but none too short to repay its output.
   const int64_t wanted =
-      4 * gpu.multiprocessors() * (dense_warps(mixture.padded_dim, sets) / warps) / images;
+      2 * gpu.multiprocessors() * (dense_warps(mixture.padded_dim, sets) / warps) / images;
   const int64_t even = ceil_div(height, std::max<int64_t>(wanted, 1));
   const int64_t slab_height = round_up(std::clamp<int64_t>(even, 256, 1 << 16), kDenseRows);
   const int slabs = static_cast<int>(std::max<int64_t>(ceil_div(height, slab_height), 1));

@@ -30,19 +30,18 @@ class FixedPointMap {
       const uint32_t bits = across_warps(__reduce_max_sync(kAllLanes, largest[i]),
                                          [](uint32_t a, uint32_t b) { return max(a, b); });
       const int exponent = static_cast<int>(bits >> 23) - 126;
-      scales_[i] = bits < 0x7f800000 ? ldexp(1.0, 60 - count_bits - exponent) : 0;
+      scale_exponents_[i] = bits < 0x7f800000 ? 1023 + 60 - count_bits - exponent : 0;
     }
   }
 
   __device__ int64_t to_fixed(int channel, double value) const {
-    return scales_[channel] > 0 ? llrint(value * scales_[channel]) : 0;
+    return scale(channel) > 0 ? llrint(value * scale(channel)) : 0;
   }
 
   // A channel with a gradient that is not finite comes out all NaN, which loss scaling looks for.
   __device__ float to_float(int channel, int y, int x) const {
-    return scales_[channel] > 0
-               ? static_cast<float>(*at(channel, y * width_ + x) / scales_[channel])
-               : NAN;
+    return scale(channel) > 0 ? static_cast<float>(*at(channel, y * width_ + x) / scale(channel))
+                              : NAN;
   }
 
   // In two halves with a carry: shared memory has no native 64-bit atomic sum.
@@ -78,13 +77,17 @@ class FixedPointMap {
   }
 
  private:
+  __device__ double scale(int channel) const {
+    return bit_cast<double>(int64_t{afresh(scale_exponents_[channel])} << 52);
+  }
+
   __device__ int64_t* at(int channel, int cell) const {
     return sums_ + channel * height_ * width_ + cell;
   }
 
   int64_t* sums_;
   int height_, width_;
-  double scales_[4];
+  int scale_exponents_[4];  // as float64 stores them; 0 for a channel that is not finite
 };
 
 using Places = Quad<PlaceOfMaximum::Value>;

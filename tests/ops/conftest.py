@@ -32,16 +32,22 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def device(backend, monkeypatch):
+def device(backend, monkeypatch, pytestconfig):
     """Where to put the ops' input so that it reaches the backend under test."""
     torch.manual_seed(0)
     if backend == "cuda":
+        if pytestconfig.getoption("no_cublas"):
+            monkeypatch.setattr(_native.Call, "multiply", _multiply_elementwise)
         return torch.device("cuda")
     if backend in EMULATED:
         _emulate(monkeypatch, reverse=backend.endswith("reversed"))
     else:
         monkeypatch.setattr(_native, "cpu", _native.CPU_BACKENDS[backend])
     return torch.device("cpu")
+
+
+def _multiply_elementwise(call, left, right, product):
+    torch.sum(left[:, None].float() * right.float(), -1, out=product)
 
 
 def _emulate(monkeypatch, reverse):

@@ -81,6 +81,19 @@ def run_python(code, **environment):
     )
 
 
+def test_works_in_a_child_that_is_the_first_to_use_the_ops():
+    code = """if True:
+        import os, signal, torch, univfast
+        torch.set_num_threads(2)
+        scores = torch.rand(2000, 1000).softmax(1)
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(univfast.ops.topk(scores, 5)[0].shape[1])
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(code).stdout.strip() == "5"
+
+
 def test_the_instruction_set_can_be_forced():
     code = "from univfast import ops; print(ops.runtime_info()['instruction_set'])"
     assert run_python(code, UNIVFAST_ISA="baseline").stdout.strip() == "baseline"

@@ -54,7 +54,8 @@ class SpatialPyramidPool(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         features = as_maps(features)
-        if self.mode == "max" and _pyramid.serves(features):
+        # An exported program may move to a GPU, so it must not hold the CPU's own kernel.
+        if self.mode == "max" and _pyramid.serves(features) and not torch.compiler.is_exporting():
             return _pyramid.maxima(features, self.levels)
         # With every bin as a box, one pass over the maps serves all levels, forwards and back.
         bins = _bins_as_boxes(features, self.levels)

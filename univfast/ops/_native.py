@@ -11,9 +11,6 @@ from torch import Tensor
 
 from univfast import _C
 
-# A forked child inherits a dead OpenMP pool; with one thread, neither torch nor the kernels use it.
-os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
-
 CPU_BACKENDS: dict[str, ModuleType | None] = {"reference": None, **_C.instruction_sets}
 instruction_set = os.environ.get("UNIVFAST_ISA") or list(CPU_BACKENDS)[-1]
 if instruction_set not in CPU_BACKENDS:
