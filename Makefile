@@ -20,9 +20,11 @@ lint: .venv/installed
 bench: .venv/installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.run $(ARGS)
 
-# Needs no network: it builds against, and installs into, the environment that $(PYTHON) has.
+# Racecheck crashes on cuBLAS's float16 product, hence --no-cublas.
 SANITIZED := tests/ops -q --no-cublas -k 'cuda and (leaves_its_input or near_duplicates or small_and_large)'
 FAMILIES := topk content_sparsity fisher_vector region_pool region_scores rectify
+
+# Needs no network: it builds against, and installs into, the environment that $(PYTHON) has.
 gpu-check:
 	CUDAARCHS=native $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -e .
 	$(PYTHON) -c 'import torch, univfast._C as C; assert C.cuda and torch.cuda.is_available()'

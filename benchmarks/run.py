@@ -52,6 +52,10 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
+
+
 def main() -> None:
     arguments = parse_arguments()
     device = arguments.device
@@ -81,7 +85,7 @@ def main() -> None:
             )
             shape = case.shape if case.in_mean else f"({case.shape})"
             print(
-                f"| {name} | {shape} | {ours * 1e3:.3g} | {peer} | {best * 1e3:.3g} "
+                f"| {name} | {shape} | {_milliseconds(ours)} | {peer} | {_milliseconds(best)} "
                 f"| {best / ours:.2f} | {floor / ours:.0%} {limit} |",
                 flush=True,
             )
