@@ -5,7 +5,7 @@ NATIVE := $(shell find csrc tests/emulation -name '*.h' -o -name '*.cpp' -o -nam
 .PHONY: demo test lint bench gpu-check
 
 demo: .venv/installed
-	$(BIN)/univfast demo
+	$(BIN)/univfast demo --out univfast-demo
 
 test: .venv/installed
 	$(BIN)/python tests/emulation/run.py
