@@ -1,11 +1,10 @@
 // Statistics from two tensor-core products, for small mixtures in which they are accurate.
 //
 // A block holds the sums of the whole mixture in registers, 16 components to a set, and streams
-// tiles of descriptors past them: log-likelihoods
-// are coefficients times [x, x^2], and moments are posteriors times [x, x^2]. Every factor is split
-// into two float16 values, which gives about the precision of float32. Expanded squares cancel for
-// components that lie far out, so whenever that could matter the kernel says so, and the sparse
-// kernels do the work again from exact differences.
+// tiles of descriptors past them: log-likelihoods are coefficients times [x, x^2], and moments are
+// posteriors times [x, x^2]. Every factor is split into two float16 values, which gives about the
+// precision of float32. Expanded squares cancel for components that lie far out, so whenever that
+// could matter the kernel says so, and the sparse kernels do the work again from exact differences.
 #pragma once
 
 #include "gmm/cuda_statistics.cuh"
@@ -162,8 +161,8 @@ struct RawMoments {
     const Half* rows = Powers<kDims>::at(lane() / 16, lane() % 16, 0);
 #pragma unroll
     for (int first = 0; first < kDims; first += kStepDims) {
-      if (first >= dim)
-        break;  // the branch also stops the compiler from overlapping too many tiles
+      // The branch also stops the compiler from overlapping too many tiles.
+      if (first >= dim) break;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int column = first + j / 2 * kDims + j % 2 * 8;

@@ -63,8 +63,11 @@ def _emulate(monkeypatch, reverse):
     def multiply(call, left, right, product):
         torch.mm(left.float(), right.float().T, out=product)
 
+    def serves(tensor, k=0):
+        return tensor.dtype != torch.float64 and k <= _native.MAX_CUDA_SELECTION
+
     monkeypatch.setattr(_native, "cpu", emulation.kernels)
-    monkeypatch.setattr(_native, "serves", lambda t, k=0: t.dtype != torch.float64 and k <= 1024)
+    monkeypatch.setattr(_native, "serves", serves)
     monkeypatch.setattr(_scoring, "_MOST_FUSED_CLASSES", -1)  # CUDA has no fused kernel
     monkeypatch.setattr(_native.Call, "allocate", allocate_poisoned)
     monkeypatch.setattr(_native.Call, "multiply", multiply)
