@@ -15,7 +15,7 @@ LAYERS = [
     {"data", "metrics"},
     {"nn", "estimators"},
     {"ops"},
-    {"_C"},
+    {"common", "_C"},
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 

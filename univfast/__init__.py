@@ -6,7 +6,19 @@ import sys
 from typing import Any
 
 # Everything loads on first use, which keeps `univfast --help` free of torch.
-_SUBPACKAGES = ("data", "estimators", "evaluation", "experts", "features", "metrics", "nn", "ops")
+_SUBPACKAGES = (
+    "data",
+    "estimators",
+    "evaluation",
+    "experts",
+    "features",
+    "fewshot",
+    "metrics",
+    "nn",
+    "ops",
+    "training",
+    "universal",
+)
 _EXPORTS = {
     "AveragedLinearSVM": "estimators",
     "GaussianMixture": "estimators",

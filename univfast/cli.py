@@ -159,11 +159,11 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
+    from univfast.common.devices import choose_device
     from univfast.data.folders import find_images
     from univfast.data.spreadsheets import escape
     from univfast.data.tasks import clean_name
     from univfast.evaluation import load_predictor
-    from univfast.evaluation.settings import choose_device
 
     images = [i for p in arguments.images for i in (find_images(p) if p.is_dir() else [p])]
     if not images:

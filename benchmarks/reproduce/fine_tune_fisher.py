@@ -5,13 +5,11 @@ frozen result. Then all their weights train with the same settings. Those were f
 and the test split is read only to report.
 """
 
-import argparse
-import json
-from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from reporting import Report, make_parser
 from sklearn.linear_model import LogisticRegression
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
@@ -20,6 +18,7 @@ from torchvision.transforms import v2
 import univfast as uf
 from univfast.data import Split, load_task
 from univfast.features.preprocessing import Preprocessing
+from univfast.training import Training, train
 
 MODEL = "resnet18.a1_in1k"
 DIM, COMPONENTS = 64, 32
@@ -65,19 +64,16 @@ def fit_classifier(network: nn.Sequential, images: Tensor, labels: Tensor) -> No
     network[-1].load_state_dict({"weight": weight, "bias": bias})
 
 
-def fine_tune(network: nn.Module, images: Tensor, labels: Tensor, epochs: int) -> None:
-    """The network stays in eval mode: a few hundred images would spoil batch norm's statistics."""
+def fine_tune(network: nn.Module, images: Tensor, labels: Tensor, training: Training) -> None:
     crop = v2.RandomResizedCrop(images.shape[2:], scale=(0.5, 1))
-    optimizer = torch.optim.AdamW(network.parameters(), LEARNING_RATE, fused=True)
-    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(images)).split(BATCH)]
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
-    for rows in batches:
-        batch = torch.stack([crop(image) for image in images[rows]])
-        optimizer.zero_grad()
+
+    def loss(images: Tensor, labels: Tensor) -> Tensor:
+        batch = torch.stack([crop(image) for image in images])
         logits = network(batch.contiguous(memory_format=torch.channels_last))
-        nn.functional.cross_entropy(logits, labels[rows]).backward()
-        optimizer.step()
-        schedule.step()
+        return nn.functional.cross_entropy(logits, labels)
+
+    # A few hundred images would spoil batch norm's statistics.
+    train(network, (images, labels), loss, training, in_eval_mode=[network])
 
 
 def accuracy(network: nn.Module, images: Tensor, labels: Tensor) -> float:
@@ -91,35 +87,28 @@ def read(split: Split, side: int) -> tuple[Tensor, Tensor]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder that holds classification/<task>")
+    parser = make_parser(__doc__, quick="smaller images, and one epoch")
     parser.add_argument("--task", default="eurosat")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--quick", action="store_true", help="smaller images, and one epoch")
     arguments = parser.parse_args()
     side, epochs = (64, 1) if arguments.quick else (96, 8)
     task = load_task(arguments.data / "classification" / arguments.task)
-    train, test = read(task.train, side), read(task.test, side)
+    known, test = read(task.train, side), read(task.test, side)
+    training = Training(epochs, BATCH, LEARNING_RATE, 0.01, "adamw", seed=arguments.seed)
 
     scores = {}
     for pooling, build in ("average", average_network), ("Fisher", fisher_network):
         torch.manual_seed(arguments.seed)
-        network = build(train[0], len(task.classes)).eval()
-        fit_classifier(network, *train)
+        network = build(known[0], len(task.classes)).eval()
+        fit_classifier(network, *known)
         scores[f"{pooling}, frozen"] = accuracy(network, *test)
-        fine_tune(network, *train, epochs)
+        fine_tune(network, *known, training)
         scores[f"{pooling}, fine-tuned"] = accuracy(network, *test)
-    for variant, score in scores.items():
-        print(f"{task.name}, {variant}: {score:.1f}%")
 
-    ours = "Fisher, fine-tuned"
-    common = {"method": "fine_tune_fisher", "variant": task.name, "metric": "accuracy"}
-    rows = [
-        common | {"value": scores[ours], "baseline": baseline, "baseline_value": score}
-        for baseline, score in scores.items()
-        if baseline != ours
-    ]
-    print(json.dumps(rows))
+    report, ours = Report(), scores.pop("Fisher, fine-tuned")
+    for baseline, score in scores.items():
+        report.add("fine_tune_fisher", task.name, "accuracy", ours, baseline, score)
+    report.finish()
 
 
 if __name__ == "__main__":

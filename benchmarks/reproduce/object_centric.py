@@ -3,14 +3,13 @@
 Training sees image labels only. All figures are of the test images.
 """
 
-import argparse
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from reporting import Report, make_parser
 
 import univfast as uf
 from univfast import metrics
@@ -71,29 +70,21 @@ def recall(photos: Photos) -> Row:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--quick", action="store_true", help="few images and a small codebook")
+    parser = make_parser(__doc__, quick="few images and a small codebook")
     arguments = parser.parse_args()
     folder, per_class = arguments.data / "boxes/wildlife", QUICK_IMAGES if arguments.quick else None
     train, test = (Photos(folder, split, per_class) for split in ("train", "test"))
-    rows = []
-
-    def report(
-        variant: str, method: str, metric: str, value: float, baseline: str, base: float
-    ) -> None:
-        print(f"{variant:24} {method} {metric:16} {value:5.1f}   {baseline} {base:.1f}", flush=True)
-        own = {"method": method, "variant": variant, "metric": metric, "value": round(value, 2)}
-        rows.append(own | {"baseline": baseline, "baseline_value": round(base, 2)})
-
-    report(f"{np.mean(list(map(len, test.proposals))):.0f} boxes an image", *recall(test))
+    report = Report()
+    method, metric, value, baseline, base = recall(test)
+    boxes = np.mean(list(map(len, test.proposals)))
+    report.add(method, f"{boxes:.0f} boxes an image", metric, value, baseline, base)
     for model in MODELS:
         classifier = ObjectCentricClassifier(model)
         if arguments.quick:
             classifier.set_params(n_words=QUICK_WORDS)
-        for row in compare(classifier, train, test):
-            report(model, *row)
-    print(json.dumps(rows))
+        for method, metric, value, baseline, base in compare(classifier, train, test):
+            report.add(method, model, metric, value, baseline, base)
+    report.finish()
 
 
 if __name__ == "__main__":

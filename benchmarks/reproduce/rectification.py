@@ -4,14 +4,12 @@ Both experts are linear SVMs on a frozen ResNet-18: one on its pooled output, on
 of its stride-16 map. Everything is fitted on training images, and scored on test images.
 """
 
-import argparse
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
+from reporting import Report, make_parser
 from sklearn.decomposition import PCA
 from sklearn.model_selection import StratifiedKFold, cross_val_predict, train_test_split
 from sklearn.preprocessing import normalize
@@ -84,12 +82,10 @@ def compare(scores: Scores, truth: np.ndarray) -> Iterator[tuple[str, float, str
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--quick", action="store_true", help=f"only {QUICK_CLASSES} classes a task")
+    parser = make_parser(__doc__, quick=f"only {QUICK_CLASSES} classes a task")
     arguments = parser.parse_args()
 
-    rows = []
+    report = Report()
     for name in TASKS:
         task = load_task(arguments.data / "hierarchy" / f"{name}.parquet")
         classes = QUICK_CLASSES if arguments.quick else len(task.classes)
@@ -99,19 +95,8 @@ def main() -> None:
             for method, value, baseline, base in compare(
                 build(features, train.labels), test.labels
             ):
-                variant = f"{name}, {bank} bank"
-                print(f"{variant:36} {method:10} {value:5.1f}   {baseline} {base:.1f}", flush=True)
-                rows.append(
-                    {
-                        "method": method,
-                        "variant": variant,
-                        "metric": "accuracy",
-                        "value": value,
-                        "baseline": baseline,
-                        "baseline_value": base,
-                    }
-                )
-    print(json.dumps(rows))
+                report.add(method, f"{name}, {bank} bank", "accuracy", value, baseline, base)
+    report.finish()
 
 
 if __name__ == "__main__":

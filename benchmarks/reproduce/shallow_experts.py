@@ -4,18 +4,15 @@ The descriptors are SIFT and colour moments. Everything is fitted on training im
 by cross-validation there, and scored on test images.
 """
 
-import argparse
-import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
+from reporting import TASKS, Report, make_parser
 
 import univfast as uf
 from univfast.data import Split, load_task
 from univfast.experts import ImageEncoder
 
-TASKS = ("eurosat", "flowers", "grocery", "kth_tips", "omniglot_greek", "white_blood_cells")
 FURTHER = ("mean_vector", "super_vector", "vlad", "llc")
 QUICK_SHOTS = 6
 
@@ -45,30 +42,18 @@ def compare(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--quick", action="store_true", help=f"train on {QUICK_SHOTS} per class")
+    parser = make_parser(__doc__, quick=f"train on {QUICK_SHOTS} per class")
     parser.add_argument("--further", action="store_true", help=f"also score {', '.join(FURTHER)}")
     arguments = parser.parse_args()
     further = FURTHER if arguments.further else ()
 
-    rows = []
+    report = Report()
     for name in TASKS:
         task = load_task(arguments.data / "classification" / name)
         train = task.with_shots(QUICK_SHOTS, seed=0).train if arguments.quick else task.train
         for method, note, value, baseline, base in compare(train, task.test, further):
-            print(f"{name + note:44} {method:12} {value:5.1f}   {baseline} {base:.1f}", flush=True)
-            rows.append(
-                {
-                    "method": method,
-                    "variant": name + note,
-                    "metric": "accuracy",
-                    "value": value,
-                    "baseline": baseline,
-                    "baseline_value": base,
-                }
-            )
-    print(json.dumps(rows))
+            report.add(method, name + note, "accuracy", value, baseline, base)
+    report.finish()
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
-from univfast.evaluation import extraction, records
-from univfast.evaluation.records import Record
+from univfast.common import records
+from univfast.common.records import Record
+from univfast.evaluation import extraction
 from univfast.features import Backbone, Preprocessing
 
 IMAGES = 48

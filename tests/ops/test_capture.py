@@ -7,7 +7,7 @@ import pytest
 import torch
 from every_op import assert_same, example
 
-from univfast.ops import _checks
+from univfast.ops import checks
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def in_graph(backend, device, monkeypatch):
 
     def emulated(op, arrays):
         importlib.import_module("_emulation").configure(backend.endswith("reversed"), True)
-        monkeypatch.setattr(_checks, "can_read", lambda tensor: False)
+        monkeypatch.setattr(checks, "can_read", lambda tensor: False)
         return op(*arrays)
 
     return replayed if backend == "cuda" else emulated

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import brentq
 from sklearn.linear_model import ridge_regression
 
-from univfast.ops._arrays import Array
+from univfast.ops.arrays import Array
 
 
 def newton(

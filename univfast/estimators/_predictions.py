@@ -8,8 +8,8 @@ from sklearn.utils import column_or_1d
 from torch import Tensor
 
 from univfast.estimators.samples import is_device_array, on_host
-from univfast.ops._arrays import Array, as_tensor
-from univfast.ops._checks import check_shape, check_values
+from univfast.ops.arrays import Array, as_tensor
+from univfast.ops.checks import check_shape, check_values
 from univfast.ops.reference import real_type
 
 _SUM_TOLERANCE = 0.02  # which rows of bfloat16 need

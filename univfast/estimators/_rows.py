@@ -9,7 +9,7 @@ from sklearn.utils import assert_all_finite
 from torch import Tensor
 
 from univfast.ops import _native
-from univfast.ops._arrays import Array, as_tensor
+from univfast.ops.arrays import Array, as_tensor
 
 _PRODUCTS_PER_CALL = 1 << 36  # multiplications; Ctrl-C gets through between calls
 _SAMPLED_ROWS = 16

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from univfast.estimators.samples import on_host
-from univfast.ops._arrays import Array, as_floats
-from univfast.ops._checks import check_shape
+from univfast.ops.arrays import Array, as_floats
+from univfast.ops.checks import check_shape
 
 
 class Scene(NamedTuple):

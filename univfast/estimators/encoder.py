@@ -19,8 +19,8 @@ from univfast.estimators.mixture import GaussianMixture
 from univfast.estimators.samples import as_rows, choose_device, like
 from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
-from univfast.ops._arrays import Array
-from univfast.ops._checks import check_integer, check_number
+from univfast.ops.arrays import Array
+from univfast.ops.checks import check_integer, check_number
 from univfast.ops.reference import real_type
 
 _BATCH_ELEMENTS = 1 << 22  # of the padded descriptors and their codes

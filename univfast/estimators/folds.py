@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.model_selection import check_cv
 
 from univfast.estimators.targets import Targets
-from univfast.ops._arrays import Array
-from univfast.ops._checks import check_integer
+from univfast.ops.arrays import Array
+from univfast.ops.checks import check_integer
 
 NEVER_HELD_OUT = -1
 

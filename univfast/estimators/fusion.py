@@ -14,7 +14,7 @@ from univfast.estimators._predictions import as_columns, as_predictions
 from univfast.estimators.samples import like, on_host
 from univfast.estimators.settings import check_choice
 from univfast.estimators.storage import Stored
-from univfast.ops._arrays import Array
+from univfast.ops.arrays import Array
 
 _SMALLEST_PROBABILITY = 1e-12
 _TEMPERATURE_RANGE = 100  # either way from the spread of the scores

@@ -22,8 +22,8 @@ from univfast.estimators.settings import check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.estimators.targets import Targets
 from univfast.nn import ObjectCentricPool
-from univfast.ops._arrays import Array
-from univfast.ops._checks import check_integer
+from univfast.ops.arrays import Array
+from univfast.ops.checks import check_integer
 
 _FIRST_STEP, _DECAY = 0.5, 0.75
 _SAMPLED_BOXES = 8

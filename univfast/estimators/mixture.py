@@ -17,8 +17,8 @@ from univfast.estimators._kmeans import kmeans_mixture, nearest_mixture
 from univfast.estimators.samples import as_rows, choose_device, like, on_host
 from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
-from univfast.ops._arrays import Array
-from univfast.ops._checks import check_integer, check_number, check_shape, check_values
+from univfast.ops.arrays import Array
+from univfast.ops.checks import check_integer, check_number, check_shape, check_values
 from univfast.ops.reference import real_type
 
 

@@ -16,8 +16,8 @@ from univfast.estimators._predictions import as_columns, as_predictions
 from univfast.estimators.samples import like, on_host
 from univfast.estimators.storage import Stored
 from univfast.nn.rectifier import AdaptiveRectification, keys_of
-from univfast.ops._arrays import Array, as_tensor
-from univfast.ops._checks import check_integer, check_number
+from univfast.ops.arrays import Array, as_tensor
+from univfast.ops.checks import check_integer, check_number
 from univfast.ops.reference.neighbors import vote_weights
 
 _CHUNK_ROWS = 8192

@@ -9,7 +9,7 @@ import torch
 from sklearn.utils import check_array
 from torch import Tensor
 
-from univfast.ops._arrays import Array, as_tensor, is_array, keeps_array_kind
+from univfast.ops.arrays import Array, as_tensor, is_array, keeps_array_kind
 from univfast.ops.reference import real_type
 
 FLOATS = (np.float64, np.float32)

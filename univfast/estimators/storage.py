@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +10,8 @@ import safetensors
 import safetensors.numpy
 import torch
 from sklearn.utils.validation import check_is_fitted
+
+from univfast.common.files import write_atomically
 
 FORMAT_VERSION = 1
 _HEADER = "univfast"
@@ -33,14 +34,7 @@ class Stored:
         arrays: dict[str, np.ndarray] = {}
         header = {"format_version": FORMAT_VERSION, "content": _encode(self, "", arrays)}
         data = safetensors.numpy.save(arrays, {_HEADER: json.dumps(header)})
-        partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            partial.write_bytes(data)
-            partial.replace(path)
-        except OSError as error:  # It would name the partial file.
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        finally:
-            partial.unlink(missing_ok=True)
+        write_atomically({Path(path): data})
 
     @classmethod
     def load(cls, path: FilePath) -> Self:

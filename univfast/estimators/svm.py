@@ -24,8 +24,8 @@ from univfast.estimators.samples import FLOATS, on_host
 from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.estimators.targets import Targets
-from univfast.ops._arrays import Array
-from univfast.ops._checks import check_integer, check_number
+from univfast.ops.arrays import Array
+from univfast.ops.checks import check_integer, check_number
 
 _MAX_FLOAT32_STIFFNESS = 1e4  # C times a row's squared length
 

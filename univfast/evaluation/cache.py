@@ -12,8 +12,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import univfast
-from univfast.evaluation.files import TEMPORARY_FILES, prepare_folder, write_atomically
-from univfast.evaluation.records import Record, digest
+from univfast.common.files import TEMPORARY_FILES, prepare_folder, write_atomically
+from univfast.common.records import Record, digest
 
 _LIBRARIES = ("univfast", "torch", "torchvision", "timm", "scikit-learn", "numpy", "pillow")
 _ABANDONED_AFTER_SECONDS = 24 * 3600

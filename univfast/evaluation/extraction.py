@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univfast.common.devices import PRECISIONS
+from univfast.common.records import Record, as_arrays, digest
 from univfast.data.tasks import Rows
 from univfast.evaluation.encoders import MIXTURE_ENCODERS, REGION_ENCODER, encode, fit_vocabulary
 from univfast.evaluation.models import Part
-from univfast.evaluation.records import Record, as_arrays, digest
-from univfast.evaluation.settings import PRECISIONS, Run, Settings
+from univfast.evaluation.settings import Run, Settings
 from univfast.evaluation.survey import SurveyedTask
 from univfast.evaluation.vocabulary import Vocabulary, components_for
 from univfast.features import Backbone, Outputs

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from univfast.common.records import Record, digest
 from univfast.evaluation.cache import Cache
-from univfast.evaluation.records import Record, digest
 from univfast.features import Backbone, check_model_name, load_backbone
 from univfast.features.cost import count_multiply_adds
 from univfast.features.local import LOCAL_DESCRIPTORS

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from univfast.common.records import digest
 from univfast.data import Task, load_task
 from univfast.evaluation.encoders import ENCODERS, missing_part
 from univfast.evaluation.models import READY_PREFIX, Model, Models, make_models, name_models
-from univfast.evaluation.records import digest
 from univfast.evaluation.settings import Run, Settings
 from univfast.evaluation.survey import SurveyedTask, survey
 

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from univfast.common.records import Record
 from univfast.data import ImageSource
 from univfast.data.spool import SpooledImage
 from univfast.evaluation.encoders import REGION_ENCODER, concatenate, encode
 from univfast.evaluation.extraction import CHUNK_IMAGES
 from univfast.evaluation.heads import load_head
-from univfast.evaluation.records import Record
 from univfast.evaluation.settings import default_batch_size
 from univfast.evaluation.vocabulary import Vocabulary
 from univfast.features import Backbone, Outputs

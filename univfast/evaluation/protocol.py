@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 import torch
 
+from univfast.common.files import prepare_folder
+from univfast.common.progress import show_progress
 from univfast.evaluation import encoders as encoding
 from univfast.evaluation import probe as probing
 from univfast.evaluation import vocabulary
 from univfast.evaluation.cache import Cache, versions
 from univfast.evaluation.confusions import worst_confusions
-from univfast.evaluation.files import prepare_folder
 from univfast.evaluation.models import Models
 from univfast.evaluation.plan import Plan, Tasks, make_plan
-from univfast.evaluation.progress import show_progress
 from univfast.evaluation.results import Evaluation
 from univfast.evaluation.settings import Run, Settings
 from univfast.evaluation.team import join_team

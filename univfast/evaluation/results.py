@@ -10,13 +10,13 @@ from typing import Any
 
 import pandas as pd
 
+from univfast.common.devices import PRECISIONS
+from univfast.common.files import prepare_folder, write_atomically
+from univfast.common.records import Record
 from univfast.evaluation.confusions import Confusion
-from univfast.evaluation.files import prepare_folder, write_atomically
 from univfast.evaluation.models import PartSource, as_backbone, weights_digest
 from univfast.evaluation.predictor import Predictor
-from univfast.evaluation.records import Record
 from univfast.evaluation.report import render_report
-from univfast.evaluation.settings import PRECISIONS
 from univfast.features import Backbone, Preprocessing
 from univfast.metrics import Interval, Intervals, format_scores, metrics_as_json
 

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
+from univfast.common.records import Record, digest
 from univfast.data import ImageSource, Split, Task, read_bytes, read_image
-from univfast.evaluation.records import Record, digest
 from univfast.evaluation.settings import Run
 from univfast.features.preprocessing import decoding_threads
 

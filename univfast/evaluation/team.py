@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from univfast.evaluation.records import Record
+from univfast.common.records import Record
 
 _Item = TypeVar("_Item")
 # The others wait while one process fits a large probe. A dead one is noticed at once regardless.

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from numpy.typing import NDArray
 
+from univfast.common.records import Record, as_arrays
 from univfast.evaluation.encoders import concatenate
 from univfast.evaluation.extraction import Extractor, Features, part_key
 from univfast.evaluation.models import Model
 from univfast.evaluation.plan import Plan, pair_name
 from univfast.evaluation.probe import fit_probe
-from univfast.evaluation.records import Record, as_arrays
 from univfast.evaluation.settings import Run
 from univfast.evaluation.survey import SurveyedTask
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from univfast.data import ImageSource, read_image
 from univfast.data.images import to_rgb
 from univfast.features.pixels import as_pixels
-from univfast.ops._arrays import as_tensor, is_array
+from univfast.ops.arrays import as_tensor, is_array
 
 _OVERSHOOT = 0.5  # Resampling and noise may take floats a little outside [0, 1].
 

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from univfast.data import ImageSource
 from univfast.features import Backbone, load_backbone
 from univfast.features.layers import check_layer_name, output_of
-from univfast.ops._checks import check_integer, check_shape
+from univfast.ops.checks import check_integer, check_shape
 
 _BATCH_SIZE = 8
 _MIN_TILE = 96  # pixels along a side

@@ -17,7 +17,7 @@ from univfast.estimators.storage import Stored
 from univfast.experts._images import list_images, read_pixels
 from univfast.features.local import LOCAL_DESCRIPTORS
 from univfast.features.pyramids import check_levels, join_cells
-from univfast.ops._checks import check_integer
+from univfast.ops.checks import check_integer
 
 ENCODINGS = ("fisher", "super", "mean_vector", "super_vector", "vlad", "llc")
 _SAMPLE_IMAGES, _SAMPLE_PER_COMPONENT = 1000, 1000

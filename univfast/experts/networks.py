@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from univfast.estimators.settings import check_choice, check_positive
-from univfast.ops._checks import check_integer
+from univfast.ops.checks import check_integer
 
 _FROM_TORCHVISION = ("alexnet", "vgg16", "vgg19", "googlenet")
 

@@ -19,8 +19,8 @@ from univfast.experts._images import list_images, read_pixels
 from univfast.experts.scene_maps import CELL, backbone_maps, learn_codebook, llc_map, resized
 from univfast.features import load_backbone, propose_boxes
 from univfast.metrics import Detections
-from univfast.ops._arrays import Array, is_array
-from univfast.ops._checks import check_integer
+from univfast.ops.arrays import Array, is_array
+from univfast.ops.checks import check_integer
 
 Images = Sequence[Any]  # files, PIL images, or arrays [H, W] or [H, W, 3]
 Proposals = Sequence[Array] | None  # [n, 4] for each image; by default from `propose_boxes`

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from univfast.data.images import to_rgb
 from univfast.features import Backbone, llc_codes, multiscale_sift
-from univfast.ops._arrays import Array
+from univfast.ops.arrays import Array
 
 CELL = 16  # pixels
 _SIFT_STEP = 6

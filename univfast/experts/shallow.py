@@ -17,7 +17,7 @@ from univfast.estimators.samples import on_host
 from univfast.estimators.storage import Stored
 from univfast.experts._images import list_images
 from univfast.experts.image_encoder import ImageEncoder
-from univfast.ops._checks import check_integer
+from univfast.ops.checks import check_integer
 
 _C = 10.0  # for rows of unit length
 # Dropping negatives costs accuracy unless plenty remain.

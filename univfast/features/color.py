@@ -15,8 +15,8 @@ from univfast.features.pixels import (
     frames_along,
     grid_centers,
 )
-from univfast.ops._arrays import Array, keeps_array_kind
-from univfast.ops._checks import check_integer
+from univfast.ops.arrays import Array, keeps_array_kind
+from univfast.ops.checks import check_integer
 
 
 @keeps_array_kind

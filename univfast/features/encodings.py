@@ -10,8 +10,8 @@ from torch import Tensor
 
 from univfast import ops
 from univfast.features._codebooks import checked_descriptors
-from univfast.ops._arrays import Array, as_floats, keeps_array_kind
-from univfast.ops._checks import check_number
+from univfast.ops.arrays import Array, as_floats, keeps_array_kind
+from univfast.ops.checks import check_number
 from univfast.ops.reference.mixtures import normalize as root_normalize
 
 _COUNT_WEIGHT = 0.1  # of the descriptors' mean length

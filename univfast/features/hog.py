@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.features.pixels import as_given, as_rgb, grid_centers
-from univfast.ops._arrays import Array, keeps_array_kind
-from univfast.ops._checks import check_integer
+from univfast.ops.arrays import Array, keeps_array_kind
+from univfast.ops.checks import check_integer
 
 _ORIENTATIONS = 18  # around the whole circle
 _CLIP, _ENERGY_FLOOR = 0.2, 1e-4

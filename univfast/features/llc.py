@@ -8,8 +8,8 @@ from torch import Tensor
 from univfast import ops
 from univfast.features._codebooks import checked_descriptors
 from univfast.features.pyramids import join_cells, pyramid_cells
-from univfast.ops._arrays import Array, keeps_array_kind
-from univfast.ops._checks import check_integer, check_number
+from univfast.ops.arrays import Array, keeps_array_kind
+from univfast.ops.checks import check_integer, check_number
 
 _CHUNK_ELEMENTS = 1 << 18  # of the offsets to the words, which should stay in the cache
 

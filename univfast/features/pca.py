@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from univfast.ops._arrays import Array, as_floats, keeps_array_kind
-from univfast.ops._checks import check_integer, check_number, check_shape, check_values
+from univfast.ops.arrays import Array, as_floats, keeps_array_kind
+from univfast.ops.checks import check_integer, check_number, check_shape, check_values
 from univfast.ops.reference import real_type
 
 

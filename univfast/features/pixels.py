@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from univfast.ops._arrays import Array, as_tensor
-from univfast.ops._checks import check_values
+from univfast.ops.arrays import Array, as_tensor
+from univfast.ops.checks import check_values
 
 BINS = 4  # along each side of a frame
 _LARGEST_PIXEL = 1e12  # keeps sums of squared gradients finite in float32

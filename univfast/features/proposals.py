@@ -14,7 +14,7 @@ from PIL import Image
 from scipy import ndimage
 
 from univfast.data.images import to_rgb
-from univfast.ops._checks import check_integer
+from univfast.ops.checks import check_integer
 
 _WORKING_SIDE = 192  # larger images are shrunk to this, which bounds the time
 _SEGMENT_SCALES = (50, 150)

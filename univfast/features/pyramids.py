@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from univfast.ops._arrays import Array, as_floats, as_tensor, keeps_array_kind
-from univfast.ops._checks import check_integer, check_shape, check_values
+from univfast.ops.arrays import Array, as_floats, as_tensor, keeps_array_kind
+from univfast.ops.checks import check_integer, check_shape, check_values
 
 
 @keeps_array_kind

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from univfast.features.pixels import as_given, as_pixels, frame_center, frames_along, grid_centers
 from univfast.ops import _native
-from univfast.ops._arrays import Array, keeps_array_kind
-from univfast.ops._checks import check_integer, check_number
+from univfast.ops.arrays import Array, keeps_array_kind
+from univfast.ops.checks import check_integer, check_number
 
 _DIMENSION = 128
 _LONGEST_SIDE = 2**31

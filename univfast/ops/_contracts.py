@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from univfast.ops import _native
-from univfast.ops._arrays import as_tensor
-from univfast.ops._checks import check_integer, check_shape
+from univfast.ops.arrays import as_tensor
+from univfast.ops.checks import check_integer, check_shape
 from univfast.ops.reference import real_type
 
 Contract: TypeAlias = Mapping[str, str | tuple[int, str | None] | Callable[[Any], object]]

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from univfast.ops import _native
-from univfast.ops._arrays import Array, as_floats, as_integers, keeps_array_kind
-from univfast.ops._checks import check_number, check_shape, check_values
 from univfast.ops._registry import Gradient, needs_gradient, operator
+from univfast.ops.arrays import Array, as_floats, as_integers, keeps_array_kind
+from univfast.ops.checks import check_number, check_shape, check_values
 from univfast.ops.reference import mixtures as reference
 from univfast.ops.reference import real_type
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from univfast.ops import _native
-from univfast.ops._arrays import (
+from univfast.ops._registry import Gradient, needs_gradient, operator
+from univfast.ops.arrays import (
     Array,
     as_floats,
     as_integers,
@@ -14,8 +15,7 @@ from univfast.ops._arrays import (
     is_array,
     keeps_array_kind,
 )
-from univfast.ops._checks import can_read, check_integer, check_number, check_shape, check_values
-from univfast.ops._registry import Gradient, needs_gradient, operator
+from univfast.ops.checks import can_read, check_integer, check_number, check_shape, check_values
 from univfast.ops.reference import neighbors as reference
 from univfast.ops.reference import real_type
 

@@ -4,6 +4,7 @@ A record is a safetensors file. Its array `header` is JSON: a version, the notes
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -56,9 +57,13 @@ class Record:
         }
 
 
-def as_arrays(group: str, module: torch.nn.Module) -> dict[str, NDArray[Any]]:
-    """A module's state, named `<group>.<tensor>`."""
-    return {f"{group}.{name}": t.numpy(force=True) for name, t in module.state_dict().items()}
+def as_arrays(group: str, state: torch.nn.Module | Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
+    """A module's state, or any named tensors, each named `<group>.<tensor>`."""
+    tensors = state.state_dict() if isinstance(state, torch.nn.Module) else state
+    return {  # NumPy has no bfloat16, and float32 holds it exactly.
+        f"{group}.{name}": (t.float() if t.dtype == torch.bfloat16 else t).numpy(force=True)
+        for name, t in tensors.items()
+    }
 
 
 def digest(*values: object) -> str:

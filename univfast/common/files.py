@@ -34,6 +34,8 @@ def write_atomically(contents: Mapping[Path, bytes], sync: bool = True) -> None:
                     os.fsync(file.fileno())
         for path, temporary in temporaries.items():
             temporary.replace(path)
+    except OSError as error:  # It would name the temporary file.
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         for temporary in temporaries.values():
             temporary.unlink(missing_ok=True)

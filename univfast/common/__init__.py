@@ -1,0 +1,1 @@
+"""What every layer may use: devices, files, stored records and progress."""

@@ -1,0 +1,1 @@
+"""Few-shot, zero-shot and open-set recognition."""

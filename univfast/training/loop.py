@@ -1,0 +1,182 @@
+"""Minimise a loss over batches: on one device or several processes, resuming where it stopped."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from univfast.common.devices import choose_device, choose_precision
+from univfast.common.files import prepare_folder
+from univfast.common.progress import Progress, show_progress
+from univfast.common.records import digest
+from univfast.ops.checks import check_number
+from univfast.training.batches import Batches, Data
+from univfast.training.checkpoint import History, State
+from univfast.training.processes import Processes
+from univfast.training.settings import Training, seeded
+
+Rates = Mapping[nn.Module | nn.Parameter, float]
+
+
+def train(
+    model: nn.Module,
+    data: Data,
+    loss: Callable[..., Tensor],
+    training: Training | None = None,
+    *,
+    name: str = "training",
+    rates: Rates | None = None,
+    in_eval_mode: Iterable[nn.Module] = (),
+    validate: Callable[[], float] | None = None,
+    depends_on: Mapping[str, object] | None = None,
+) -> History:
+    """Train `model` in place, and leave it in eval mode on the device that it came from.
+
+    Args:
+        data: Tensors with a row for each item, or a `Dataset` whose items are tuples.
+        loss: Takes a batch's tensors, which are on the device, and returns their mean loss.
+        name: Labels the progress bar and names the checkpoint, so each stage needs its own.
+        rates: Multiples of the learning rate for parts of the model; a later entry overrides an
+            earlier one. At 0, a part is not trained.
+        in_eval_mode: Parts whose batch-norm statistics stay fixed and whose dropout is off.
+        validate: Scores the model after each epoch. The highest-scoring weights are kept.
+        depends_on: What else decides the outcome, such as the loss's settings or pretrained
+            weights, as JSON values and tensors. A checkpoint made with other values is refused.
+    """
+    training = training or Training()
+    device = choose_device(training.device)
+    processes = Processes.join(device)
+    batches = Batches(data, training, processes)
+    reduced = choose_precision(training.precision, device) == "bfloat16"
+    in_eval_mode = list(in_eval_mode)
+
+    with (
+        _lent(model, device, rates or {}) as trained,
+        show_progress(training.progress and processes.rank == 0) as progress,
+    ):
+        state = State(model, training.make_optimizer(trained), training.essentials())
+        path = _resume(state, training, name, batches, processes, depends_on or {})
+        objective = processes.share(_Objective(model, loss, reduced))
+        done = len(state.history.losses)
+        progress.start(name, (training.epochs - done) * len(batches))
+        for epoch in range(done, training.epochs):
+            model.train()
+            for part in in_eval_mode:
+                part.eval()
+            with seeded(training.seed, epoch, processes.rank):
+                total = _run_epoch(objective, state, batches, training, processes, progress)
+            mean = sum(processes.gather(total)) / batches.items
+            if not math.isfinite(mean):
+                raise FloatingPointError(
+                    f"the loss of {name} is {mean} in epoch {epoch + 1}: "
+                    "check the data for NaN, or lower the learning rate"
+                )
+            state.history.losses.append(mean)
+            processes.copy_buffers(model)
+            if validate:
+                model.eval()
+                with torch.no_grad(), seeded(training.seed):
+                    state.add_score(processes.gather(float(validate()))[0])
+            if path and processes.rank == 0:
+                state.save(path)
+            score = f", validation {state.history.scores[-1]:.4g}" if validate else ""
+            progress.log(f"{name}: epoch {epoch + 1} of {training.epochs}, loss {mean:.4g}{score}")
+        processes.gather(0)  # Nobody goes on to read a checkpoint that is still being written.
+        if state.best:
+            model.load_state_dict(state.best)
+    return state.history
+
+
+class _Objective(nn.Module):
+    """The loss as a module, since DistributedDataParallel must see the whole forward pass."""
+
+    def __init__(self, model: nn.Module, loss: Callable[..., Tensor], reduced: bool) -> None:
+        super().__init__()
+        self.model, self.loss, self.reduced = model, loss, reduced
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        with torch.autocast(batch[0].device.type, torch.bfloat16, enabled=self.reduced):
+            return self.loss(*batch)
+
+
+def _run_epoch(
+    objective: nn.Module,
+    state: State,
+    batches: Batches,
+    training: Training,
+    processes: Processes,
+    progress: Progress,
+) -> float:
+    """Return the loss, summed over this process's items."""
+    epoch = len(state.history.losses)
+    total = torch.zeros((), device=processes.device)
+    for step, (batch, own, whole) in enumerate(batches.of_epoch(epoch), epoch * len(batches)):
+        training.set_rate(state.optimizer, step, training.epochs * len(batches))
+        loss = objective(*batch)
+        # The processes' gradients are averaged, but their parts may differ in size.
+        (loss * (own * processes.count / whole)).backward()
+        state.optimizer.step()
+        state.optimizer.zero_grad()
+        total += own * loss.detach()
+        progress.advance(1)
+    return total.item()
+
+
+@contextmanager
+def _lent(
+    model: nn.Module, device: torch.device, rates: Rates
+) -> Iterator[dict[nn.Parameter, float]]:
+    """Hold the model on `device`, and yield the rate of each parameter that is to be trained."""
+    if (first := next(model.parameters(), None)) is None:
+        raise ValueError(f"the model, a {type(model).__name__}, has no parameters to train")
+    multiples = dict.fromkeys(model.parameters(), 1.0)
+    for part, rate in rates.items():
+        for parameter in part.parameters() if isinstance(part, nn.Module) else [part]:
+            if parameter not in multiples:
+                raise ValueError(f"rates has a {type(part).__name__} that is not in the model")
+            multiples[parameter] = check_number("a multiple in rates", rate, 0)
+    learning = [parameter for parameter in multiples if parameter.requires_grad]
+    if not (trained := {p: multiples[p] for p in learning if multiples[p]}):
+        raise ValueError("every parameter of the model is frozen")
+    home = first.device
+    try:
+        model.to(device).zero_grad()
+        for parameter in learning:
+            parameter.requires_grad_(parameter in trained)
+        with (
+            torch.enable_grad(),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        ):
+            yield trained
+    finally:
+        for parameter in learning:
+            parameter.requires_grad_(True)
+        model.to(home).eval().zero_grad()
+
+
+def _resume(
+    state: State,
+    training: Training,
+    name: str,
+    batches: Batches,
+    processes: Processes,
+    depends_on: Mapping[str, object],
+) -> Path | None:
+    """Load the run's checkpoint if there is one, and return where the next ones go."""
+    if training.checkpoints is None:
+        return None
+    path = prepare_folder(training.checkpoints, "checkpoints") / f"{name}.safetensors"
+    groups = [(group["multiple"], len(group["params"])) for group in state.optimizer.param_groups]
+    shapes = {key: tensor.shape for key, tensor in state.model.state_dict().items()}
+    state.identity |= {"data": batches.digest(), "layers": digest(shapes), "rates": digest(groups)}
+    state.identity |= {key: digest(value) for key, value in depends_on.items()}
+    if path.exists():
+        state.restore(path)
+    if len(set(processes.gather(len(state.history.losses)))) > 1:
+        raise ValueError(
+            f"the processes see different files at {path}: use a folder that all share"
+        )
+    return path

@@ -1,0 +1,1 @@
+"""Recipes for more universal representations: concept banks, other source problems, text."""
