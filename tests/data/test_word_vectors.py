@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from univfast.data import WordVectors, word_files
+
+WORDS = ["the", '"', "nan", "null", ". . .", "at a@b.com", "1.5", "#", "\x85", "a\xa0b", "route 66"]
+VECTORS = np.random.default_rng(0).normal(size=(len(WORDS), 4)).astype(np.float32)
+VECTORS[0, 0] = 1e-7
+CLEAN = "".join(f"{w} {' '.join(map(str, v))}\n" for w, v in zip(WORDS, VECTORS, strict=True))
+
+
+def read(folder, content, **options):
+    path = folder / "vectors.txt"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return WordVectors.read(path, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        f"{len(WORDS)} 4\n" + CLEAN.replace("\n", " \n"),
+        f"\ufeff{len(WORDS)} 4\n" + CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n") + "\r\n\r\n",
+        CLEAN.rstrip(),
+        CLEAN.replace("nan ", "nan\t").replace("null ", "null   "),
+        CLEAN + "the 9 9 9 9\n",
+    ],
+    ids=["glove", "word2vec", "bom", "windows", "no last newline", "tabs", "repeated word"],
+)
+@pytest.mark.parametrize("block", [4, 1000])
+def test_files_as_they_come(tmp_path, monkeypatch, text, block):
+    monkeypatch.setattr(word_files, "_BLOCK_VALUES", block)
+    words = read(tmp_path, text)
+    assert list(words) == WORDS
+    np.testing.assert_array_equal(words.vectors, VECTORS)
+    assert read(tmp_path, text, limit=3).words == tuple(WORDS[:3])
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", min_codepoint=33), min_size=1), min_size=1, unique=True
+    ),
+    st.integers(1, 5),
+)
+def test_any_words_come_back(tmp_path_factory, words, dim):
+    vectors = np.random.default_rng(dim).normal(size=(len(words), dim)).astype(np.float32)
+    lines = [f"{w} {' '.join(map(str, v))}" for w, v in zip(words, vectors, strict=True)]
+    found = read(tmp_path_factory.mktemp("words"), "\n".join([f"{len(words)} {dim}", *lines]))
+    assert list(found) == words
+    np.testing.assert_array_equal(found.vectors, vectors)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "it is empty"),
+        ("just words\n", "first line"),
+        ("a 1 2\n\nb 1\n", "line 3 has 1 numbers, expected 2"),
+        ("a 1 2\nb 0.5 0.5 0.5\n", "line 2 has more than 2"),
+        ("a 1 2\nb 1,5 2\n", "line 2 does not end in 2 numbers"),
+        ("a 1 2\nb nan 2\n", "vector of 'b' is not finite"),
+        ("3 2\na 1 2\n", "promises 3 words, but 1 follow"),
+        (b"a 1 2\n\xe9 1 2\n", "UTF-8: line 2"),
+        (b"1 4\nthe " + VECTORS[0].tobytes(), "text file"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_bad_files_name_the_cause(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, content)
+
+
+def test_lookup_prefers_the_whole_name_and_names_what_is_missing():
+    words = WordVectors(["Apple", "apple", "sea_lion", "sea", "lion", "otter"], np.eye(6))
+    found = words.lookup(["Apple", "APPLE", "Sea lion", "sea+otter"])
+    np.testing.assert_array_equal(found, [*np.eye(6)[:3], [0, 0, 0, 0.5, 0, 0.5]])
+    with pytest.raises(ValueError, match="no word vector for 'sea_cow', 'yak', ''"):
+        words.lookup(["sea_cow", "lion", "yak", ""])
+
+
+def test_bad_arrays():
+    with pytest.raises(ValueError, match="'a' twice"):
+        WordVectors(["a", "b", "a"], np.eye(3))
+    with pytest.raises(ValueError, match=r"shape \[2, d\], got \[3, 3\]"):
+        WordVectors(["a", "b"], np.eye(3))
+    with pytest.raises(TypeError, match="strings, got nan"):
+        WordVectors(["a", float("nan")], np.eye(2))
