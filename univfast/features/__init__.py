@@ -5,6 +5,7 @@ timm and torchvision take seconds to import, so they load only where a network i
 
 from univfast.features.backbone import Backbone, Outputs
 from univfast.features.color import color_moments
+from univfast.features.embedder import Embedder
 from univfast.features.encodings import mean_vector, super_vector, vlad
 from univfast.features.hog import dense_hog, hog_cells
 from univfast.features.llc import llc_codes, llc_pyramid
@@ -14,11 +15,14 @@ from univfast.features.pretrained import check_model_name, load_backbone
 from univfast.features.proposals import propose_boxes
 from univfast.features.pyramids import spatial_pyramid
 from univfast.features.sift import dense_sift, multiscale_sift
+from univfast.features.storage import StoredModule
 
 __all__ = [
     "Backbone",
+    "Embedder",
     "Outputs",
     "Preprocessing",
+    "StoredModule",
     "check_model_name",
     "color_moments",
     "dense_hog",

@@ -45,7 +45,8 @@ class Backbone:
     Args:
         name: What results call this model.
         network: Takes `[B, 3, H, W]`. It runs in eval mode, and is left as it was found.
-        preprocessing: By default a timm model's own, and ImageNet's for any other.
+        preprocessing: By default the network's attribute of that name, a timm model's own, or
+            else ImageNet's.
         layer: A submodule whose output is the representation, and the map if it is a grid.
     """
 
@@ -135,6 +136,12 @@ class Backbone:
             return outputs
         logits: list[Any] = [outputs.logits, *(self(crop).logits for crop in _crops(images))]
         return replace(outputs, region_logits=torch.stack(logits, dim=1))
+
+    def pooled(self, images: Tensor) -> Tensor:
+        """The representation alone, with gradients and under the caller's autocast."""
+        if self.layer is not None:
+            return self._run(self._as_input(images)).pooled
+        return self._pool(self._representation_and_logits(self._as_input(images))[0])
 
     def _stream_side_by_side(
         self, images: Sequence[ImageSource], batch_size: int, regions: bool
@@ -259,8 +266,11 @@ def torchvision_classifier(network: nn.Module) -> str | None:
 
 
 def _own_preprocessing(network: nn.Module) -> Preprocessing:
+    if isinstance(own := getattr(network, "preprocessing", None), Preprocessing):
+        return own
     if not hasattr(network, "pretrained_cfg"):
-        return Preprocessing()
+        starts_with = next(network.children(), None) if type(network) is nn.Sequential else None
+        return Preprocessing() if starts_with is None else _own_preprocessing(starts_with)
     from timm.data import resolve_model_data_config
 
     return Preprocessing(**resolve_model_data_config(network))
