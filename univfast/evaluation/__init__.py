@@ -4,8 +4,21 @@ A rerun that finds everything in the cache never imports timm, torchvision or sc
 would take longer than all the rest. So they are imported where they are used.
 """
 
+from univfast.evaluation.episode_classifiers import classify, classify_episodes, prototype_logits
+from univfast.evaluation.episodes import Episodes, check_disjoint, draw_episodes
 from univfast.evaluation.predictor import Predictor
 from univfast.evaluation.protocol import evaluate
 from univfast.evaluation.results import Evaluation, load_predictor
 
-__all__ = ["Evaluation", "Predictor", "evaluate", "load_predictor"]
+__all__ = [
+    "Episodes",
+    "Evaluation",
+    "Predictor",
+    "check_disjoint",
+    "classify",
+    "classify_episodes",
+    "draw_episodes",
+    "evaluate",
+    "load_predictor",
+    "prototype_logits",
+]

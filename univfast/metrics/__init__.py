@@ -5,29 +5,51 @@ from univfast.metrics.bootstrap import Interval, Intervals, intervals, resample_
 from univfast.metrics.boxes import Detections, Objects, box_iou
 from univfast.metrics.classification import task_score
 from univfast.metrics.detection import ilsvrc_detection_map, voc_detection_map
+from univfast.metrics.estimates import Estimate, mean_interval, paired_difference
 from univfast.metrics.localization import corloc, localization_error, proposal_recall
+from univfast.metrics.open_set import auroc, fpr_at_tpr, openness, oscr, vocabulary_accuracy
 from univfast.metrics.ranking import average_precision, top_k_error
 from univfast.metrics.tables import format_scores, read_scores
+from univfast.metrics.zero_shot import (
+    SeenUnseen,
+    SeenUnseenCurve,
+    class_accuracy,
+    seen_unseen,
+    seen_unseen_curve,
+)
 
 __all__ = [
     "Detections",
+    "Estimate",
     "Interval",
     "Intervals",
     "Objects",
+    "SeenUnseen",
+    "SeenUnseenCurve",
+    "auroc",
     "average_precision",
     "box_iou",
+    "class_accuracy",
     "corloc",
     "format_scores",
+    "fpr_at_tpr",
     "ilsvrc_detection_map",
     "intervals",
     "localization_error",
+    "mean_interval",
     "metrics_as_json",
+    "openness",
+    "oscr",
+    "paired_difference",
     "proposal_recall",
     "rank",
     "read_scores",
     "resample_scores",
+    "seen_unseen",
+    "seen_unseen_curve",
     "task_score",
     "top_k_error",
     "universality",
     "voc_detection_map",
+    "vocabulary_accuracy",
 ]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from univfast.metrics._checks import check_count
+from univfast.metrics._checks import as_columns, as_scores, check_count
 
 
 def top_k_error(scores: ArrayLike, labels: ArrayLike, k: int = 5) -> float:
@@ -12,15 +12,8 @@ def top_k_error(scores: ArrayLike, labels: ArrayLike, k: int = 5) -> float:
     Ties go to the lower column, so constant scores are not all correct.
     """
     check_count("k", k)
-    table, truth = _as_scores(scores, 2), np.asarray(labels)
-    if truth.shape != table.shape[:1] or not len(truth):
-        raise ValueError(
-            f"labels must have one entry for each of at least one row of scores, got shapes "
-            f"{list(truth.shape)} and {list(table.shape)}"
-        )
-    columns = np.arange(table.shape[1])
-    if truth.dtype.kind not in "iu" or not np.isin(truth, columns).all():
-        raise ValueError(f"labels must be integers from 0 to {len(columns) - 1}")
+    table = as_scores(scores, 2)
+    truth, columns = as_columns(labels, table), np.arange(table.shape[1])
     own = np.take_along_axis(table, truth[:, None], 1)
     ahead = np.where(columns < truth[:, None], table >= own, table > own).sum(1)
     return 100 * float(np.mean(ahead >= k))
@@ -34,7 +27,7 @@ def average_precision(scores: ArrayLike, relevant: ArrayLike, eleven_point: bool
     ..., 1. Items that tie are retrieved together, so their order does not matter.
     """
     truth = np.asarray(relevant)
-    table = _as_scores(scores, 2 if truth.ndim > 1 else 1)
+    table = as_scores(scores, 2 if truth.ndim > 1 else 1)
     if truth.shape != table.shape:
         raise ValueError(f"relevant must have shape {list(table.shape)}, got {list(truth.shape)}")
     if not (truth == 1).any():
@@ -59,13 +52,3 @@ def interpolated(
             100 * np.append(best, 0)[np.searchsorted(10 * found, np.arange(11) * positives)].mean()
         )
     return 100 * float(np.diff(found, prepend=0) @ best / positives)
-
-
-def _as_scores(scores: ArrayLike, ndim: int) -> NDArray[np.floating]:
-    table = np.asarray(scores)
-    table = table if table.dtype.kind == "f" else table.astype(np.float64)
-    if table.ndim != ndim:
-        raise ValueError(f"scores must have {ndim} axes, got shape {list(table.shape)}")
-    if np.isnan(table).any():
-        raise ValueError("scores contains NaN")
-    return table

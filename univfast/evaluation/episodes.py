@@ -1,0 +1,145 @@
+"""Seeded N-way K-shot episodes, as arrays of row numbers."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from univfast.ops.arrays import Array
+from univfast.ops.checks import check_integer
+
+_Rows = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """An episode labels its classes 0 to `ways - 1`, and lists its items class by class."""
+
+    classes: NDArray[Any]  # [episodes, ways]: what those labels stand for.
+    support: _Rows  # [episodes, ways * shots]
+    queries: _Rows  # [episodes, ways * queries]
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+    def __getitem__(self, which: slice) -> Self:
+        if not isinstance(which, slice):
+            raise TypeError(f"episodes take a slice, got {type(which).__name__}")
+        parts = {name: part[which] for name, part in vars(self).items()}
+        return replace(self, **parts)
+
+    @property
+    def ways(self) -> int:
+        return self.classes.shape[1]
+
+    @property
+    def support_labels(self) -> _Rows:
+        """`[ways * shots]`, the same in every episode."""
+        return np.arange(self.ways).repeat(self.support.shape[1] // self.ways)
+
+    @property
+    def query_labels(self) -> _Rows:
+        """`[ways * queries]`, the same in every episode."""
+        return np.arange(self.ways).repeat(self.queries.shape[1] // self.ways)
+
+    def accuracy(self, predictions: Array) -> NDArray[np.float64]:
+        """Each episode's accuracy in percent, from the labels predicted for its queries."""
+        predictions = _on_host(predictions)
+        if predictions.shape != self.queries.shape:
+            raise ValueError(
+                f"predictions must have shape {list(self.queries.shape)}, "
+                f"got {list(predictions.shape)}"
+            )
+        return 100 * (predictions == self.query_labels).mean(axis=1)
+
+
+def draw_episodes(
+    labels: Array,
+    count: int,
+    ways: int = 5,
+    shots: int = 1,
+    queries: int = 15,
+    *,
+    seed: int | Sequence[int] = 0,
+    query_labels: Array | None = None,
+    base: Array | None = None,
+) -> Episodes:
+    """Draw `count` episodes. No item appears twice in one, and a longer draw extends a shorter.
+
+    Args:
+        labels: The class of each item, as a number or a name.
+        queries: Per class, like `shots`.
+        query_labels: The classes of a second set of items, such as a test split. The queries
+            then come from that set, and the support from the first.
+        base: The classes that were trained on, none of which may be in `labels`.
+    """
+    count, ways = check_integer("the number of episodes", count, 1), check_integer("ways", ways, 2)
+    shots, queries = check_integer("shots", shots, 1), check_integer("queries", queries, 1)
+    labels = _as_labels("labels", labels)
+    if base is not None:
+        check_disjoint(base=base, novel=labels)
+    second = labels[:0] if query_labels is None else _as_labels("query_labels", query_labels)
+    classes = np.union1d(labels, second)
+    if len(classes) < ways:
+        raise ValueError(f"{ways}-way episodes need {ways} classes, got {len(classes)}")
+
+    chances = np.random.default_rng(seed).random((count, ways, 1 + shots + queries))
+    chosen = _distinct(chances[..., 0], np.array(len(classes)))
+    if query_labels is None:
+        items = _draw_items(labels, classes, chosen, chances[..., 1:], "shots and queries")
+        support, asked = items[..., :shots], items[..., shots:]
+    else:
+        support = _draw_items(labels, classes, chosen, chances[..., 1 : 1 + shots], "shots")
+        asked = _draw_items(second, classes, chosen, chances[..., 1 + shots :], "queries")
+    return Episodes(classes[chosen], support.reshape(count, -1), asked.reshape(count, -1))
+
+
+def check_disjoint(**groups: Array) -> None:
+    """Refuse a class that is in two groups, as in `check_disjoint(base=..., novel=...)`."""
+    classes = {name: set(np.unique(_as_labels(name, own)).tolist()) for name, own in groups.items()}
+    for first, second in itertools.combinations(classes, 2):
+        if shared := sorted(classes[first] & classes[second]):
+            more = f", as are {len(shared) - 1} more" if len(shared) > 1 else ""
+            raise ValueError(f"the class {shared[0]!r} is both {first} and {second}{more}")
+
+
+def _draw_items(
+    labels: NDArray[Any], classes: NDArray[Any], chosen: _Rows, chances: NDArray[Any], purpose: str
+) -> _Rows:
+    codes = np.searchsorted(classes, labels)
+    sizes, needed = np.bincount(codes, minlength=len(classes)), chances.shape[-1]
+    if sizes.min() < needed:
+        raise ValueError(
+            f"the class {classes.tolist()[sizes.argmin()]!r} has {sizes.min()} images, "
+            f"but an episode needs {needed} for its {purpose}"
+        )
+    starts = sizes.cumsum() - sizes
+    return codes.argsort(kind="stable")[starts[chosen, None] + _distinct(chances, sizes[chosen])]
+
+
+def _distinct(chances: NDArray[Any], sizes: _Rows) -> NDArray[Any]:
+    """Turn uniform `chances [..., k]` into k distinct numbers below `sizes [...]`.
+
+    Draw j picks among the `size - j` numbers left, and then steps over the earlier draws. Unlike a
+    shuffle, this costs the same however large a class is.
+    """
+    left = sizes[..., None] - np.arange(chances.shape[-1])
+    picks = np.moveaxis(chances * left, -1, 0).astype(np.min_scalar_type(sizes.max()), order="C")
+    for earlier in reversed(range(len(picks) - 1)):
+        picks[earlier + 1 :] += picks[earlier + 1 :] >= picks[earlier]
+    return np.moveaxis(picks, 0, -1)
+
+
+def _as_labels(name: str, labels: Array) -> NDArray[Any]:
+    labels = _on_host(list(labels) if isinstance(labels, set | frozenset) else labels)
+    if labels.ndim != 1:
+        raise ValueError(f"{name} must hold one class an item, got shape {list(labels.shape)}")
+    return labels
+
+
+def _on_host(values: Array) -> NDArray[Any]:
+    return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
