@@ -55,4 +55,8 @@ class State:
         self.model.load_state_dict(record.tensors("model"))
         moments = {index: record.tensors(f"optimizer.{index}") for index in record.notes["moments"]}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        for parameter, own in self.optimizer.state.items():
+            # Fused optimizers walk the memory, so a channels-last weight needs moments to match.
+            for name in [name for name, moment in own.items() if moment.ndim > 1]:
+                own[name] = torch.empty_like(parameter).copy_(own[name])
         self.history, self.best = History(**record.notes["history"]), record.tensors("best")
