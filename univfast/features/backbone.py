@@ -24,6 +24,7 @@ REGIONS = 6  # The whole image, its corners and its centre.
 _REGION_SIDE = 2 / 3
 _FOLDING_TOLERANCE = 1e-3
 _MAX_BATCHES_AT_ONCE = 16
+_KNOWN_CODE = ("torch.nn.", "timm.", "torchvision.", "univfast.")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Backbone:
     ) -> None:
         self.name = name
         self.network = network
-        self.preprocessing = preprocessing or _own_preprocessing(network)
+        self.preprocessing = preprocessing or own_preprocessing(network)
         self.layer = layer
         self.precision = torch.float32
         self.owns_network = False  # Whether it is a copy that nobody else sees.
@@ -265,12 +266,17 @@ def torchvision_classifier(network: nn.Module) -> str | None:
     return name if isinstance(last, nn.Linear) else None
 
 
-def _own_preprocessing(network: nn.Module) -> Preprocessing:
+def has_only_known_layers(network: nn.Module) -> bool:
+    """Whether it is safe in channels-last: unknown code may `view` what is not contiguous."""
+    return all(type(m).__module__.startswith(_KNOWN_CODE) for m in network.modules())
+
+
+def own_preprocessing(network: nn.Module) -> Preprocessing:
     if isinstance(own := getattr(network, "preprocessing", None), Preprocessing):
         return own
     if not hasattr(network, "pretrained_cfg"):
         starts_with = next(network.children(), None) if type(network) is nn.Sequential else None
-        return Preprocessing() if starts_with is None else _own_preprocessing(starts_with)
+        return Preprocessing() if starts_with is None else own_preprocessing(starts_with)
     from timm.data import resolve_model_data_config
 
     return Preprocessing(**resolve_model_data_config(network))

@@ -1,14 +1,16 @@
 """Any backbone as a module from images to features, to be trained, built upon and saved."""
 
 import copy
+from dataclasses import replace
 from typing import Any, Self
 
 from torch import Tensor, nn
 
-from univfast.features.backbone import Backbone
+from univfast.features.backbone import Backbone, own_preprocessing
 from univfast.features.preprocessing import Preprocessing
 from univfast.features.pretrained import load_backbone
 from univfast.features.storage import StoredModule
+from univfast.ops.checks import check_integer
 
 
 class Embedder(StoredModule):
@@ -34,16 +36,26 @@ class Embedder(StoredModule):
             self.dim: int = self(images).shape[1]
 
     @classmethod
-    def of(cls, model: str | nn.Module | Backbone) -> Self:
-        """From a name as in `univfast evaluate`, or from a copy of a module or a `Backbone`."""
+    def of(cls, model: str | nn.Module | Backbone, size: int | None = None) -> Self:
+        """From a name as in `univfast evaluate`, or from a copy of a module or a `Backbone`.
+
+        `size` is the side of its input, if that is not to be the model's own.
+        """
         if not isinstance(model, str | nn.Module | Backbone):
             raise TypeError(
                 f"a model must be a name, an nn.Module or a Backbone, got {type(model).__name__}"
             )
         own = load_backbone(model) if isinstance(model, str) else copy.deepcopy(model)
-        if isinstance(own, Backbone):
-            return cls(own.network, own.preprocessing, own.layer)
-        return own if isinstance(own, cls) else cls(own)
+        if isinstance(own, Embedder):
+            network, preprocessing, layer = own.network, own.preprocessing, own.backbone.layer
+        elif isinstance(own, Backbone):
+            network, preprocessing, layer = own.network, own.preprocessing, own.layer
+        else:
+            network, preprocessing, layer = own, own_preprocessing(own), None
+        if size is not None:
+            size = check_integer("size", size, 1)
+            preprocessing = replace(preprocessing, input_size=(3, size, size))
+        return cls(network, preprocessing, layer)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone.pooled(images)

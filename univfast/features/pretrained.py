@@ -43,12 +43,12 @@ class ModelName:
         return f"{self.library}{model}{layer}{checkpoint}"
 
 
-def check_model_name(name: str) -> None:
+def check_model_name(name: str, pretrained: bool = True) -> None:
     """Raise unless `name` has published weights or a checkpoint. Nothing is downloaded."""
     if name in LOCAL_DESCRIPTORS:
         return
     parsed = ModelName.parse(name)
-    known = _known_names(pretrained=parsed.checkpoint is None)
+    known = _known_names(pretrained and parsed.checkpoint is None)
     if (model := f"{parsed.library}/{parsed.model}") not in known:
         guesses = get_close_matches(model, known, n=3)
         hint = f"; did you mean {' or '.join(guesses)}?" if guesses else ""
@@ -60,14 +60,17 @@ def check_model_name(name: str) -> None:
         raise ValueError(f"the checkpoint {parsed.checkpoint} is not a file")
 
 
-def load_backbone(name: str) -> Backbone:
-    """Build the named model with its published preprocessing."""
+def load_backbone(name: str, pretrained: bool = True) -> Backbone:
+    """Build the named model with its published preprocessing, and its weights or random ones."""
     if name in LOCAL_DESCRIPTORS:
         return local_backbone(name)
-    check_model_name(name)
+    check_model_name(name, pretrained)
     parsed = ModelName.parse(name)
+    if parsed.checkpoint and not pretrained:
+        raise ValueError(f"{name} names a file of weights, so pretrained must be True")
+    build = _timm if parsed.library == "timm" else _torchvision
     try:
-        network, preprocessing = (_timm if parsed.library == "timm" else _torchvision)(parsed)
+        network, preprocessing = build(parsed, pretrained)
     except Exception as error:  # Hub clients and checkpoint readers share no exception type.
         raise OSError(f"cannot load the weights of {name}: {error}") from error
     return Backbone(name, network, preprocessing, parsed.layer)
@@ -104,11 +107,11 @@ def torchvision_preprocessing(weights: Any) -> Preprocessing:
     )
 
 
-def _timm(name: ModelName) -> tuple[nn.Module, None]:
+def _timm(name: ModelName, pretrained: bool) -> tuple[nn.Module, None]:
     import timm
 
     if name.checkpoint is None:
-        return timm.create_model(name.model, pretrained=True), None
+        return timm.create_model(name.model, pretrained=pretrained), None
     build = partial(timm.create_model, name.model)
     return load_checkpoint(build, _timm_classifiers, name.checkpoint), None
 
@@ -118,12 +121,13 @@ def _timm_classifiers(network: Any) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _torchvision(name: ModelName) -> tuple[nn.Module, Preprocessing]:
+def _torchvision(name: ModelName, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
     from torchvision.models import get_model
 
     architecture, weights = name.model.partition(".")[0], _torchvision_weights(name)
     if name.checkpoint is None:
-        return get_model(architecture, weights=weights), torchvision_preprocessing(weights)
+        network = get_model(architecture, weights=weights if pretrained else None)
+        return network, torchvision_preprocessing(weights)
 
     def build(num_classes: int = 1000) -> nn.Module:
         network = get_model(architecture, num_classes=max(num_classes, 1))

@@ -1,6 +1,7 @@
 """The one training loop, which every recipe that learns by gradient descent shares."""
 
+from univfast.training.images import Augmentation
 from univfast.training.loop import History, train
 from univfast.training.settings import Training, seeded
 
-__all__ = ["History", "Training", "seeded", "train"]
+__all__ = ["Augmentation", "History", "Training", "seeded", "train"]

@@ -39,6 +39,17 @@ class Processes:
             for buffer in module.buffers():
                 dist.broadcast(buffer, 0)
 
+    def broadcast(self, content: bytes) -> bytes:
+        """Give all the first one's bytes."""
+        if self.count == 1:
+            return content
+        length = int(self.gather(len(content))[0])
+        tensor = torch.zeros(length, dtype=torch.uint8, device=self.device)
+        if self.rank == 0:
+            tensor.copy_(torch.frombuffer(bytearray(content), dtype=torch.uint8))
+        dist.broadcast(tensor, 0)
+        return tensor.cpu().numpy().tobytes()
+
     def gather(self, value: float) -> list[float]:
         if self.count == 1:
             return [value]
