@@ -1,5 +1,27 @@
 """Recipes for more universal representations: concept banks, other source problems, text."""
 
 from univfast.features.storage import load, save
+from univfast.universal.bucbam import split_by_bucbam
+from univfast.universal.grouping import (
+    group_at_random,
+    group_by_clustering,
+    group_by_depth,
+    group_by_level,
+)
+from univfast.universal.muldip import MulDiPNet, SourceNetwork
+from univfast.universal.problems import SourceProblem
+from univfast.universal.trainer import SourceTrainer
 
-__all__ = ["load", "save"]
+__all__ = [
+    "MulDiPNet",
+    "SourceNetwork",
+    "SourceProblem",
+    "SourceTrainer",
+    "group_at_random",
+    "group_by_clustering",
+    "group_by_depth",
+    "group_by_level",
+    "load",
+    "save",
+    "split_by_bucbam",
+]

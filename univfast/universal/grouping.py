@@ -1,0 +1,84 @@
+"""Coarser source problems: the same images, whose classes are gathered into fewer groups."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from univfast.data import Hierarchy
+from univfast.estimators import GaussianMixture
+from univfast.ops import knn
+from univfast.ops.checks import check_integer
+from univfast.universal.problems import SourceProblem, check_problem
+
+
+def group_at_random(problem: SourceProblem, groups: int, seed: int = 0) -> SourceProblem:
+    """Shuffle the classes and deal them into groups of near-equal size: the control."""
+    groups = _check_groups(problem, groups)
+    order = np.random.default_rng(seed).permutation(len(problem.classes))
+    return problem.grouped(order % groups, f"random-{groups}")
+
+
+def group_by_clustering(
+    problem: SourceProblem, model: Any, groups: int, seed: int = 0
+) -> SourceProblem:
+    """Run k-means on the mean features of the classes.
+
+    Args:
+        model: The network trained on `problem`, any other model, or features `[images, D]`.
+    """
+    groups = _check_groups(problem, groups)
+    features, labels = problem.features(model), torch.from_numpy(problem.labels)
+    sums = features.new_zeros(len(problem.classes), features.shape[1])
+    means = sums.index_add_(0, labels, features) / labels.bincount()[:, None]
+    return problem.grouped(cluster(means, groups, seed), f"clusters-{groups}")
+
+
+def group_by_depth(
+    problem: SourceProblem,
+    hierarchy: Hierarchy,
+    depth: int | None = None,
+    *,
+    height: int | None = None,
+) -> SourceProblem:
+    """Move each label up to `depth` steps under the root, or else up by `height` steps."""
+    if depth is not None and height is None:
+        return _group_by(problem, lambda c: hierarchy.at_depth(c, depth), f"depth-{depth}")
+    if height is not None and depth is None:
+        return _group_by(problem, lambda c: hierarchy.at_height(c, height), f"height-{height}")
+    raise TypeError(f"expected either depth or height, got depth={depth} and height={height}")
+
+
+def group_by_level(
+    problem: SourceProblem, hierarchy: Hierarchy, level: str = "basic"
+) -> SourceProblem:
+    """Name each class at the "basic" level (dog) or the "superordinate" one (animal)."""
+    return _group_by(problem, lambda name: hierarchy.at_level(name, level), level)
+
+
+def cluster(rows: Tensor, count: int, seed: int) -> NDArray[np.int64]:
+    """Each row's k-means cluster. There are no more clusters than distinct rows."""
+    if (count := min(count, len(rows.unique(dim=0)))) == 1:
+        return np.zeros(len(rows), np.int64)
+    centres = GaussianMixture(count, max_iter=0, random_state=seed).fit(rows).means_
+    return knn(rows, torch.as_tensor(centres).to(rows), 1)[1][:, 0].numpy()
+
+
+def _group_by(problem: SourceProblem, group_of: Callable[[str], str], name: str) -> SourceProblem:
+    check_problem(problem)
+    groups = [group_of(label) for label in problem.classes]
+    if len(set(groups)) == len(groups):
+        raise ValueError(
+            f"grouping by {name} joins none of the {len(groups)} classes: choose a broader level"
+        )
+    return problem.grouped(groups, name)
+
+
+def _check_groups(problem: SourceProblem, groups: int) -> int:
+    check_problem(problem)
+    if len(problem.classes) < 3:
+        raise ValueError(f"grouping needs at least three classes, got {len(problem.classes)}")
+    return check_integer("groups", groups, 2, len(problem.classes) - 1)

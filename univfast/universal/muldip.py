@@ -1,0 +1,80 @@
+"""The representations that source problems give: one network, and several side by side."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from univfast.estimators.settings import check_choice
+from univfast.features import Embedder, Preprocessing, StoredModule
+from univfast.features.backbone import has_only_known_layers
+from univfast.ops.checks import check_integer
+from univfast.universal.surgery import narrowed
+
+_NORMS = {"max": torch.inf, "l2": 2}
+
+
+class SourceNetwork(StoredModule):
+    """Maps images to their penultimate features `[B, dim]`; `logits` goes on to the classes.
+
+    Args:
+        width: Fewer features than the embedder has. Its last layer is narrowed where the network
+            allows it, and is else followed by a linear layer and a ReLU.
+    """
+
+    preprocessing: Preprocessing
+
+    def __init__(self, embedder: Embedder, classes: Sequence[str], width: int | None = None):
+        super().__init__()
+        self.dim = embedder.dim if width is None else check_integer("width", width, 1, embedder.dim)
+        if self.dim < embedder.dim:
+            embedder = narrowed(embedder, self.dim) or embedder
+        self.embedder, self.preprocessing = embedder, embedder.preprocessing
+        self.classes = list(classes)
+        self.projection = nn.Sequential()
+        if self.dim < embedder.dim:
+            self.projection.extend([nn.Linear(embedder.dim, self.dim), nn.ReLU()])
+        self.classifier = nn.Linear(self.dim, len(self.classes))
+        if has_only_known_layers(embedder):
+            for layer in embedder.modules():
+                if isinstance(layer, nn.Conv2d):
+                    layer.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.projection(self.embedder(images))
+
+    def logits(self, images: Tensor) -> Tensor:
+        return self.classifier(self(images))
+
+    def settings(self) -> dict[str, Any]:
+        return {"embedder": self.embedder, "classes": self.classes, "width": self.dim}
+
+
+class MulDiPNet(StoredModule):
+    """Concatenates the features of several networks, each scaled per image to a norm of one.
+
+    Args:
+        networks: Each maps the same batch of images to `[B, D]`. They are held, not copied.
+        norm: "max" for the largest magnitude, or "l2". Features that are all zero stay so.
+    """
+
+    def __init__(self, networks: Iterable[nn.Module], norm: str = "max") -> None:
+        super().__init__()
+        self.norm = check_choice("norm", norm, _NORMS)
+        parts = [n if isinstance(n, StoredModule) else Embedder(n) for n in networks]
+        if not parts:
+            raise ValueError("networks must hold at least one network, got none")
+        first, *others = (part.preprocessing for part in parts)
+        if other := next((other for other in others if other != first), None):
+            raise ValueError(f"the networks must take the same images, got {first} and {other}")
+        self.networks, self.preprocessing = nn.ModuleList(parts), first
+        self.training = any(network.training for network in self.networks)
+
+    def forward(self, images: Tensor) -> Tensor:
+        blocks = (network(images).float() for network in self.networks)
+        return torch.cat([F.normalize(block, _NORMS[self.norm]) for block in blocks], 1)
+
+    def settings(self) -> dict[str, Any]:
+        return {"networks": list(self.networks), "norm": self.norm}

@@ -1,0 +1,116 @@
+"""A source problem: images, and the labels that a network is trained to give them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from univfast.common.devices import choose_device
+from univfast.data import Task, load_task
+from univfast.estimators.samples import as_rows, on_host
+from univfast.evaluation.models import as_backbone
+from univfast.features import Backbone
+from univfast.training.images import Images, prepare
+
+_BATCH_SIZE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class SourceProblem:
+    """Make one with `SourceProblem.of`, and others from it by grouping or splitting its classes.
+
+    Attributes:
+        labels: Each image's index in `classes`. Every class has an image.
+        name: Names the stage that trains on it, and so its checkpoint and its initial weights.
+    """
+
+    images: Images = field(repr=False)
+    labels: NDArray[np.int64] = field(repr=False)
+    classes: tuple[str, ...]
+    name: str = "original"
+
+    @classmethod
+    def of(cls, images: Any, labels: Any = None) -> Self:
+        """From the training split of a task or of a path to one, or from images and labels.
+
+        Args:
+            images: With `labels`: files, or `[N, 3, H, W]` of bytes or of floats in [0, 1].
+            labels: A name or a whole number for each image.
+        """
+        if labels is None:
+            if not isinstance(images, Task | str | os.PathLike):
+                raise TypeError(f"expected a task, or labels for the {type(images).__name__}")
+            task = images if isinstance(images, Task) else load_task(images)
+            if task.multilabel or not task.train.images:
+                raise ValueError(f"{task.name} is no source: it needs images with one label each")
+            images, labels = task.train.images, np.array(task.classes)[task.train.labels]
+        return cls(Images(images), np.empty(0, np.int64), ()).relabelled(labels, "original")
+
+    def relabelled(self, labels: Any, name: str) -> Self:
+        """The same images with other labels, a name or a whole number for each."""
+        labels = np.asarray(on_host(labels))
+        if labels.shape != (len(self.images),):
+            raise ValueError(
+                f"expected a label for each of {len(self.images)} images, "
+                f"got the shape {list(labels.shape)}"
+            )
+        if labels.dtype.kind not in "biuU" and not all(isinstance(x, str) for x in labels):
+            raise TypeError(f"labels must be names or whole numbers, got {labels.dtype}")
+        classes, numbers = np.unique(labels, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(
+                f"a source problem needs at least two classes, and {name} has {classes.tolist()}"
+            )
+        return replace(self, labels=numbers, classes=tuple(map(str, classes)), name=name)
+
+    def grouped(self, groups: Sequence[Any] | NDArray[Any], name: str) -> Self:
+        """The same images, each with the group of its class. `groups` follows `classes`."""
+        if len(groups) != len(self.classes):
+            raise ValueError(
+                f"expected a group for each of {len(self.classes)} classes, got {len(groups)}"
+            )
+        return self.relabelled(np.asarray(on_host(groups))[self.labels], name)
+
+    def members(self, finer: "SourceProblem") -> dict[str, list[str]]:
+        """For each class, the classes that `finer` gives to its images."""
+        self.check_same_images(finer)
+        members: dict[str, list[str]] = {name: [] for name in self.classes}
+        for own, other in np.unique([self.labels, finer.labels], axis=1).T:
+            members[self.classes[own]].append(finer.classes[other])
+        return members
+
+    def check_same_images(self, other: "SourceProblem") -> None:
+        if other.images is not self.images:
+            raise ValueError(
+                f"{self.name} and {other.name} must label the same images: "
+                "make one from the other, by a grouping or with `relabelled`"
+            )
+
+    def features(self, model: Any, device: str | torch.device | None = None) -> Tensor:
+        """`[images, D]` on the CPU, from a model or its name. Ready features are only checked."""
+        if not isinstance(model, str | nn.Module | Backbone):
+            rows = as_rows("features", model).cpu().float()
+            if len(rows) != len(self.images):
+                raise ValueError(
+                    f"expected features for each of {len(self.images)} images, got {len(rows)} rows"
+                )
+            return rows
+        backbone, device = as_backbone(type(model).__name__, model), choose_device(device)
+        count, preprocessing, blocks = len(self.images), backbone.preprocessing, []
+        with backbone.frozen_on(device):
+            for start in range(0, count, _BATCH_SIZE):
+                pixels = self.images.read(range(count)[start : start + _BATCH_SIZE], preprocessing)
+                blocks.append(backbone.pooled(prepare(pixels.to(device), preprocessing)).cpu())
+        return as_rows("features", torch.cat(blocks))
+
+
+def check_problem(problem: object) -> None:
+    if not isinstance(problem, SourceProblem):
+        raise TypeError(
+            f"expected a SourceProblem, got {type(problem).__name__}: see SourceProblem.of"
+        )
