@@ -6,6 +6,7 @@ import statistics
 import torch
 
 from benchmarks import (
+    concepts,
     descriptors,
     estimators,
     layers,
@@ -34,6 +35,8 @@ BENCHMARKS = {
         estimators.gaussian_mixture,
         estimators.linear_svm,
         estimators.linear_svm_cv,
+        concepts.concept_bank,
+        concepts.semantic_code,
         descriptors.dense_sift,
         descriptors.image_to_fisher,
     )

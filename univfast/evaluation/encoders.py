@@ -11,6 +11,7 @@ from torch import Tensor
 from univfast import ops
 from univfast.evaluation.vocabulary import Vocabulary
 from univfast.features import Outputs
+from univfast.features.semantic import sparse_concepts
 
 ENCODERS = ("avg", "spm", "fisher", "super", "cbs", "cle")
 MIXTURE_ENCODERS = ("fisher", "super")
@@ -44,9 +45,9 @@ def encode(
     if vocabulary is not None:
         codes["fisher"], codes["super"] = vocabulary.encode(_present(outputs.map))
     if "cbs" in names:
-        codes["cbs"] = _sparse_concepts(_present(outputs.logits))
+        codes["cbs"] = _classifier_concepts(_present(outputs.logits))
     if "cle" in names:
-        codes["cle"] = _sparse_concepts(_present(outputs.region_logits)).amax(dim=1)
+        codes["cle"] = _classifier_concepts(_present(outputs.region_logits))
     return {name: F.normalize(codes[name]) for name in names}
 
 
@@ -55,8 +56,8 @@ def concatenate(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=1) / math.sqrt(len(parts))
 
 
-def _sparse_concepts(logits: Tensor) -> Tensor:
-    return ops.content_sparsity((logits / CONCEPT_TEMPERATURE).softmax(dim=-1))
+def _classifier_concepts(logits: Tensor) -> Tensor:
+    return sparse_concepts((logits / CONCEPT_TEMPERATURE).softmax(dim=-1), ops.content_sparsity)
 
 
 def _pyramid_maxima(maps: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from univfast.features.color import color_moments
 from univfast.features.embedder import Embedder
 from univfast.features.encodings import mean_vector, super_vector, vlad
 from univfast.features.hog import dense_hog, hog_cells
+from univfast.features.image_files import embed_images
 from univfast.features.llc import llc_codes, llc_pyramid
 from univfast.features.pca import fit_pca
 from univfast.features.preprocessing import Preprocessing
@@ -27,6 +28,7 @@ __all__ = [
     "color_moments",
     "dense_hog",
     "dense_sift",
+    "embed_images",
     "fit_pca",
     "hog_cells",
     "llc_codes",

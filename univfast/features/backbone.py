@@ -10,7 +10,6 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from univfast.data import ImageSource
@@ -18,10 +17,9 @@ from univfast.features.folding import fold_batch_norms
 from univfast.features.layers import check_layer_name, output_of
 from univfast.features.maps import MapLayer, as_grid, find_map_layer
 from univfast.features.preprocessing import Preprocessing
+from univfast.features.semantic import region_crops
 from univfast.features.workers import map_ahead, torch_threads
 
-REGIONS = 6  # The whole image, its corners and its centre.
-_REGION_SIDE = 2 / 3
 _FOLDING_TOLERANCE = 1e-3
 _MAX_BATCHES_AT_ONCE = 16
 _KNOWN_CODE = ("torch.nn.", "timm.", "torchvision.", "univfast.")
@@ -34,7 +32,8 @@ class Outputs:
     pooled: Tensor  # [B, D]
     logits: Tensor | None  # [B, classes]
     map: Tensor | None  # [B, C, H, W], channels-last
-    region_logits: Tensor | None = None  # [B, REGIONS, classes], on request
+    region_logits: Tensor | None = None  # [B, regions, classes], on request
+    region_pooled: Tensor | None = None  # [B, regions, D], on request
 
 
 class Backbone:
@@ -133,10 +132,12 @@ class Backbone:
         reduced = self.precision != torch.float32
         with torch.autocast(images.device.type, torch.bfloat16, enabled=reduced):
             outputs = self._run(self._as_input(images))
-        if not regions or outputs.logits is None:
+        if not regions:
             return outputs
-        logits: list[Any] = [outputs.logits, *(self(crop).logits for crop in _crops(images))]
-        return replace(outputs, region_logits=torch.stack(logits, dim=1))
+        views: list[Any] = [outputs, *(replace(self(c), map=None) for c in region_crops(images))]
+        logits = None if outputs.logits is None else torch.stack([v.logits for v in views], dim=1)
+        pooled = torch.stack([view.pooled for view in views], dim=1)
+        return replace(outputs, region_logits=logits, region_pooled=pooled)
 
     def pooled(self, images: Tensor) -> Tensor:
         """The representation alone, with gradients and under the caller's autocast."""
@@ -280,12 +281,3 @@ def own_preprocessing(network: nn.Module) -> Preprocessing:
     from timm.data import resolve_model_data_config
 
     return Preprocessing(**resolve_model_data_config(network))
-
-
-def _crops(images: Tensor) -> Iterator[Tensor]:
-    """The four corners and the centre, each enlarged to the size of the whole."""
-    from torchvision.transforms.functional import five_crop
-
-    size = images.shape[2:]
-    for crop in five_crop(images, [round(_REGION_SIDE * side) for side in size]):
-        yield F.interpolate(crop, size, mode="bilinear")

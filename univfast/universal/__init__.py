@@ -2,6 +2,7 @@
 
 from univfast.features.storage import load, save
 from univfast.universal.bucbam import split_by_bucbam
+from univfast.universal.concept_bank import ConceptBank
 from univfast.universal.grouping import (
     group_at_random,
     group_by_clustering,
@@ -10,10 +11,14 @@ from univfast.universal.grouping import (
 )
 from univfast.universal.muldip import MulDiPNet, SourceNetwork
 from univfast.universal.problems import SourceProblem
+from univfast.universal.semantic import SemanticCode, SemanticFeatures
 from univfast.universal.trainer import SourceTrainer
 
 __all__ = [
+    "ConceptBank",
     "MulDiPNet",
+    "SemanticCode",
+    "SemanticFeatures",
     "SourceNetwork",
     "SourceProblem",
     "SourceTrainer",

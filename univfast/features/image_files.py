@@ -1,0 +1,38 @@
+"""A network's pooled features for a list of image files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from univfast.common.devices import choose_device
+from univfast.data import ImageSource
+from univfast.features.backbone import Backbone
+from univfast.features.embedder import Embedder
+
+_BATCH = 32
+
+
+def embed_images(
+    model: str | nn.Module | Backbone,
+    images: Sequence[ImageSource | str],
+    regions: bool = False,
+    device: str | torch.device | None = None,
+) -> Tensor:
+    """Return `[images, dim]` on the CPU, or with `regions` `[images, 6, dim]`, the whole first.
+
+    `model` is as for `Embedder.of`. It runs in float32 on `device`, by default CUDA if available.
+    """
+    if isinstance(images, str | Path):
+        raise TypeError(f"images must be a list of files, got the one path {str(images)!r}")
+    files = [Path(image) if isinstance(image, str) else image for image in images]
+    if not files:
+        raise ValueError("images must list at least one file, got none")
+    where = choose_device(device)
+    embedder = model if isinstance(model, Embedder) else Embedder.of(model)
+    backbone = embedder.backbone.for_inference(torch.float32)
+    with backbone.frozen_on(where):
+        batches: Any = backbone.stream(files, _BATCH, where, regions)
+        return torch.cat([(b.region_pooled if regions else b.pooled).cpu() for b in batches])
