@@ -8,10 +8,30 @@ from univfast.evaluation import (
     draw_episodes,
     prototype_logits,
 )
+from univfast.fewshot.augmentation import (
+    Augmenter,
+    DualTriNet,
+    Fused,
+    GeneratorTuner,
+    GridFusion,
+    IDeMeNet,
+    MetaIRNet,
+    SelfJig,
+    VideoSegments,
+)
 from univfast.metrics import mean_interval, paired_difference
 
 __all__ = [
+    "Augmenter",
+    "DualTriNet",
     "Episodes",
+    "Fused",
+    "GeneratorTuner",
+    "GridFusion",
+    "IDeMeNet",
+    "MetaIRNet",
+    "SelfJig",
+    "VideoSegments",
     "check_disjoint",
     "classify",
     "classify_episodes",

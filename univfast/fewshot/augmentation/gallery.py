@@ -1,0 +1,92 @@
+"""Augmenters that take partners from a gallery, and the rule that keeps queries out of it."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from univfast import ops
+from univfast.data.tasks import first_of_each
+from univfast.evaluation import Episodes
+from univfast.fewshot.augmentation.course import Course
+from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter
+from univfast.fewshot.augmentation.items import Items
+
+
+class Gallery(nn.Module):
+    """Unlabelled items, with their features under the present backbone."""
+
+    stored: Tensor
+    features: Tensor
+    fingerprints: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("stored", "features", "fingerprints"):
+            self.register_buffer(name, torch.empty(0))
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        for name, own in self.named_buffers():  # A saved gallery has a size of its own.
+            setattr(self, name, torch.empty_like(state.get(prefix + name, own), device=own.device))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class GalleryAugmenter(Augmenter):
+    """Unless `set_gallery` came first, `fit` fills the gallery from the base classes."""
+
+    _gallery_per_class = 30
+
+    def __init__(self, backbone: AnyBackbone | None, base_classes: Iterable[Any]) -> None:
+        super().__init__(backbone, base_classes)
+        self.gallery = Gallery()
+
+    @torch.no_grad()
+    def set_gallery(self, items: Any) -> Self:
+        """Take partners from a copy of these unlabelled items, none of which may be a query."""
+        source = self._items(items)
+        stored = source.stored(torch.arange(len(source))).to(self.device)
+        features = source.map(self.eval()._gallery_features)
+        self.gallery.stored, self.gallery.features = stored, features
+        self.gallery.fingerprints = source.fingerprints
+        return self
+
+    def _gallery_features(self, inputs: Tensor) -> Tensor:
+        return self(inputs)
+
+    def _update_gallery(self, course: Course) -> None:
+        """Call it whenever the backbone has changed."""
+        if len(self.gallery):
+            self.gallery.features = self._items(self.gallery.stored).map(self._gallery_features)
+        else:
+            labels = course.labels.cpu().numpy()
+            rows = first_of_each(labels, self._gallery_per_class, course.training.seed)
+            self.set_gallery(course.items.stored(torch.from_numpy(rows)))
+
+    def _check_ready(self) -> None:
+        if not len(self.gallery):
+            raise ValueError(f"this {type(self).__name__} has no gallery: call fit or set_gallery")
+
+    def _check_queries(self, items: Items, episodes: Episodes) -> None:
+        leaked = torch.isin(items.fingerprints, self.gallery.fingerprints).cpu().numpy()
+        if (found := leaked[episodes.queries]).any():
+            episode, place = divmod(int(found.argmax()), found.shape[1])
+            name = episodes.classes[episode].tolist()[episodes.query_labels[place]]
+            raise ValueError(
+                f"item {episodes.queries[episode, place]}, a query of the class {name!r}, is also "
+                "in the gallery: take the gallery and the episodes from different items"
+            )
+
+
+def draw_partners(merits: Tensor, labels: Tensor, candidates: int, copies: int) -> Tensor:
+    """Gallery rows `[E, S, copies]`, drawn evenly among the best candidates for a probe's class.
+
+    `merits` is `[E, ways, gallery]`, and minus infinity rules an item out.
+    """
+    best, rows = ops.topk(merits.detach(), min(candidates, merits.shape[2]))
+    allowed = best.isfinite().sum(2, keepdim=True)[:, labels]
+    chances = torch.rand(*allowed.shape[:2], copies, device=merits.device)
+    return rows[:, labels].gather(2, (chances * allowed).long())

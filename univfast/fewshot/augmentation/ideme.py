@@ -1,0 +1,227 @@
+"""IDeMe-Net, after Chen et al., "Image Deformation Meta-Networks for One-Shot Learning"."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from univfast.evaluation import Episodes, prototype_logits
+from univfast.fewshot.augmentation.blending import WIDTHS, ImageAugmenter, WeightNetwork
+from univfast.fewshot.augmentation.course import Course, EpisodeShape, enlarged, prototype_loss
+from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
+from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support
+from univfast.fewshot.augmentation.items import Items
+from univfast.ops.checks import check_integer
+from univfast.training import seeded
+
+_BLENDED_SHARE = 2 / 3  # of the images in the warm-up
+_BODY_RATE = 0.1
+_FIRST_LOGIT_SPREAD = 5.0
+
+
+class IDeMeNet(ImageAugmenter, GalleryAugmenter):
+    """Blends a probe with gallery images near its class's prototype, under learned weights.
+
+    `fit` warms the backbone up as a classifier, and then learns the weights from the queries'
+    prototype loss. Each alternation tunes the backbone on deformed images, then the weights again.
+
+    Args:
+        copies: New images for each probe.
+        candidates: The gallery images nearest to a prototype, among which partners are drawn.
+        flip: Mirror half of the probes first. Turn it off for text.
+        sigmoid: Keep the weights within [0, 1].
+        widths: Of the deformation network's blocks.
+        warmup_epochs: The other stages each take `training.epochs`.
+        ways, shots, queries: Of the training episodes.
+    """
+
+    def __init__(
+        self,
+        backbone: AnyBackbone,
+        *,
+        copies: int = 5,
+        candidates: int = 30,
+        flip: bool = True,
+        sigmoid: bool = False,
+        widths: Sequence[int] = WIDTHS,
+        warmup_epochs: int = 35,
+        alternations: int = 1,
+        ways: int = 5,
+        shots: int = 1,
+        queries: int = 15,
+        base_classes: Iterable[Any] = (),
+    ) -> None:
+        super().__init__(backbone, base_classes)
+        self.copies = check_integer("copies", copies, 1)
+        self.candidates = check_integer("candidates", candidates, 1)
+        self.flip, self.sigmoid, self.widths = bool(flip), bool(sigmoid), tuple(widths)
+        self.warmup_epochs = check_integer("warmup_epochs", warmup_epochs, 0)
+        self.alternations = check_integer("alternations", alternations, 0)
+        self.episode = EpisodeShape(ways, shots, queries)
+        self.deformation = self._new_deformation(0)
+
+    def settings(self) -> dict[str, Any]:
+        names = (
+            "copies",
+            "candidates",
+            "flip",
+            "sigmoid",
+            "widths",
+            "warmup_epochs",
+            "alternations",
+        )
+        return super().settings() | vars(self.episode) | {n: getattr(self, n) for n in names}
+
+    def _new_deformation(self, seed: int) -> WeightNetwork:
+        with seeded(seed):
+            size = self.preprocessing.input_size[1:]
+            return WeightNetwork(size, self.widths, True, self.sigmoid).to(self.device).eval()
+
+    def _check_ready(self) -> None:
+        Augmenter._check_ready(self)  # A gallery is not enough.
+
+    def _pair(self, support: Support, barred: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        gallery = self.gallery.features.expand(len(support.rows), -1, -1)
+        merits = prototype_logits(support.features, support.labels, gallery).mT
+        if barred is not None:
+            merits = merits.masked_fill(barred[:, None], -math.inf)
+        rows = draw_partners(merits, support.labels, self.candidates, self.copies)
+        probes = support.items[support.rows.flatten()].repeat_interleave(self.copies, 0)
+        if self.flip:
+            mirrored = torch.rand(len(probes), 1, 1, 1, device=probes.device) < 0.5
+            probes = torch.where(mirrored, probes.flip(3), probes)
+        return probes, self._items(self.gallery.stored)[rows.flatten()]
+
+    def _weigh(self, probes: Tensor, partners: Tensor) -> Tensor:
+        return self.deformation(probes, partners)
+
+    def _fit(self, course: Course) -> None:
+        self.episode.draw(course.classes[course.labels.cpu().numpy()], 1)  # Fail before training.
+        self._update_gallery(course)
+        lessons = _Lessons(self, course)
+        self.deformation = self._new_deformation(course.training.seed)
+        lessons.warm_up()
+        for turn in range(self.alternations + 1):
+            if turn:
+                lessons.tune_embedding(turn)
+            if course.augment:
+                lessons.learn_deformation(turn)
+
+
+class _Lessons:
+    """The stages of `IDeMeNet.fit`."""
+
+    def __init__(self, model: IDeMeNet, course: Course) -> None:
+        self.model, self.course = model, course
+        self.head = course.head(model.embedder.dim)
+        labels = dict(zip(course.items.fingerprints.tolist(), course.labels.tolist(), strict=True))
+        self.gallery_labels = course.labels.new_tensor(
+            [labels.get(item, -1) for item in model.gallery.fingerprints.tolist()]
+        )
+        known, ways = self.gallery_labels.unique(), model.episode.ways
+        if known.min() >= 0 and len(known) <= ways:
+            raise ValueError(
+                f"{ways}-way training needs gallery images from outside an episode's classes, "
+                f"but the gallery has only {len(known)} base classes"
+            )
+        if course.augment and course.validation:
+            model._check_queries(*course.validation)
+
+    def warm_up(self) -> None:
+        model, course = self.model, self.course
+        by_class, sizes = course.labels.argsort(stable=True), course.labels.bincount()
+        starts = sizes.cumsum(0) - sizes
+
+        def inputs(rows: Tensor) -> Tensor:
+            images = course.items[rows]
+            if course.augment:  # A batch comes in random order.
+                labels = course.labels[rows[: math.ceil(_BLENDED_SHARE * len(rows))]]
+                count, device = len(labels), labels.device
+                places = starts[labels] + (torch.rand(count, device=device) * sizes[labels]).long()
+                weights = torch.rand(count, 3, 3, device=device)
+                images[:count] = model.fusion(
+                    images[:count], course.items[by_class[places]], weights
+                )
+            return images
+
+        training = replace(course.training, epochs=model.warmup_epochs)
+        validate = model._validator(course)
+        course.learn_classes(
+            "ideme_warmup", model.embedder, self.head, inputs, training, validate=validate
+        )
+        self._update_features()
+
+    def learn_deformation(self, turn: int) -> None:
+        """The queries' prototype loss trains the weights and a scale. The backbone is fixed."""
+        model, course = self.model, self.course
+        spread = self.features.var(0).sum().clamp(min=1e-12)
+        scale = nn.ParameterList([(_FIRST_LOGIT_SPREAD / spread).log()])
+
+        def loss(rows: Tensor, queries: Tensor) -> Tensor:
+            support = self._support(rows)
+            made = model(self._deformed(support)).unflatten(0, (*rows.shape, -1))
+            features, labels = enlarged(support.features, made, support.labels)
+            return prototype_loss(features, labels, self.features[queries], scale[0].exp())
+
+        course.learn_episodes(
+            f"ideme_deformation_{turn}",
+            [model.deformation, scale, model.embedder],
+            model.episode,
+            loss,
+            rates={model.embedder: 0},
+            in_eval_mode=[model.embedder],
+            validate=model._validator(course, model._study_support),
+        )
+
+    def tune_embedding(self, turn: int) -> None:
+        """The base classes' cross-entropy on enlarged support sets trains the backbone."""
+        model, course = self.model, self.course
+
+        def loss(rows: Tensor, _queries: Tensor) -> Tensor:
+            images, labels = course.items[rows.flatten()], course.labels[rows.flatten()]
+            if course.augment:
+                with torch.no_grad():
+                    made = self._deformed(self._support(rows))
+            else:
+                made = images.repeat_interleave(model.copies, 0)
+            logits = self.head(model(course.jittered(torch.cat([images, made]))))
+            return F.cross_entropy(
+                logits, torch.cat([labels, labels.repeat_interleave(model.copies)])
+            )
+
+        def notes(items: Items, episodes: Episodes) -> Tensor:
+            model._update_gallery(course)
+            return model._study_support(items, episodes)
+
+        course.learn_episodes(
+            f"ideme_embedding_{turn}",
+            [model.embedder, self.head],
+            model.episode,
+            loss,
+            rates={model.embedder: _BODY_RATE},
+            in_eval_mode=[model.embedder],
+            validate=model._validator(course, notes if course.augment else None),
+        )
+        self._update_features()
+
+    def _update_features(self) -> None:
+        self.model._update_gallery(self.course)
+        self.features = self.course.items.map(self.model)
+        self.gallery_features = self.model.gallery.features
+
+    def _support(self, rows: Tensor) -> Support:
+        shape = self.model.episode
+        labels = torch.arange(shape.ways, device=rows.device).repeat_interleave(shape.shots)
+        return Support(
+            self.course.items, rows, labels, self.features[rows], rows[..., None][..., :0]
+        )
+
+    def _deformed(self, support: Support) -> Tensor:
+        """As for novel classes, no partner is of the episode's classes, and so none is a query."""
+        barred = (self.course.labels[support.rows, None] == self.gallery_labels).any(1)
+        self.model.gallery.features = self.gallery_features  # Validation may have moved them on.
+        return self.model._blend(*self.model._pair(support, barred))

@@ -1,0 +1,231 @@
+"""What all augmenters can do: learn from base classes, enlarge a support set, and be scored."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from univfast.common.devices import choose_device
+from univfast.evaluation import Episodes, check_disjoint, classify
+from univfast.features import Backbone, Embedder, StoredModule
+from univfast.fewshot.augmentation.course import Course, enlarged
+from univfast.fewshot.augmentation.items import Items
+from univfast.ops.arrays import Array
+from univfast.training import History, Training, seeded
+from univfast.training.images import Augmentation
+
+AnyBackbone = str | nn.Module | Backbone
+
+
+@dataclass(frozen=True)
+class Support:
+    """The probes of E episodes, S in each."""
+
+    items: Items
+    rows: Tensor  # [E, S]
+    labels: Tensor  # [S], from 0
+    features: Tensor  # [E, S, D]
+    notes: Tensor  # [E, S, ...], from `_study`
+
+
+class Augmenter(StoredModule):
+    """Makes labelled features from a support set. It works on a copy of the backbone.
+
+    Items are image files, or pixels `[n, 3, H, W]` as bytes or as floats in [0, 1]. Without a
+    backbone they are features. A method defines `_fit` and `_synthesize`.
+
+    Attributes:
+        base_classes: Those that it or its backbone has learned from, which `score` refuses.
+        histories: The losses and validation scores of each stage of the last `fit`.
+    """
+
+    default_training: ClassVar[Training] = Training(learning_rate=1e-3, optimizer="adam")
+    _takes_clips: ClassVar[bool] = False
+    ready: Tensor
+
+    def __init__(self, backbone: AnyBackbone | None, base_classes: Iterable[Any]) -> None:
+        super().__init__()
+        self.embedder = None if backbone is None else Embedder.of(backbone)
+        self.preprocessing = None if self.embedder is None else self.embedder.preprocessing
+        self.base_classes: list[Any] = np.unique(_as_labels(base_classes)).tolist()
+        self.histories: dict[str, History] = {}
+        self.register_buffer("ready", torch.tensor(False))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The features of preprocessed inputs."""
+        return inputs if self.embedder is None else self.embedder(inputs)
+
+    def fit(
+        self,
+        items: Any,
+        labels: Array,
+        training: Training | None = None,
+        *,
+        validation: tuple[Any, Episodes] | None = None,
+        jitter: Augmentation | None = None,
+        augment: bool = True,
+    ) -> Self:
+        """Learn from the base classes.
+
+        Args:
+            training: By default `default_training`.
+            validation: Items and episodes of other classes, which choose each stage's best epoch.
+            jitter: Random crops and flips of the training images.
+            augment: If false, take the same steps on real items alone: the fair baseline.
+        """
+        training, home = training or self.default_training, self.device
+        if jitter is not None and self.embedder is None:
+            raise ValueError("jitter needs images, but without a backbone the items are features")
+        try:
+            self.to(choose_device(training.device)).eval()
+            base = self._items(items)
+            classes, codes = self._coded(labels, base)
+            seen = [
+                *self.base_classes,
+                *(c for c in classes.tolist() if c not in self.base_classes),
+            ]
+            held_out = None
+            if validation is not None:
+                check_disjoint(base=seen, validation=validation[1].classes.ravel())
+                held_out = self._items(validation[0], validation[1]), validation[1]
+            plain = {k: v for k, v in self.settings().items() if isinstance(v, int | float | tuple)}
+            course = Course(base, codes, classes, training, jitter, augment, held_out, plain, {})
+            with torch.no_grad(), seeded(training.seed):
+                self._fit(course)
+        finally:
+            self.to(home).eval()
+        self.base_classes, self.histories = seen, course.histories
+        self.ready.fill_(augment)
+        return self
+
+    @torch.no_grad()
+    def embed(self, items: Any) -> Tensor:
+        """Features `[n, D]`, as for queries."""
+        return self._items(items).map(self.eval())
+
+    @torch.no_grad()
+    def augment(self, items: Any, labels: Array, seed: int = 0) -> tuple[Tensor, NDArray[Any]]:
+        """A support set's features and labels: the real ones, then those made from each in turn."""
+        with seeded(seed):
+            support, classes = self._support(items, labels)
+            features, codes = enlarged(support.features, self._synthesize(support), support.labels)
+        return features[0], classes[codes.cpu().numpy()]
+
+    @torch.no_grad()
+    def score(
+        self,
+        items: Any,
+        episodes: Episodes,
+        classifier: str = "prototype",
+        *,
+        augment: bool = True,
+        seed: int = 0,
+        **options: Any,
+    ) -> NDArray[np.float64]:
+        """Each episode's accuracy in percent. `classifier` and `options` are those of `classify`.
+
+        Args:
+            augment: If false, classify from the real support items alone.
+        """
+        check_disjoint(base=self.base_classes, novel=episodes.classes.ravel())
+        novel = self.eval()._items(items, episodes)
+        if augment:
+            self._check_ready()
+        with seeded(seed):
+            notes = self._study_support(novel, episodes) if augment else None
+            return self._score(novel, episodes, notes, classifier, **options)
+
+    @property
+    def device(self) -> torch.device:
+        """Where it computes outside `fit`. Move it with `to`."""
+        return self.ready.device
+
+    def settings(self) -> dict[str, Any]:
+        return {"backbone": self.embedder, "base_classes": self.base_classes}
+
+    def _fit(self, course: Course) -> None:
+        raise NotImplementedError
+
+    def _synthesize(self, support: Support) -> Tensor:
+        """M new features for each probe, `[E, S, M, D]`."""
+        raise NotImplementedError
+
+    def _study(self, items: Items, rows: Tensor) -> Tensor:
+        """What can be worked out once for a probe, whichever episode it is in."""
+        return torch.empty(len(rows), 0, device=self.device)
+
+    def _check_ready(self) -> None:
+        if not self.ready:
+            raise ValueError(f"this {type(self).__name__} has not learned to augment: call fit")
+
+    def _check_queries(self, items: Items, episodes: Episodes) -> None:
+        """Raise if the queries could leak into the support sets."""
+
+    def _items(self, source: Any, episodes: Episodes | None = None) -> Items:
+        items = Items(source, self.preprocessing, self._takes_clips, self.device)
+        if episodes and (last := max(episodes.support.max(), episodes.queries.max())) >= len(items):
+            raise ValueError(f"the episodes name row {last}, but there are {len(items)} items")
+        return items
+
+    def _coded(self, labels: Array, items: Items) -> tuple[NDArray[Any], Tensor]:
+        if (labels := _as_labels(labels)).shape != (len(items),):
+            raise ValueError(
+                f"labels must hold one class for each of {len(items)} items, "
+                f"got shape {list(labels.shape)}"
+            )
+        classes, codes = np.unique(labels, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"labels must have two classes or more, got {classes.tolist()[0]!r}")
+        return classes, torch.as_tensor(codes, device=self.device)
+
+    def _support(self, source: Any, labels: Array) -> tuple[Support, NDArray[Any]]:
+        """The caller's support set as one episode, and the classes that its labels stand for."""
+        self.eval()._check_ready()
+        items = self._items(source)
+        classes, codes = self._coded(labels, items)
+        rows = torch.arange(len(items), device=self.device)
+        features, notes = items.map(self), self._study(items, rows)
+        return Support(items, rows[None], codes, features[None], notes[None]), classes
+
+    def _study_support(self, items: Items, episodes: Episodes) -> Tensor:
+        """Notes on the distinct support rows, in ascending order."""
+        self._check_queries(items, episodes)
+        return self._study(items, torch.as_tensor(np.unique(episodes.support), device=self.device))
+
+    def _score(
+        self, items: Items, episodes: Episodes, notes: Tensor | None, *how: Any, **options: Any
+    ) -> NDArray[np.float64]:
+        probes, queries, labels = (
+            torch.as_tensor(rows, device=self.device)
+            for rows in (episodes.support, episodes.queries, episodes.support_labels)
+        )
+        used, places = torch.cat([probes, queries], 1).unique(return_inverse=True)
+        features, noted = items.map(self, used), probes.unique(return_inverse=True)[1]
+        step, predictions = max(1, items.batch_size // len(labels)), []
+        for rows, place, note in zip(
+            *(x.split(step) for x in (probes, places, noted)), strict=True
+        ):
+            real, asked = features[place].tensor_split([len(labels)], 1)
+            made = None
+            if notes is not None:
+                made = self._synthesize(Support(items, rows, labels, real, notes[note]))
+            predictions.append(classify(*enlarged(real, made, labels), asked, *how, **options))
+        return episodes.accuracy(torch.cat(predictions))
+
+    def _validator(
+        self, course: Course, notes: Callable[[Items, Episodes], Tensor] | None = None
+    ) -> Callable[[], float] | None:
+        """Scores the prototype classifier, on enlarged support sets if given a way to `notes`."""
+        if (held_out := course.validation) is None:
+            return None
+        return lambda: self._score(*held_out, notes(*held_out) if notes else None).mean()
+
+
+def _as_labels(labels: Any) -> NDArray[Any]:
+    if isinstance(labels, Tensor):
+        return labels.numpy(force=True)
+    return np.asarray(list(labels) if isinstance(labels, set | frozenset) else labels)

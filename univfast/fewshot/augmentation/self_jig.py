@@ -1,0 +1,77 @@
+"""Self-Jig, after Chen et al., "Image Block Augmentation for One-Shot Learning"."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from univfast.evaluation import prototype_logits
+from univfast.fewshot.augmentation.blending import ImageAugmenter
+from univfast.fewshot.augmentation.course import Course
+from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
+from univfast.fewshot.augmentation.interface import AnyBackbone, Support
+from univfast.ops.checks import check_integer
+
+
+class SelfJig(ImageAugmenter, GalleryAugmenter):
+    """Swaps a few of a probe's nine blocks for those of a gallery image predicted to be its class.
+
+    With unlabelled images of the novel classes in the gallery, it is semi-supervised. `fit` trains
+    the backbone as a classifier, with half of the images treated so. A trained backbone needs only
+    `set_gallery`.
+
+    Args:
+        copies: New images for each probe.
+        candidates: The most confident gallery images of a class, among which partners are drawn.
+        blocks: The fewest and the most blocks that are swapped.
+    """
+
+    def __init__(
+        self,
+        backbone: AnyBackbone,
+        *,
+        copies: int = 8,
+        candidates: int = 10,
+        blocks: tuple[int, int] = (1, 4),
+        base_classes: Iterable[Any] = (),
+    ) -> None:
+        super().__init__(backbone, base_classes)
+        self.copies = check_integer("copies", copies, 1)
+        self.candidates = check_integer("candidates", candidates, 1)
+        fewest = check_integer("the fewest blocks", blocks[0], 0, 9)
+        self.blocks = fewest, check_integer("the most blocks", blocks[1], fewest, 9)
+
+    def settings(self) -> dict[str, Any]:
+        names = ("copies", "candidates", "blocks")
+        return super().settings() | {name: getattr(self, name) for name in names}
+
+    def _fit(self, course: Course) -> None:
+        def inputs(rows: Tensor) -> Tensor:
+            images = course.items[rows]
+            if course.augment:  # A batch comes in random order.
+                images[::2] = self._blend(images[::2], images.roll(1, 0)[::2])
+            return images
+
+        head, validate = course.head(self.embedder.dim), self._validator(course)
+        course.learn_classes("self_jig", self.embedder, head, inputs, validate=validate)
+        self._update_gallery(course)
+
+    def _pair(self, support: Support) -> tuple[Tensor, Tensor]:
+        gallery = self.gallery.features.expand(len(support.rows), -1, -1)
+        logits = prototype_logits(support.features, support.labels, gallery).mT
+        # The odds against the predicted class order as its probability does, and do not saturate.
+        predicted = torch.zeros_like(logits, dtype=torch.bool)
+        predicted.scatter_(1, logits.argmax(1, keepdim=True), True)
+        rivals = logits.masked_fill(predicted, -math.inf).logsumexp(1, keepdim=True)
+        confidences = torch.where(predicted, logits - rivals, -math.inf)
+        merits = torch.where(predicted.any(2, keepdim=True), confidences, logits)
+        rows = draw_partners(merits, support.labels, self.candidates, self.copies)
+        probes = support.items[support.rows.flatten()].repeat_interleave(self.copies, 0)
+        return probes, self._items(self.gallery.stored)[rows.flatten()]
+
+    def _weigh(self, probes: Tensor, partners: Tensor) -> Tensor:
+        count, device = len(probes), probes.device
+        swapped = torch.randint(self.blocks[0], self.blocks[1] + 1, (count, 1), device=device)
+        return (torch.rand(count, 9, device=device).argsort() >= swapped).float().view(-1, 3, 3)
