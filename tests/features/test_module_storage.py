@@ -1,6 +1,7 @@
 """Saved modules come back whole, with no download and no code from the file."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -8,7 +9,9 @@ import torchvision
 from torch import nn
 
 import univfast as uf
+from univfast.cli import main
 from univfast.common.records import Record
+from univfast.data.samples import write_sample_tasks
 from univfast.features import Backbone, Embedder, Preprocessing, StoredModule, storage
 from univfast.universal import load
 
@@ -89,6 +92,34 @@ def test_an_embedder_gives_what_the_evaluation_reads_and_leaves_the_model_alone(
     features.sum().backward()
     assert module.network.conv1[0].weight.grad is not None
     assert backbone.network.conv1[0].weight.grad is None
+
+
+def test_the_command_line_evaluates_a_saved_module_and_predicts_with_it(
+    tmp_path, monkeypatch, capsys
+):
+    task = write_sample_tasks(tmp_path)[1]
+    module = Embedder(plain()[:7], SMALL).eval()
+    module.save(tmp_path / "a=b@c.safetensors")
+    monkeypatch.chdir(tmp_path)
+    main(["evaluate", str(task), "--model", "a=b@c.safetensors", "--out", "results"])
+    expected = uf.evaluate(task, module, progress=False)
+    scores = pd.read_csv("results/scores.csv")
+    assert scores["photos"].tolist() == pytest.approx(expected.scores["photos"].tolist(), abs=0.01)
+
+    monkeypatch.chdir(task)
+    capsys.readouterr()
+    main(["predict", str(tmp_path / "results"), "photos", "train/rocket/00.png"])
+    assert "train/rocket/00.png" in capsys.readouterr().out
+    with pytest.raises(ValueError, match=r"the saved module .* is not a file"):
+        uf.evaluate(task, "a=b@c.safetensors")
+
+
+def test_the_evaluation_tunes_a_copy_of_a_stored_module():
+    module, images = Embedder(plain()[:7], SMALL), torch.randn(4, 3, 32, 32)
+    module(images)
+    tuned = Backbone("m", module.eval()).for_inference(torch.float32)
+    torch.testing.assert_close(tuned(images).pooled, module(images))
+    assert [type(m.network[1]) for m in (module, tuned.network)] == [nn.BatchNorm2d, nn.Identity]
 
 
 def test_a_users_class_is_loaded_into_a_copy_of_an_instance(tmp_path):

@@ -18,6 +18,7 @@ from univfast.features.layers import check_layer_name, output_of
 from univfast.features.maps import MapLayer, as_grid, find_map_layer
 from univfast.features.preprocessing import Preprocessing
 from univfast.features.semantic import region_crops
+from univfast.features.storage import StoredModule
 from univfast.features.workers import map_ahead, torch_threads
 
 _FOLDING_TOLERANCE = 1e-3
@@ -65,6 +66,8 @@ class Backbone:
         self.owns_network = False  # Whether it is a copy that nobody else sees.
         self._from_timm = hasattr(network, "pretrained_cfg") and hasattr(network, "forward_head")
         self._from_torchvision = type(network).__module__.startswith("torchvision.models.")
+        ours = isinstance(network, StoredModule) and has_only_known_layers(network)
+        self._tunable = self._from_timm or self._from_torchvision or ours
 
         self.map_layer: MapLayer | None = None
         self.has_classifier = False
@@ -80,15 +83,18 @@ class Backbone:
     def for_inference(self, precision: torch.dtype) -> Self:
         """Return a faster equivalent, whose products and convolutions run in `precision`.
 
-        A timm or torchvision network is copied and tuned. Any other is shared, and not changed.
+        A network from timm, torchvision or a recipe is copied and tuned. Any other is shared, and
+        not changed.
         """
         tuned = copy.copy(self)
-        if self._from_timm or self._from_torchvision:
+        if self._tunable:
             tuned.owns_network = True
             tuned.network = self._folded_copy().to(memory_format=torch.channels_last)
+            # A recipe may use a linear layer's weights outside autocast.
+            ours = isinstance(self.network, StoredModule)
             if self._weight().dtype == torch.float32:
                 for module in tuned.network.modules():
-                    if type(module) in (nn.Conv2d, nn.Linear):
+                    if type(module) is nn.Conv2d or (type(module) is nn.Linear and not ours):
                         module.to(precision)  # Autocast would convert them for every batch.
         if list(self.network.parameters()):  # Fixed descriptors would only lose by it.
             tuned.precision = precision
@@ -204,7 +210,7 @@ class Backbone:
         return folded.network if same else copy.deepcopy(self.network)
 
     def _as_input(self, images: Tensor) -> Tensor:
-        if not (self._from_timm or self._from_torchvision):
+        if not self._tunable:
             images = images.contiguous()  # Unknown code may `view` what it takes to be contiguous.
         return images.to(self._weight().dtype) if self._weight().is_floating_point() else images
 

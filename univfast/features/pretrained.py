@@ -1,8 +1,9 @@
 """Backbones by name: `timm/<name>` or `torchvision/<name>`, then `@<layer>`, then `=<file>`.
 
-The local descriptors have bare names, and no weights.
+The local descriptors have bare names, and no weights. A saved module goes by its file's path.
 """
 
+import re
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache, partial
@@ -12,15 +13,18 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from univfast.features import storage
 from univfast.features.backbone import Backbone, torchvision_classifier
 from univfast.features.checkpoints import load_checkpoint
 from univfast.features.local import LOCAL_DESCRIPTORS, local_backbone
 from univfast.features.preprocessing import Preprocessing
 
+_SAVED_MODULE = re.compile(r"(?!(timm|torchvision)/.*=).+\.safetensors")
+
 
 @dataclass(frozen=True)
 class ModelName:
-    """The parts of `<library>/<model>[@<layer>][=<checkpoint>]`."""
+    """The parts of `<library>/<model>[@<layer>][=<checkpoint>]`. A saved module has the last."""
 
     library: str
     model: str
@@ -29,6 +33,8 @@ class ModelName:
 
     @classmethod
     def parse(cls, name: str) -> Self:
+        if _SAVED_MODULE.fullmatch(name):
+            return cls("", "", None, Path(name).expanduser().absolute())
         name, _, checkpoint = name.partition("=")
         name, _, layer = name.partition("@")
         library, _, model = name.partition("/")
@@ -37,6 +43,8 @@ class ModelName:
 
     def __str__(self) -> str:
         """The name in a form that holds in any working directory."""
+        if self.checkpoint and not self.library:
+            return str(self.checkpoint)
         layer = f"@{self.layer}" if self.layer else ""
         checkpoint = f"={self.checkpoint}" if self.checkpoint else ""
         model = f"/{self.model}" if self.model else ""
@@ -48,13 +56,17 @@ def check_model_name(name: str, pretrained: bool = True) -> None:
     if name in LOCAL_DESCRIPTORS:
         return
     parsed = ModelName.parse(name)
+    if _SAVED_MODULE.fullmatch(name):
+        if not (parsed.checkpoint and parsed.checkpoint.is_file()):
+            raise ValueError(f"the saved module {parsed} is not a file")
+        return
     known = _known_names(pretrained and parsed.checkpoint is None)
     if (model := f"{parsed.library}/{parsed.model}") not in known:
         guesses = get_close_matches(model, known, n=3)
         hint = f"; did you mean {' or '.join(guesses)}?" if guesses else ""
         raise ValueError(
             f"unknown model {name!r}: expected a pretrained timm/<name> or torchvision/<name>, "
-            f"or one of {', '.join(LOCAL_DESCRIPTORS)}{hint}"
+            f"a saved <file>.safetensors, or one of {', '.join(LOCAL_DESCRIPTORS)}{hint}"
         )
     if parsed.checkpoint and not parsed.checkpoint.is_file():
         raise ValueError(f"the checkpoint {parsed.checkpoint} is not a file")
@@ -68,6 +80,8 @@ def load_backbone(name: str, pretrained: bool = True) -> Backbone:
     parsed = ModelName.parse(name)
     if parsed.checkpoint and not pretrained:
         raise ValueError(f"{name} names a file of weights, so pretrained must be True")
+    if not parsed.library:
+        return Backbone(name, storage.load(str(parsed)))
     build = _timm if parsed.library == "timm" else _torchvision
     try:
         network, preprocessing = build(parsed, pretrained)
