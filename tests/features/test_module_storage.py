@@ -78,10 +78,13 @@ def test_a_saved_backbone_gives_the_same_features(make, layer, tmp_path):
     assert again.dim == module(images).shape[1]
 
 
-def test_the_evaluation_takes_a_modules_own_preprocessing():
+def test_the_evaluation_takes_a_modules_own_preprocessing(tmp_path):
     module = Embedder(Mine(), SMALL)
     assert Backbone("m", module).preprocessing == SMALL
     assert Backbone("m", nn.Sequential(module, nn.ReLU())).preprocessing == SMALL
+    layers = plain()
+    layers.preprocessing = SMALL
+    assert Backbone("m", reloaded(layers, tmp_path)).preprocessing == SMALL
 
 
 def test_an_embedder_gives_what_the_evaluation_reads_and_leaves_the_model_alone():

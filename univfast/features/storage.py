@@ -122,13 +122,14 @@ class _Writer:
             case Preprocessing():
                 return {"preprocessing": self.encode(asdict(value))}
             case nn.Module():
-                return self._module(value)
+                layers, own = self._module(value), getattr(value, "preprocessing", None)
+                carries = isinstance(own, Preprocessing)
+                return {"prepared": [layers, self.encode(own)]} if carries else layers
         raise TypeError(f"cannot save a {type(value).__name__} among a module's settings")
 
     def _module(self, module: nn.Module) -> Any:
         if isinstance(module, StoredModule) and type(module) in _CLASSES.values():
-            own = _class_name(type(module)), module.settings(), module.preprocessing
-            return {"stored": self.encode(own)}
+            return {"stored": self.encode((_class_name(type(module)), module.settings()))}
         if type(module) is nn.Sequential:
             return {"sequential": self.encode(dict(module._modules))}
         if type(module) is nn.ModuleList:
@@ -169,6 +170,10 @@ class _Reader:
                 return self._tensors[name].numpy()
             case {"preprocessing": fields}:
                 return Preprocessing(**self.decode(fields))
+            case {"prepared": [layers, preprocessing]}:
+                module = self.decode(layers)
+                module.preprocessing = self.decode(preprocessing)
+                return module
             case {"sequential": children}:
                 return nn.Sequential(OrderedDict(self.decode(children)))
             case {"modules": children}:
@@ -196,15 +201,11 @@ class _Reader:
         return copy.deepcopy(max(given, key=lambda instance: repr(instance) == layers))
 
 
-def _build_stored(
-    name: str, settings: dict[str, Any], preprocessing: Preprocessing | None
-) -> StoredModule:
+def _build_stored(name: str, settings: dict[str, Any]) -> StoredModule:
     getattr(univfast, name.partition(".")[0])  # Importing a package registers its classes.
     if name not in _CLASSES:
         raise ValueError(f"this univfast has no {name}")
-    module = _CLASSES[name](**settings)
-    module.preprocessing = preprocessing
-    return module
+    return _CLASSES[name](**settings)
 
 
 def _class_name(kind: type) -> str:

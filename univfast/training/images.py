@@ -82,7 +82,8 @@ class Images:
     @property
     def suits_workers(self) -> bool:
         """Whether other processes can read them. Those from Parquet share one open file."""
-        return all(isinstance(file, Path) for file in self._files)
+        on_device = isinstance(self._array, Tensor) and not self._array.is_cpu
+        return not on_device and all(isinstance(file, Path) for file in self._files)
 
     def with_labels(self, labels: Tensor, preprocessing: Preprocessing) -> Dataset[Any]:
         """Pairs for `train`. Give each batch of their pixels to `prepare`."""
