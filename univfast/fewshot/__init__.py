@@ -19,9 +19,11 @@ from univfast.fewshot.augmentation import (
     SelfJig,
     VideoSegments,
 )
+from univfast.fewshot.embedding import DAP, LatentAttributes, SemanticEmbedding, SSVoc, WMMVoc
 from univfast.metrics import mean_interval, paired_difference
 
 __all__ = [
+    "DAP",
     "Augmenter",
     "DualTriNet",
     "Episodes",
@@ -29,9 +31,13 @@ __all__ = [
     "GeneratorTuner",
     "GridFusion",
     "IDeMeNet",
+    "LatentAttributes",
     "MetaIRNet",
+    "SSVoc",
     "SelfJig",
+    "SemanticEmbedding",
     "VideoSegments",
+    "WMMVoc",
     "check_disjoint",
     "classify",
     "classify_episodes",

@@ -1,0 +1,101 @@
+"""Tables with a vector for each class or word, and an exact search through one of any size."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from univfast.data import WordVectors
+from univfast.estimators.samples import on_host
+from univfast.ops import knn, topk
+
+_BLOCK_VALUES = 1 << 21
+
+
+class Descriptions:
+    """`WordVectors`, a `DataFrame` indexed by class, or an array whose row c describes class c.
+
+    A `DataFrame`'s columns are put in the order of `columns`, if both have names.
+    """
+
+    def __init__(self, table: Any, columns: list[str] | None = None) -> None:
+        self.columns = None
+        if isinstance(table, pd.DataFrame) and table.columns.inferred_type == "string":
+            self.columns = table.columns.tolist()
+            if columns not in (None, self.columns):
+                if missing := [name for name in columns or () if name not in table]:
+                    raise ValueError(f"the table lacks the column {missing[0]!r}, which fit had")
+                table = table[columns]
+        if isinstance(table, str | os.PathLike):
+            raise TypeError(f"expected vectors, got a path: use WordVectors.read({str(table)!r})")
+        self._words = table if isinstance(table, WordVectors) else None
+        if self._words is not None:
+            self.names = pd.Index(self._words.words, dtype=object)
+            self.vectors = self._words.vectors
+            return
+        self.vectors = np.asarray(on_host(table))
+        if self.vectors.dtype.kind not in "biuf":
+            try:
+                self.vectors = pd.DataFrame(table).astype(np.float32).to_numpy()
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"descriptions must be numbers, with any names in the index: {error}"
+                ) from None
+        if self.vectors.ndim != 2 or not self.vectors.size:
+            raise ValueError(
+                f"descriptions must have a row for each class, got shape {list(self.vectors.shape)}"
+            )
+        self.names = table.index if isinstance(table, pd.DataFrame) else pd.RangeIndex(len(table))
+        if self.names.has_duplicates:
+            twice = self.names[self.names.duplicated()].tolist()[0]
+            raise ValueError(f"the class {twice!r} has two descriptions")
+
+    def lookup(self, classes: NDArray[Any]) -> Tensor:
+        if self._words is not None:
+            return torch.from_numpy(self._words.lookup(classes.tolist()))
+        rows = self.names.get_indexer(classes)
+        refuse_classes(classes, rows < 0, "has no row in the descriptions")
+        return torch.tensor(self.vectors[rows], dtype=torch.float32)
+
+    def nearest(
+        self, queries: Tensor, k: int, as_points: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The k highest inner products with `as_points(vectors)`, and their rows, block by block.
+
+        The points must be equally long, so that the nearest have the highest products. Those that
+        are zero or not finite are passed over, and fewer than k come back if fewer are left.
+        """
+        scores = queries.new_empty(len(queries), 0)
+        rows = scores.long()
+        for points, own in self._blocks(as_points, queries.device):
+            found, more = _highest_products(queries, points, min(k, len(points)))
+            scores, rows = torch.cat([scores, found], 1), torch.cat([rows, own[more]], 1)
+            scores, order = topk(scores, min(k, scores.shape[1]))
+            rows = rows.gather(1, order)
+        return scores, rows
+
+    def _blocks(
+        self, as_points: Callable[[Tensor], Tensor], device: torch.device
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        size = max(1, _BLOCK_VALUES // self.vectors.shape[1])
+        for start in range(0, len(self.vectors), size):
+            block = np.array(self.vectors[start : start + size], np.float32)
+            points = as_points(torch.from_numpy(block).to(device))
+            if len(usable := (points.norm(dim=1) > 0).nonzero()[:, 0]):
+                yield points if len(usable) == len(points) else points[usable], start + usable
+
+
+def _highest_products(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    distances, rows = knn(queries, points, k)
+    return (queries.square().sum(1, keepdim=True) + points[0].square().sum() - distances) / 2, rows
+
+
+def refuse_classes(classes: NDArray[Any], faulty: NDArray[np.bool_] | Tensor, fault: str) -> None:
+    if names := classes[on_host(faulty)].tolist():
+        more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+        raise ValueError(f"the class {names[0]!r}{more} {fault}")

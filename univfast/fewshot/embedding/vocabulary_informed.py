@@ -1,0 +1,186 @@
+"""Regression onto word vectors that keeps its distance from rival words.
+
+After "Semi-supervised Vocabulary-informed Learning" (Fu and Sigal, 2016) and "Vocabulary-informed
+Zero-shot and Open-set Learning" (Fu et al., 2019).
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from univfast.estimators.samples import on_host
+from univfast.estimators.settings import check_positive
+from univfast.fewshot.embedding.descriptions import refuse_classes
+from univfast.fewshot.embedding.interface import Lesson, SemanticEmbedding
+from univfast.fewshot.embedding.linear import fit_affine
+from univfast.fewshot.embedding.weibull import weibull_median
+from univfast.ops import knn
+from univfast.ops.checks import check_integer, check_number
+
+_SAME = 1e-8  # Unit vectors within this squared distance are one word.
+_MARGIN_NEIGHBOURS, _MARGIN_SHARE = 49, 0.3
+
+
+class SSVoc(SemanticEmbedding):
+    """Learns g(x) = x W + b, and scores a class by the cosine of g(x) to its word vector u.
+
+    Word vectors are centred on those of the base classes and scaled to length sqrt(d). With D
+    their squared distance from g(x), an item of class z costs `alpha L + (1 - alpha) M`:
+
+        L = sum_j max(0, |g(x)_j - u_zj| - epsilon)^2
+        M = sum_a max(0, margin d + D_z / 2 - D_a / 2)^2 / 2d
+
+    The paper's M lacks the 1 / d, without which it swamps L as vectors get longer.
+
+    Args:
+        rivals: The a are this many of the nearest other classes, and as many other words.
+        penalty: On |W|^2, for features scaled to a total variance of 1.
+        warp_penalty: If given, the vectors become u V, and each item also costs this much times
+            |V - I|^2.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.6,
+        margin: float = 0.07,
+        epsilon: float = 0.1,
+        rivals: int = 5,
+        penalty: float = 3.0,
+        warp_penalty: float | None = None,
+    ) -> None:
+        self.alpha, self.margin, self.epsilon = alpha, margin, epsilon
+        self.rivals, self.penalty, self.warp_penalty = rivals, penalty, warp_penalty
+
+    def _learn(self, lesson: Lesson) -> Tensor:
+        check_positive("alpha", self.alpha, 1)
+        check_positive("penalty", self.penalty)
+        check_number("margin", self.margin, 0)
+        check_number("epsilon", self.epsilon, 0)
+        if self.warp_penalty is not None:
+            check_positive("warp_penalty", self.warp_penalty)
+        lengths = lesson.vectors.norm(dim=1)
+        faulty = ~(lengths.isfinite() & (lengths > 0))
+        refuse_classes(self.classes_, faulty, "has a vector that is zero or not finite")
+        self.centre_ = on_host(F.normalize(lesson.vectors[: self.n_base_]).mean(0))
+        faulty = self._directions(lesson.vectors).norm(dim=1) == 0
+        refuse_classes(self.classes_, faulty, "has the same vector as every base class")
+        rivals = self._rivals(lesson, check_integer("rivals", self.rivals, 0))
+        self._solve(lesson, rivals, self._tolerances(lesson, rivals))
+        return self._as_points(lesson.vectors)
+
+    def _tolerances(self, lesson: Lesson, rivals: Tensor) -> Tensor:
+        return lesson.vectors.new_full([len(lesson.vectors)], self.epsilon)
+
+    def _solve(self, lesson: Lesson, rivals: Tensor, tolerances: Tensor) -> None:
+        dim = lesson.vectors.shape[1]
+        targets, rivals = math.sqrt(dim) * self._directions(lesson.vectors), math.sqrt(dim) * rivals
+        present = rivals.any(2) / (2 * dim)
+        towards = rivals - targets[:, None]
+        # V - I, in units that give it about the curvature of W.
+        step = (len(lesson.labels) * ((self.warp_penalty or 0) + 1)) ** -0.5
+        bend = targets.new_zeros(dim, dim, requires_grad=True)
+
+        def loss(outputs: Tensor, rows: slice) -> Tensor:
+            own = lesson.labels[rows]
+            wanted, probes, offsets, cost = targets[own], outputs, 0, 0
+            if self.warp_penalty is not None:
+                change = step * bend
+                classes, place = own.unique(return_inverse=True)
+                bent, others = (u[classes] + u[classes] @ change for u in (targets, rivals))
+                wanted, probes = bent[place], outputs + outputs @ change.T
+                offsets = (bent.square().sum(1, True) - others.square().sum(2))[place] / 2
+                cost = self.warp_penalty * change.square().sum()
+            data = ((outputs - wanted).abs() - tolerances[own, None]).relu().square().sum(1)
+            # (D_z - D_a) / 2 = g . (u_a - u_z) + (|u_z|^2 - |u_a|^2) / 2
+            leads = (probes[:, None] @ towards[own].mT)[:, 0] + offsets
+            margins = ((self.margin * dim + leads).relu().square() * present[own]).sum(1)
+            return self.alpha * data + (1 - self.alpha) * margins + cost
+
+        others = [] if self.warp_penalty is None else [bend]
+        fitted = fit_affine(
+            lesson.features, lesson.weights, dim, loss, self.penalty, self.alpha, others
+        )
+        self.coef_, self.intercept_ = map(on_host, fitted)
+        self.tolerances_ = on_host(tolerances)
+        self.warp_ = on_host(torch.eye(dim).to(bend) + step * bend) if others else None
+
+    def _outputs(self, features: Tensor) -> Tensor:
+        return features @ features.new_tensor(self.coef_) + features.new_tensor(self.intercept_)
+
+    def _warped(self, vectors: Tensor) -> Tensor:
+        return vectors if self.warp_ is None else vectors @ vectors.new_tensor(self.warp_)
+
+    def _embed(self, features: Tensor) -> Tensor:
+        return F.normalize(self._outputs(features))
+
+    def _as_points(self, vectors: Tensor) -> Tensor:
+        return F.normalize(self._warped(self._directions(vectors)))
+
+    def _directions(self, vectors: Tensor) -> Tensor:
+        """Centred, or the direction that all words share would favour the blandest class."""
+        offsets = F.normalize(vectors, dim=-1) - vectors.new_tensor(self.centre_)
+        lengths = offsets.norm(dim=-1, keepdim=True)
+        usable = vectors.any(-1, keepdim=True) & (lengths.square() > _SAME)
+        return torch.where(usable, offsets / lengths, 0)
+
+    def _nearest_words(
+        self, lesson: Lesson, count: int, directions: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """The directions `[classes, count or fewer, d]` of the words nearest to each class."""
+        _, rows = lesson.vocabulary.nearest(self._directions(lesson.vectors), count, directions)
+        return self._directions(lesson.vectors.new_tensor(lesson.vocabulary.vectors[on_host(rows)]))
+
+    def _rivals(self, lesson: Lesson, count: int) -> Tensor:
+        """The directions `[classes, rivals, d]` of other classes and words; zero for none."""
+        classes = self._directions(lesson.vectors)
+        distances, rows = knn(classes, classes, min(count + 1, len(classes)))
+        others = classes[rows[:, 1:]] * (distances[:, 1:, None] > _SAME)
+
+        def without_classes(vectors: Tensor) -> Tensor:
+            words = self._directions(vectors)
+            return words * (knn(words, classes, 1)[0] > _SAME)
+
+        return torch.cat([others, self._nearest_words(lesson, count, without_classes)], 1)
+
+
+class WMMVoc(SSVoc):
+    """`SSVoc` with a tolerance for each class, which is wider where its word is more isolated.
+
+    A class's radius r is the median of a Weibull fit to 0.3 times the distances from its vector to
+    the 49 nearest words. Its tolerance is `epsilon (r / mean r)^3`.
+
+    Args:
+        coverage: Adds to r the Weibull median of the distances at which `SSVoc` puts the class's
+            own items. This takes a second fit.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.6,
+        margin: float = 0.07,
+        epsilon: float = 0.1,
+        rivals: int = 5,
+        penalty: float = 3.0,
+        warp_penalty: float | None = None,
+        coverage: bool = False,
+    ) -> None:
+        super().__init__(alpha, margin, epsilon, rivals, penalty, warp_penalty)
+        self.coverage = coverage
+
+    def _tolerances(self, lesson: Lesson, rivals: Tensor) -> Tensor:
+        own = self._directions(lesson.vectors)
+        words = self._nearest_words(lesson, _MARGIN_NEIGHBOURS + 1, self._directions)
+        squares = (words - own[:, None]).square().sum(2)
+        counted = squares > _SAME
+        counted &= counted.cumsum(1) <= _MARGIN_NEIGHBOURS
+        radii = weibull_median(_MARGIN_SHARE * (squares * counted * own.shape[1]).sqrt())
+        if self.coverage:
+            self._solve(lesson, rivals, super()._tolerances(lesson, rivals))
+            targets = math.sqrt(own.shape[1]) * self._warped(own)
+            misses = self._outputs(lesson.features) - targets[lesson.labels]
+            by_class = misses.norm(dim=1)[lesson.labels.argsort()].split(lesson.sizes.tolist())
+            radii += weibull_median(nn.utils.rnn.pad_sequence(list(by_class), batch_first=True))
+        return self.epsilon * (radii / radii[lesson.labels].mean()).nan_to_num(1) ** 3
