@@ -9,6 +9,7 @@ from univfast.metrics.estimates import Estimate, mean_interval, paired_differenc
 from univfast.metrics.localization import corloc, localization_error, proposal_recall
 from univfast.metrics.open_set import auroc, fpr_at_tpr, openness, oscr, vocabulary_accuracy
 from univfast.metrics.ranking import average_precision, top_k_error
+from univfast.metrics.retrieval import match_ranks, recall_at_k
 from univfast.metrics.tables import format_scores, read_scores
 from univfast.metrics.zero_shot import (
     SeenUnseen,
@@ -36,6 +37,7 @@ __all__ = [
     "ilsvrc_detection_map",
     "intervals",
     "localization_error",
+    "match_ranks",
     "mean_interval",
     "metrics_as_json",
     "openness",
@@ -44,6 +46,7 @@ __all__ = [
     "proposal_recall",
     "rank",
     "read_scores",
+    "recall_at_k",
     "resample_scores",
     "seen_unseen",
     "seen_unseen_curve",

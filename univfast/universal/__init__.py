@@ -1,6 +1,7 @@
 """Recipes for more universal representations: concept banks, other source problems, text."""
 
 from univfast.features.storage import load, save
+from univfast.universal.amecon import Amecon, caption_words, train_amecon
 from univfast.universal.bucbam import split_by_bucbam
 from univfast.universal.concept_bank import ConceptBank
 from univfast.universal.grouping import (
@@ -13,8 +14,10 @@ from univfast.universal.muldip import MulDiPNet, SourceNetwork
 from univfast.universal.problems import SourceProblem
 from univfast.universal.semantic import SemanticCode, SemanticFeatures
 from univfast.universal.trainer import SourceTrainer
+from univfast.universal.two_branch import TwoBranch, train_two_branch
 
 __all__ = [
+    "Amecon",
     "ConceptBank",
     "MulDiPNet",
     "SemanticCode",
@@ -22,6 +25,8 @@ __all__ = [
     "SourceNetwork",
     "SourceProblem",
     "SourceTrainer",
+    "TwoBranch",
+    "caption_words",
     "group_at_random",
     "group_by_clustering",
     "group_by_depth",
@@ -29,4 +34,6 @@ __all__ = [
     "load",
     "save",
     "split_by_bucbam",
+    "train_amecon",
+    "train_two_branch",
 ]

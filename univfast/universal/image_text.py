@@ -1,0 +1,29 @@
+"""What the image-text models share."""
+
+import torch
+from torch import Tensor, nn
+
+from univfast.estimators.samples import as_rows, like
+from univfast.ops.arrays import Array
+from univfast.ops.checks import check_shape
+
+_ROWS_AT_ONCE = 4096
+
+
+def embed(network: nn.Module, name: str, features: Array, width: int) -> Array:
+    """Run `network` in eval mode over rows of any array kind, and return that kind."""
+    rows = as_rows(name, features, min_rows=0)
+    check_shape(name, rows, "n", width)
+    weight, was_training = next(network.parameters()), network.training
+    try:
+        network.eval()
+        with torch.no_grad():
+            blocks = [network(b.to(weight)).to(rows.device) for b in rows.split(_ROWS_AT_ONCE)]
+    finally:
+        network.train(was_training)
+    return like(features, torch.cat(blocks))
+
+
+class UnitLength(nn.Module):
+    def forward(self, rows: Tensor) -> Tensor:
+        return nn.functional.normalize(rows)
