@@ -8,6 +8,7 @@ import torch
 from benchmarks import (
     concepts,
     descriptors,
+    episodes,
     estimators,
     layers,
     mixtures,
@@ -37,6 +38,9 @@ BENCHMARKS = {
         estimators.linear_svm_cv,
         concepts.concept_bank,
         concepts.semantic_code,
+        episodes.prototype_episodes,
+        episodes.knn_episodes,
+        episodes.svm_episodes,
         descriptors.dense_sift,
         descriptors.image_to_fisher,
     )
@@ -78,11 +82,13 @@ def main() -> None:
         for case in BENCHMARKS[name](device):
             ours = seconds(case.ours, device, arguments.seconds)
             peers = [
-                (seconds(call, device, arguments.seconds), peer)
+                (seconds(call, device, arguments.seconds) / case.peer_share, peer)
                 for peer, call in case.peers.items()
                 if not {peer, "all"} & set(arguments.skip)
             ]
             best, peer = min(peers, default=(float("nan"), "none"))
+            if peers and case.peer_share < 1:
+                peer += f", timed on {case.peer_share:.1%}"
             floor, limit = max(
                 (case.bytes_moved / bandwidth, "memory"), (case.flops / rate, "arithmetic")
             )

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/array.h"
+#include "episodes/classify.h"
 #include "sift/dense_sift.h"
 #include "svm/solver.h"
 
@@ -119,10 +120,11 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
   X(Rectify, rectify)
 
 // The entry points that only the CPU backends provide.
-#define UNIVFAST_FOR_EACH_CPU_KERNEL(X) \
-  X(SvmDescend, svm_descend)            \
-  X(PyramidMaxima, pyramid_maxima)      \
-  X(SumAtPlaces, sum_at_places)         \
+#define UNIVFAST_FOR_EACH_CPU_KERNEL(X)  \
+  X(SvmDescend, svm_descend)             \
+  X(ClassifyEpisodes, classify_episodes) \
+  X(PyramidMaxima, pyramid_maxima)       \
+  X(SumAtPlaces, sum_at_places)          \
   X(RowProducts, row_products) X(DenseSift, dense_sift) X(RegionProducts, region_products)
 
 #define UNIVFAST_FIELD(Type, name) Type* name;

@@ -1,21 +1,24 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn.neighbors import KNeighborsClassifier, NearestCentroid
 from sklearn.svm import LinearSVC
 
-from univfast import fewshot
+from univfast import _C, fewshot
+from univfast.evaluation import episode_classifiers
+from univfast.ops import _native
 
-quick = settings(max_examples=20, deadline=None, derandomize=True)
+# The peers' complaints about one shot.
+pytestmark = pytest.mark.filterwarnings("ignore:::sklearn")
 PEERS = [
     ("prototype", {}, NearestCentroid()),
     ("knn", {}, KNeighborsClassifier(1)),
     ("knn", {"k": 4}, KNeighborsClassifier(4)),
     ("svm", {}, LinearSVC(tol=1e-10, dual=False)),
-    ("svm", {"C": 30.0}, LinearSVC(C=30, tol=1e-10, dual=False)),
+    ("svm", {"C": 30.0}, LinearSVC(C=30, tol=1e-8, dual=True, max_iter=10**5, random_state=0)),
 ]
 
 
@@ -26,7 +29,6 @@ def clusters(classes=8, size=25, dim=16, spread=0.5):
     return (centers[labels] + generator.normal(size=(len(labels), dim))).astype(np.float32), labels
 
 
-@quick
 @given(st.integers(2, 6), st.integers(1, 4), st.integers(1, 4), st.integers(0, 1000))
 def test_episodes_hold_distinct_items_of_their_classes(ways, shots, queries, seed):
     names = np.repeat(list("abcdef"), [8, 9, 255, 256, 300, 8])
@@ -70,22 +72,80 @@ def test_errors_name_the_class():
         fewshot.draw_episodes(labels, 5)
 
 
-@pytest.mark.filterwarnings(
-    "ignore::RuntimeWarning", "ignore::UserWarning"
-)  # The peers', at 1 shot.
+def predictions_of(peer, features, episodes):
+    features, pairs = features.astype(float), zip(episodes.support, episodes.queries, strict=True)
+    return [peer.fit(features[s], episodes.support_labels).predict(features[q]) for s, q in pairs]
+
+
 @pytest.mark.parametrize(("classifier", "options", "peer"), PEERS)
-@pytest.mark.parametrize(("ways", "shots", "dim"), [(5, 1, 16), (5, 5, 70), (2, 9, 3), (7, 6, 5)])
-def test_predictions_are_scikit_learns(classifier, options, peer, ways, shots, dim):
-    features, labels = clusters(dim=dim)
-    episodes = fewshot.draw_episodes(labels, 8, ways, shots, 6)
-    support, queries = features[episodes.support], features[episodes.queries]
-    expected = [
-        peer.fit(own, episodes.support_labels).predict(asked)
-        for own, asked in zip(support, queries, strict=True)
-    ]
-    assert (fewshot.classify_episodes(features, episodes, classifier, **options) == expected).all()
-    predictions = fewshot.classify(support, episodes.support_labels, queries, classifier, **options)
-    assert (predictions == expected).all()
+@pytest.mark.parametrize(
+    ("ways", "shots", "dim", "dtype"),
+    [(5, 1, 16, "f4"), (5, 5, 70, "f4"), (2, 9, 3, "f4"), (11, 3, 13, "f8")],
+)
+def test_predictions_are_scikit_learns(
+    classifier, options, peer, ways, shots, dim, dtype, monkeypatch
+):
+    features, labels = clusters(classes=12, dim=dim)
+    features = (features + 1).astype(dtype)
+    episodes, untouched = fewshot.draw_episodes(labels, 6, ways, shots, 7), features.copy()
+    expected = predictions_of(peer, features, episodes)
+    arrays = features[episodes.support], episodes.support_labels, features[episodes.queries]
+    for backend in _C.instruction_sets.values():
+        monkeypatch.setattr(_native, "cpu", backend)
+        for lookup_cost in (10**9, -(10**9)):  # Without a Gram matrix, and with one.
+            monkeypatch.setattr(episode_classifiers, "_LOOKUP_COST", lookup_cost)
+            assert (fewshot.classify(*arrays, classifier, **options) == expected).all()
+            found = fewshot.classify_episodes(features, episodes, classifier, **options)
+            assert (found == expected).all()
+    assert (features == untouched).all()
+
+
+@pytest.mark.parametrize(("shots", "dim", "scale"), [(40, 20, 1), (16, 16, 10), (5, 2, 300)])
+def test_large_and_badly_scaled_svms(shots, dim, scale):
+    features, labels = clusters(size=50, dim=dim)
+    episodes = fewshot.draw_episodes(labels, 4, 5, shots, 10)
+    expected = predictions_of(LinearSVC(tol=1e-12, dual=False), scale * features, episodes)
+    assert (fewshot.classify_episodes(scale * features, episodes, "svm") == expected).all()
+
+
+@pytest.mark.parametrize(("classifier", "options", "peer"), PEERS[:3])
+def test_distances_ignore_a_far_origin(classifier, options, peer):
+    features, labels = clusters()
+    episodes, far = fewshot.draw_episodes(labels, 6, 5, 2), features + 3000
+    expected = predictions_of(peer, far, episodes)
+    assert (fewshot.classify_episodes(far, episodes, classifier, **options) == expected).all()
+
+
+@pytest.mark.parametrize(("classifier", "options", "peer"), PEERS)
+def test_each_episode_may_have_its_own_labels(classifier, options, peer, monkeypatch):
+    monkeypatch.setattr(episode_classifiers, "_BLOCK_ELEMENTS", 500)
+    generator = np.random.default_rng(0)
+    support, queries = np.split(generator.normal(size=(5, 30, 6)).astype(np.float16), [10], axis=1)
+    labels = generator.permuted(np.tile([0, 0, 0, 0, 0, 0, 1, 1, 1, 2], (5, 1)), axis=1)
+    arrays = map(torch.from_numpy, (support, labels, queries))
+    found = fewshot.classify(*arrays, classifier, **options)
+    for own, truth, asked, predicted in zip(support, labels, queries, found, strict=True):
+        assert predicted.tolist() == peer.fit(own.astype(float), truth).predict(asked).tolist()
+    assert fewshot.classify(support[:0], labels[:0], queries[:0], classifier).shape == (0, 20)
+    assert fewshot.classify(support, labels, queries[:, :0], classifier).shape == (5, 0)
+
+
+def test_bad_arguments_to_the_classifiers():
+    features, labels = clusters()
+    episodes, items = fewshot.draw_episodes(labels, 50), np.ones((2, 3, 4))
+    with pytest.raises(ValueError, match="but features has 100"):
+        fewshot.classify_episodes(features[:100], episodes)
+    with pytest.raises(ValueError, match="must be finite"):
+        fewshot.classify_episodes(np.where(features > 2, np.nan, features), episodes)
+    with pytest.raises(ValueError, match="k must be between 1 and 5, got 6"):
+        fewshot.classify_episodes(features, episodes, "knn", k=6)
+    with pytest.raises(ValueError, match="unknown classifier 'tree'"):
+        fewshot.classify_episodes(features, episodes, "tree")
+    for function in (fewshot.classify, fewshot.prototype_logits):
+        with pytest.raises(ValueError, match="episode 1 has no support item of the class 1"):
+            function(items, np.array([[0, 1, 2], [0, 2, 2]]), items)
+        with pytest.raises(ValueError, match="from 0, got -1 to 1"):
+            function(items, np.array([0, 1, -1]), items)
 
 
 @pytest.mark.parametrize("classifier", ["prototype", "knn", "svm"])

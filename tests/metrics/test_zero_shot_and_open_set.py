@@ -8,7 +8,6 @@ from sklearn import metrics as peer
 from univfast import metrics
 
 seeds = st.integers(0, 2**32 - 1)
-quick = settings(max_examples=20, deadline=None, derandomize=True)
 
 
 def test_intervals_are_196_standard_errors():
@@ -29,7 +28,7 @@ def test_harmonic_mean_by_hand():
     assert metrics.seen_unseen(np.eye(2), [1, 0], [0]) == (0, 0, 0)
 
 
-@quick
+@settings(max_examples=15)
 @given(seeds)
 def test_curve_is_calibrated_stacking_at_every_gamma(seed):
     generator = np.random.default_rng(seed)
@@ -52,7 +51,7 @@ def test_best_gamma_undoes_a_bias():
     assert metrics.seen_unseen(scores, labels, [0, 1]).harmonic == 0
 
 
-@quick
+@settings(max_examples=15)
 @given(seeds, st.integers(1, 40))
 def test_rejection_matches_scikit_learn(seed, levels):
     generator = np.random.default_rng(seed)

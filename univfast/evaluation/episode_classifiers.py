@@ -1,4 +1,8 @@
-"""Classifiers that are fitted to the support sets of many episodes at once."""
+"""Classifiers that are fitted to the support sets of many episodes at once.
+
+All three see the items only through inner products. csrc/episodes takes those from the rows where
+they lie, or from one Gram matrix if the episodes reuse few, long rows.
+"""
 
 import math
 
@@ -7,12 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.evaluation.episodes import Episodes
-from univfast.ops.arrays import Array, as_floats, as_tensor, keeps_array_kind
-from univfast.ops.checks import check_integer, check_number, check_shape, check_values
+from univfast.ops import _native
+from univfast.ops.arrays import Array, as_floats, as_integers, as_tensor, keeps_array_kind
+from univfast.ops.checks import check_integer, check_number, check_shape
 
-CLASSIFIERS = ("prototype", "knn", "svm")
-_BLOCK_ELEMENTS = 1 << 21
-_FULL_EXCHANGES = 30
+CLASSIFIERS = ("prototype", "knn", "svm")  # In the order in which the kernel numbers them.
+
+_BLOCK_ELEMENTS = 1 << 20
+_PRODUCTS_PER_CALL = 1 << 34  # Multiplications; Ctrl-C gets through between calls.
+_GRAM_BYTES = 1 << 28
+# In multiplications: reading one feature from a row far away, and one entry of a Gram matrix.
+_READ_COST, _LOOKUP_COST = 8, 64
+_MAX_FLOAT32_STIFFNESS = 1e3  # C times a row's squared length
+_MOST_PIVOTED_ITEMS = 160  # Pivoting takes cubic time, so `LinearSVM` overtakes it.
+_UNSOLVED = -1
 
 
 @keeps_array_kind
@@ -25,11 +37,18 @@ def prototype_logits(support: Array, labels: Array, queries: Array) -> Array:
         queries: `[episodes, Q, D]`.
 
     Returns:
-        `[episodes, Q, ways]`.
+        `[episodes, Q, ways]`, in float32 or float64.
     """
-    support, members, queries = _checked(support, labels, queries)
-    shares = members.to(support.dtype) / members.sum(1, keepdim=True)
-    return -_squared_distances(queries, shares.mT @ support)
+    support, labels, queries = _checked(support, labels, queries)
+    members = F.one_hot(labels, _count_ways(labels)).to(support.dtype)
+    with torch.autocast(support.device.type, enabled=False):
+        center = support.detach().mean(
+            1, keepdim=True
+        )  # Far from the origin, squares would cancel.
+        prototypes = (members / members.sum(1, keepdim=True)).mT @ (support - center)
+        queries = queries - center
+        squares = queries.square().sum(-1)[..., None] + prototypes.square().sum(-1)[:, None]
+        return torch.baddbmm(squares, queries, prototypes.mT, beta=-1, alpha=2)
 
 
 @keeps_array_kind
@@ -43,31 +62,27 @@ def classify(
     k: int = 1,
     C: float = 1.0,
 ) -> Array:
-    """Label the queries `[episodes, Q]`. The arrays are those of `prototype_logits`.
+    """Label the queries `[episodes, Q]`, on the CPU. The arrays are those of `prototype_logits`.
 
     `prototype`, `knn` and `svm` predict as scikit-learn's `NearestCentroid()`,
     `KNeighborsClassifier(k)` and `LinearSVC(C=C)`.
     """
-    if classifier not in CLASSIFIERS:
-        raise ValueError(
-            f"unknown classifier {classifier!r}: expected one of {', '.join(CLASSIFIERS)}"
+    support, labels, queries = _checked(support, labels, queries)
+    _count_ways(labels)
+    sizes = [support.shape[1], queries.shape[1]]
+    step = max(1, _BLOCK_ELEMENTS // max(1, sum(sizes) * support.shape[2]))
+    predictions = []
+    for own, truth, asked in zip(*(x.split(step) for x in (support, labels, queries)), strict=True):
+        items = torch.cat([own, asked], dim=1).cpu()
+        first, second = torch.arange(len(items) * sum(sizes)).view(items.shape[:2]).split(sizes, 1)
+        predictions.append(
+            _classify_rows(items.flatten(0, 1), first, truth.cpu(), second, classifier, k, C)
         )
-    support, members, queries = _checked(support, labels, queries)
-    check_values("support", support, -math.inf)
-    check_values("queries", queries, -math.inf)
-    if classifier == "prototype":
-        return prototype_logits(support, labels, queries).argmax(-1)
-    if classifier == "knn":
-        k = check_integer("k", k, 1, support.shape[1])
-        nearest = _squared_distances(queries, support).argsort(stable=True)[..., :k]
-        return members[torch.arange(len(members))[:, None, None], nearest].sum(2).argmax(-1)
-    C = check_number("C", C, 1e-12)
-    size = max(1, _BLOCK_ELEMENTS // (members.shape[2] * members.shape[1] ** 2))
-    blocks = zip(support.split(size), members.split(size), queries.split(size), strict=True)
-    return torch.cat([_svm_scores(*block, C).argmax(-1) for block in blocks])
+    return torch.cat(predictions).to(support.device)
 
 
 @keeps_array_kind
+@torch.no_grad()
 def classify_episodes(
     features: Array,
     episodes: Episodes,
@@ -76,55 +91,124 @@ def classify_episodes(
     k: int = 1,
     C: float = 1.0,
 ) -> Array:
-    """`classify` for episodes that point to rows of `features [items, D]`, in bounded memory."""
+    """`classify` for episodes that point to rows of `features [items, D]`.
+
+    It copies the rows in use once, however many episodes there are.
+    """
     features = as_floats("features", features)
-    size = max(1, _BLOCK_ELEMENTS // (episodes.queries.shape[1] * features.shape[1]))
-    blocks = (episodes[start : start + size] for start in range(0, len(episodes), size))
-    return torch.cat(
-        [
-            classify(
-                features[b.support], b.support_labels, features[b.queries], classifier, k=k, C=C
-            )
-            for b in blocks
-        ]
+    check_shape("features", features, "items", "D")
+    support, queries = (
+        as_tensor("support", episodes.support),
+        as_tensor("queries", episodes.queries),
     )
+    used = torch.zeros(len(features), dtype=torch.bool)
+    for rows in (support, queries):
+        if rows.numel() and not 0 <= rows.min() <= rows.max() < len(features):
+            raise ValueError(
+                f"the episodes name rows {rows.min()} to {rows.max()}, "
+                f"but features has {len(features)}"
+            )
+        used.index_fill_(0, rows.flatten(), True)
+    if not used.all():
+        places = used.cumsum(0) - 1
+        support, queries = places.take(support), places.take(queries)
+    items = features.index_select(0, used.nonzero()[:, 0].to(features.device))
+    items = items.to("cpu", torch.promote_types(items.dtype, torch.float32))
+    labels = torch.from_numpy(episodes.support_labels)
+    check_shape("support", support, len(queries), len(labels))
+    labels = labels.expand_as(support)
+    return _classify_rows(items, support, labels, queries, classifier, k, C).to(features.device)
 
 
 def _checked(support: Array, labels: Array, queries: Array) -> tuple[Tensor, Tensor, Tensor]:
-    """Also turns the labels into memberships `[episodes, S, ways]`."""
     support = as_floats("support", support)
     queries = as_floats("queries", queries, support)
     check_shape("support", support, "episodes", "S", "D")
     check_shape("queries", queries, len(support), "Q", support.shape[2])
-    labels = as_tensor("labels", labels).to(support.device)
-    check_shape("labels", labels, *support.shape[labels.ndim < 2 : 2])
-    members = F.one_hot(labels.long()).expand(len(support), -1, -1)
+    labels = as_integers("labels", as_tensor("labels", labels).to(support.device), support)
+    check_shape("labels", labels, *(support.shape[:2] if labels.ndim > 1 else support.shape[1:2]))
+    if not support.shape[1]:
+        raise ValueError("support must hold at least one item an episode, got none")
     dtype = torch.promote_types(torch.promote_types(support.dtype, queries.dtype), torch.float32)
-    return support.to(dtype), members, queries.to(dtype)
+    return support.to(dtype), labels.expand(support.shape[:2]), queries.to(dtype)
 
 
-def _squared_distances(queries: Tensor, points: Tensor) -> Tensor:
-    center = points.detach().mean(1, keepdim=True)  # Far from the origin, the squares would cancel.
-    queries, points = queries - center, points - center
-    lengths = queries.square().sum(-1)[..., None] + points.square().sum(-1)[:, None]
-    return torch.baddbmm(lengths, queries, points.mT, alpha=-2)
+def _count_ways(labels: Tensor) -> int:
+    if not len(labels):
+        return 1
+    low, high = map(int, labels.aminmax())
+    if low < 0 or high >= labels.shape[1]:
+        raise ValueError(f"labels must number an episode's classes from 0, got {low} to {high}")
+    present = labels.new_zeros(len(labels), high + 1).scatter_(1, labels, 1)
+    if not present.all():
+        episode, label = (present == 0).nonzero()[0].tolist()
+        raise ValueError(f"episode {episode} has no support item of the class {label}")
+    return high + 1
 
 
-def _svm_scores(support: Tensor, members: Tensor, queries: Tensor, C: float) -> Tensor:
-    """Solves the duals of the squared hinge exactly, by block principal pivoting."""
-    support, signs = support.double(), 2.0 * members.mT.double() - 1
-    identity = torch.eye(support.shape[1], dtype=support.dtype, device=support.device)
-    kernel = support @ support.mT + 1 + identity / (2 * C)
-    active, duals = torch.ones_like(signs, dtype=torch.bool), torch.zeros_like(signs)
-    pending, rounds = active[..., 0].nonzero(as_tuple=True), 0
-    while len(pending[0]):
-        own, on, wanted = kernel[pending[0]], active[pending], signs[pending]
-        system = torch.where(on[:, None] & on[..., None], own, identity)
-        duals[pending] = found = torch.linalg.solve(system, wanted * on)
-        margins = wanted * (own @ found[..., None])[..., 0]
-        wrong = torch.where(on, wanted * found < 0, margins < 1 - 1e-7)
-        if (rounds := rounds + 1) > _FULL_EXCHANGES:  # One exchange at a time cannot cycle.
-            wrong &= wrong.cumsum(1) == 1
-        active[pending] = on ^ wrong
-        pending = tuple(index[wrong.any(1)] for index in pending)
-    return (queries.double() @ support.mT + 1) @ duals.mT
+def _classify_rows(
+    items: Tensor,
+    support: Tensor,
+    labels: Tensor,
+    queries: Tensor,
+    classifier: str,
+    k: int,
+    C: float,
+) -> Tensor:
+    """Overwrites `items [N, D]`, to which `support` and `queries` point."""
+    if classifier not in CLASSIFIERS:
+        known = ", ".join(CLASSIFIERS)
+        raise ValueError(f"unknown classifier {classifier!r}: expected one of {known}")
+    k, C = check_integer("k", k, 1, support.shape[1]), check_number("C", C, 1e-12)
+    check_integer("the number of features", items.shape[1], 1)
+    predictions = torch.full(queries.shape, _UNSOLVED)
+    if not predictions.numel():
+        return predictions
+
+    center = items.mean(0)  # Far from the origin, squares would cancel.
+    squares = torch.linalg.vector_norm(items.sub_(center), dim=1).square()
+    if not (4 * squares.max()).isfinite():
+        raise ValueError("the features must be finite, and small enough to square")
+    shares = torch.zeros_like(squares)
+    if classifier == "svm":
+        if C * squares.max() > _MAX_FLOAT32_STIFFNESS:
+            items, center = items.double(), center.double()
+        # Gives back what centring took from the kernel, and adds the constant feature.
+        shares = (
+            _products(center[None], items)[0].double() + (center.double().square().sum() + 1) / 2
+        )
+
+    if classifier != "svm" or support.shape[1] <= _MOST_PIVOTED_ITEMS:
+        ways = int(labels[0].max()) + 1
+        passes = support.shape[1] if classifier == "knn" else max(ways, _READ_COST)
+        size = support.shape[1] + queries.shape[1]
+        direct, looked_up = size * items.shape[1] * passes, size * support.shape[1] * _LOOKUP_COST
+        gram = len(items) ** 2 * items.itemsize <= _GRAM_BYTES and len(
+            items
+        ) * items.numel() / 2 < len(support) * (direct - looked_up)
+        shared = (
+            _products(items, items) if gram else items,
+            gram,
+            torch.stack([squares, shares], 1).double(),
+        )
+        step = math.ceil(_PRODUCTS_PER_CALL / max(direct, looked_up))
+        for *rows, out in zip(
+            *(x.split(step) for x in (support, labels, queries, predictions)), strict=True
+        ):
+            method = ways, CLASSIFIERS.index(classifier), k, C
+            _native.run_on_cpu(
+                "classify_episodes", *shared, *(x.contiguous() for x in rows), *method, out
+            )
+
+    for episode in (predictions[:, 0] == _UNSOLVED).nonzero()[:, 0].tolist():
+        from univfast.estimators import LinearSVM
+
+        svm = LinearSVM(C, tol=1e-8).fit(items[support[episode]] + center, labels[episode])
+        predictions[episode] = torch.from_numpy(svm.predict(items[queries[episode]] + center))
+    return predictions
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    products = left.new_empty(len(left), len(right))
+    _native.run_on_cpu("row_products", left, right, 0, len(left), products)
+    return products
