@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from univfast.evaluation import Evaluation
+    from univfast.metrics import Interval
 
 _DEMO_MODEL = "timm/resnet18.a1_in1k"
 _DEMO_ENCODERS = ("avg", "spm", "fisher", "super", "cbs")
@@ -87,8 +88,20 @@ def _parser() -> argparse.ArgumentParser:
         help="avg (default), spm, fisher, super, cbs or cle; may be repeated",
     )
     option("--out", required=True, metavar="DIR", help="folder for the report and the results")
-    option("--probe", default="svm", metavar="P", help="svm (default), logistic or knn")
-    option("--shots", type=int, metavar="N", help="train on at most N images per class")
+    option(
+        "--probe",
+        metavar="P",
+        help="svm (default), logistic or knn; for episodes, prototype (default), knn or svm",
+    )
+    option(
+        "--shots",
+        type=int,
+        metavar="N",
+        help="train on at most N images per class; in an episode, on N (default: 1)",
+    )
+    option("--episodes", type=int, metavar="N", help="score by N few-shot episodes of each task")
+    option("--ways", type=int, metavar="N", help="classes in an episode (default: up to 5)")
+    option("--queries", type=int, metavar="N", help="its test images per class (default: up to 15)")
     option("--reference", metavar="M:E", help="pair to measure gains from (default: lowest Avg)")
     caching = evaluate.add_mutually_exclusive_group()
     caching.add_argument("--cache", metavar="DIR", help="default: ~/.cache/univfast/features")
@@ -145,6 +158,9 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         arguments.encoder or "avg",
         probe=arguments.probe,
         shots=arguments.shots,
+        episodes=arguments.episodes,
+        ways=arguments.ways,
+        queries=arguments.queries,
         reference=arguments.reference,
         out=arguments.out,
         cache=None if arguments.no_cache else arguments.cache or cache_home() / "features",
@@ -225,8 +241,11 @@ def _info(arguments: argparse.Namespace) -> None:
 
 
 def _print_evaluation(evaluation: Evaluation, out: str | None) -> None:
-    kinds = dict.fromkeys(task["metric"] for task in evaluation.details["tasks"].values())
-    _print_table(f"Test {' or '.join(kinds)} (%)", evaluation.scores)
+    if evaluation.episodes:
+        _print_episodes(evaluation)
+    else:
+        kinds = dict.fromkeys(task["metric"] for task in evaluation.details["tasks"].values())
+        _print_table(f"Test {' or '.join(kinds)} (%)", _rounded(evaluation.scores))
     print()
     vdc_factor = evaluation.details["settings"]["vdc_factor"]
     _print_ranking(evaluation.metrics, evaluation.reference, vdc_factor)
@@ -236,19 +255,40 @@ def _print_evaluation(evaluation: Evaluation, out: str | None) -> None:
         print(f"\nThe report is {Path(out, 'report.html')}")
 
 
+def _print_episodes(evaluation: Evaluation) -> None:
+    def with_margins(values: pd.DataFrame, interval: Interval, sign: str = "") -> pd.DataFrame:
+        return _rounded(values, sign) + " ± " + _rounded(interval.high - values)
+
+    scores, intervals, reference = evaluation.scores, evaluation.intervals, evaluation.reference
+    tasks = evaluation.details["tasks"]
+    names = {name: f"{name}\n{task['episodes']['ways']}-way" for name, task in tasks.items()}
+    title = "{shots}-shot accuracy (%) with 95% intervals: {episodes:,} episodes, {probe} probe"
+    table = with_margins(scores, intervals.scores).rename(columns=names)
+    _print_table(title.format(**evaluation.details["settings"]), table)
+    if len(scores) > 1:
+        print()
+        gains = with_margins(scores - scores.loc[reference], intervals.gains, "+")
+        _print_table(f"Gain over {reference}, paired by episode", gains.drop(reference))
+
+
 def _print_ranking(metrics: pd.DataFrame, reference: str, vdc_factor: float) -> None:
-    _print_table(f"Ranking by mNRG (reference {reference}, VDC factor {vdc_factor:g})", metrics)
+    title = f"Ranking by mNRG (reference {reference}, VDC factor {vdc_factor:g})"
+    _print_table(title, _rounded(metrics))
 
 
-def _print_table(title: str, values: pd.DataFrame) -> None:
+def _rounded(values: pd.DataFrame, sign: str = "") -> pd.DataFrame:
+    return values.map(lambda value: "-" if math.isnan(value) else f"{value:{sign}z.1f}")
+
+
+def _print_table(title: str, cells: pd.DataFrame) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
-    columns = (Column(str(name), justify="right") for name in values.columns)
+    columns = (Column(str(name), justify="right") for name in cells.columns)
     table = Table("model", *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for model, *row in values.itertuples(name=None):
-        table.add_row(model, *("-" if math.isnan(value) else f"{value:z.1f}" for value in row))
+    for row in cells.itertuples(name=None):
+        table.add_row(*row)
     # Names are text, not markup, and a narrow window must not shorten them or the numbers.
     console = Console(markup=False, emoji=False, highlight=False, width=sys.maxsize)
     console.out(title, style="bold")

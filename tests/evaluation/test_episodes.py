@@ -60,9 +60,9 @@ def test_queries_can_come_from_a_second_set():
 
 def test_errors_name_the_class():
     labels = ["ant"] * 20 + ["bee"] * 3
-    with pytest.raises(ValueError, match="'bee' has 3 images, but an episode needs 16"):
+    with pytest.raises(ValueError, match=r"'bee' has 3 image.*an episode needs 16"):
         fewshot.draw_episodes(labels, 5, 2)
-    with pytest.raises(ValueError, match=r"'bee' has 0 images.*queries"):
+    with pytest.raises(ValueError, match=r"'bee' has 0 image.*queries"):
         fewshot.draw_episodes(labels, 5, 2, query_labels=labels[:20])
     with pytest.raises(ValueError, match="'bee' is both base and novel"):
         fewshot.draw_episodes(labels, 5, 2, 1, 1, base={"cat", "bee"})

@@ -37,14 +37,20 @@ class Episodes:
         return self.classes.shape[1]
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """The arguments of `draw_episodes` that give episodes of this shape."""
+        shots, queries = (rows.shape[1] // self.ways for rows in (self.support, self.queries))
+        return {"count": len(self), "ways": self.ways, "shots": shots, "queries": queries}
+
+    @property
     def support_labels(self) -> _Rows:
         """`[ways * shots]`, the same in every episode."""
-        return np.arange(self.ways).repeat(self.support.shape[1] // self.ways)
+        return np.arange(self.ways).repeat(self.sizes["shots"])
 
     @property
     def query_labels(self) -> _Rows:
         """`[ways * queries]`, the same in every episode."""
-        return np.arange(self.ways).repeat(self.queries.shape[1] // self.ways)
+        return np.arange(self.ways).repeat(self.sizes["queries"])
 
     def accuracy(self, predictions: Array) -> NDArray[np.float64]:
         """Each episode's accuracy in percent, from the labels predicted for its queries."""
@@ -114,8 +120,8 @@ def _draw_items(
     sizes, needed = np.bincount(codes, minlength=len(classes)), chances.shape[-1]
     if sizes.min() < needed:
         raise ValueError(
-            f"the class {classes.tolist()[sizes.argmin()]!r} has {sizes.min()} images, "
-            f"but an episode needs {needed} for its {purpose}"
+            f"the class {classes.tolist()[sizes.argmin()]!r} has {sizes.min()} image(s) to draw "
+            f"{purpose} from, and an episode needs {needed}"
         )
     starts = sizes.cumsum() - sizes
     return codes.argsort(kind="stable")[starts[chosen, None] + _distinct(chances, sizes[chosen])]

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from univfast.common.records import digest
 from univfast.data import Task, load_task
 from univfast.evaluation.encoders import ENCODERS, missing_part
+from univfast.evaluation.episodes import Episodes
 from univfast.evaluation.models import READY_PREFIX, Model, Models, make_models, name_models
 from univfast.evaluation.settings import Run, Settings
 from univfast.evaluation.survey import SurveyedTask, survey
+from univfast.evaluation.task_episodes import task_episodes
 
 TaskSource = str | os.PathLike[str] | Task
 Tasks = TaskSource | Iterable[TaskSource]
@@ -22,6 +24,7 @@ class Plan:
     """Readable tasks, and models with the encoders that each can serve."""
 
     tasks: list[SurveyedTask]
+    episodes: dict[str, Episodes]  # By task, if the run has any.
     encoders: dict[Model, list[str]]
     skipped: dict[str, str]  # The reason, by pair.
 
@@ -58,6 +61,8 @@ def make_plan(
     names = [task.name for task in loaded]
     run.team.check_agreement(arguments=digest(names, pairs, reference), settings=digest(settings))
     surveyed = [survey(task, run) for task in loaded]
+    count = run.settings.episodes
+    episodes = {s.task.name: task_episodes(s.task, count, run.settings) for s in surveyed if count}
     parts = [part for model in made for part in model.parts]
     for part in parts:
         run.progress.start(f"loading {part.name}")
@@ -66,7 +71,7 @@ def make_plan(
         tasks=digest([task.digest() for task in surveyed]),
         weights=digest([part.card.get("weights") for part in parts]),
     )
-    return Plan(surveyed, *_possible_pairs(made, encoders, reference))
+    return Plan(surveyed, episodes, *_possible_pairs(made, encoders, reference))
 
 
 def _possible_pairs(
@@ -96,7 +101,7 @@ def _load_tasks(tasks: Tasks, settings: Settings) -> list[Task]:
     sources = [tasks] if isinstance(tasks, str | os.PathLike | Task) else tasks
     loaded = [s if isinstance(s, Task) else load_task(s, settings.seed) for s in sources]
     _check_names("task", [task.name for task in loaded], "rename one, or link to it")
-    if settings.shots is None:
+    if settings.shots is None or settings.episodes:
         return loaded
     return [task.with_shots(settings.shots, settings.seed) for task in loaded]
 

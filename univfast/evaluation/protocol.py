@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from univfast.common.files import prepare_folder
 from univfast.common.progress import show_progress
+from univfast.data import Task
 from univfast.evaluation import encoders as encoding
 from univfast.evaluation import probe as probing
 from univfast.evaluation import vocabulary
@@ -23,7 +25,17 @@ from univfast.evaluation.results import Evaluation
 from univfast.evaluation.settings import Run, Settings
 from univfast.evaluation.team import join_team
 from univfast.evaluation.trials import Trials, run_trials
-from univfast.metrics import bootstrap, intervals, rank, resample_scores, task_score, universality
+from univfast.metrics import (
+    Interval,
+    bootstrap,
+    intervals,
+    mean_interval,
+    rank,
+    resample_means,
+    resample_scores,
+    task_score,
+    universality,
+)
 
 _VDC_FACTOR = 2
 
@@ -33,8 +45,11 @@ def evaluate(
     models: Models | None = None,
     encoders: str | Iterable[str] = "avg",
     *,
-    probe: str = "svm",
+    probe: str | None = None,
     shots: int | None = None,
+    episodes: int | None = None,
+    ways: int | None = None,
+    queries: int | None = None,
     reference: str | None = None,
     out: str | os.PathLike[str] | None = None,
     cache: str | os.PathLike[str] | None = None,
@@ -57,8 +72,12 @@ def evaluate(
             By default, the ready features that the tasks hold.
         encoders: Any of `avg`, `spm`, `fisher`, `super`, `cbs` and `cle`. An impossible pair, such
             as `cbs` on a model with no classifier, is skipped with a warning.
-        probe: `svm`, `logistic` or `knn`.
-        shots: The most training images per class.
+        probe: `svm` (default), `logistic` or `knn`. For episodes, `prototype` (default), `knn` or
+            `svm`.
+        shots: The most training images per class, or how many an episode has (by default 1).
+        episodes: Score by the mean accuracy in this many few-shot episodes of each task.
+        ways, queries: An episode's classes, and its test images per class. By default 5 and 15, or
+            as many as the task allows.
         reference: The `model:encoder` that gains are measured from; by default the one with the
             lowest mean score.
         out: A folder to save the results in.
@@ -66,12 +85,14 @@ def evaluate(
         device: Where models and encoders run; by default CUDA if it is available.
         precision: Of the models: `float32`, `bfloat16`, or `auto` for the latter where it is fast.
         batch_size: Images per forward pass; by default 8 on the CPU and 64 elsewhere.
-        seed: Decides drawn splits, shots, folds, vocabularies and the bootstrap.
+        seed: Decides drawn splits, shots, episodes, folds, vocabularies and the bootstrap.
         distributed: Share the work with the other processes of `torch.distributed`, all of which
             must make this call. Each gets the result, and the first saves it.
         progress: Whether to report progress on standard error.
     """
-    settings = Settings.resolve(device, precision, batch_size, probe, shots, seed)
+    settings = Settings.resolve(
+        device, precision, batch_size, probe, shots, seed, episodes, ways, queries
+    )
     with ExitStack() as stack:
         team = stack.enter_context(join_team(distributed))
         if cache is None:  # Models that share a part still compute it once.
@@ -95,11 +116,13 @@ def evaluate(
 
 def _conclude(plan: Plan, trials: Trials, reference: str | None, settings: Settings) -> Evaluation:
     tasks = [surveyed.task for surveyed in plan.tasks]
+
+    def score(pair: str, task: Task) -> float:
+        outcome = trials[pair][task.name].outcome
+        return float(outcome.mean() if plan.episodes else task_score(outcome, task.test.labels))
+
     scores = pd.DataFrame(
-        [
-            [float(task_score(by_task[task.name].decisions, task.test.labels)) for task in tasks]
-            for by_task in trials.values()
-        ],
+        [[score(pair, task) for task in tasks] for pair in trials],
         index=pd.Index(list(trials), name="model"),
         columns=[task.name for task in tasks],
     )
@@ -108,31 +131,52 @@ def _conclude(plan: Plan, trials: Trials, reference: str | None, settings: Setti
     metrics = rank(universality(scores, reference, vdc_factor=_VDC_FACTOR))
     pairs = metrics.index
 
-    resampled = [
-        resample_scores(
-            [trials[pair][task.name].decisions for pair in pairs],
-            task.test.labels,
-            np.random.default_rng([settings.seed, *task.name.encode()]),
-        )
-        for task in tasks
-    ]
+    resampled, accuracies, confusions = [], {}, {}
+    for task in tasks:
+        outcomes = [trials[pair][task.name].outcome for pair in pairs]
+        generator = np.random.default_rng([settings.seed, *task.name.encode()])
+        if plan.episodes:
+            accuracies[task.name] = pd.DataFrame(np.stack(outcomes, axis=1), columns=pairs)
+            # A child generator, since this seed has drawn the episodes.
+            resampled.append(resample_means(accuracies[task.name].to_numpy(), *generator.spawn(1)))
+        else:
+            confusions[task.name] = worst_confusions(task, outcomes[0])
+            resampled.append(resample_scores(outcomes, task.test.labels, generator))
+    spans = intervals(np.stack(resampled, axis=-1), pairs, scores.columns, reference, _VDC_FACTOR)
+    if accuracies:  # Means have the interval that few-shot papers report.
+        gains = {task: own.sub(own[reference], axis=0) for task, own in accuracies.items()}
+        spans = replace(spans, scores=_mean_intervals(accuracies), gains=_mean_intervals(gains))
     return Evaluation(
         scores.loc[pairs],
         metrics,
         reference,
-        intervals(np.stack(resampled, axis=-1), pairs, scores.columns, reference, _VDC_FACTOR),
+        spans,
         _describe(plan, trials, settings),
+        confusions,
+        accuracies,
         {
-            task.name: worst_confusions(task, trials[pairs[0]][task.name].decisions)
-            for task in tasks
+            p: {task: trial.fitted for task, trial in trials[p].items()}
+            for p in pairs
+            if not accuracies
         },
-        {pair: {task: trial.fitted for task, trial in trials[pair].items()} for pair in pairs},
         {model.name: [part.source for part in model.parts] for model in plan.encoders},
     )
 
 
+def _mean_intervals(by_task: dict[str, pd.DataFrame]) -> Interval:
+    means = pd.DataFrame({task: values.mean() for task, values in by_task.items()})
+    margins = pd.DataFrame(
+        {task: values.apply(lambda v: mean_interval(v).margin) for task, values in by_task.items()}
+    )
+    return Interval(means - margins, means + margins)
+
+
 def _describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
-    probe = probing.PROBES[settings.probe]
+    validation = {}
+    if not settings.episodes:
+        probe = probing.PROBES[settings.probe]
+        validation = {"probe_grid": {probe.setting: probe.values}, "probe_folds": probing.FOLDS}
+    episodes = {task: {"episodes": drawn.sizes} for task, drawn in plan.episodes.items()}
     return {
         "tasks": {
             surveyed.task.name: {
@@ -144,6 +188,7 @@ def _describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
                 "tested_on": surveyed.task.tested_on,
                 "left_out": surveyed.left_out,
                 "digest": surveyed.digest(),
+                **episodes.get(surveyed.task.name, {}),
             }
             for surveyed in plan.tasks
         },
@@ -156,8 +201,7 @@ def _describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
         "settings": {
             **vars(settings),
             "device": str(settings.device),
-            "probe_grid": {probe.setting: probe.values},
-            "probe_folds": probing.FOLDS,
+            **validation,
             "vdc_factor": _VDC_FACTOR,
             "confidence": bootstrap.CONFIDENCE,
             "resamples": bootstrap.RESAMPLES,

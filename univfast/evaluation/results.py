@@ -36,7 +36,8 @@ class Evaluation:
         reference: The row that gains are measured from.
         intervals: 95% confidence intervals for both tables, and for differences within them.
         details: The tasks, models, probes, skipped pairs, settings and library versions.
-        confusions: The best row's commonest mistakes, by task.
+        confusions: The best row's commonest mistakes, by task; none for episodes.
+        episodes: By task, the accuracy in each episode, with a column for each row of `scores`.
     """
 
     scores: pd.DataFrame
@@ -45,6 +46,7 @@ class Evaluation:
     intervals: Intervals = field(repr=False)
     details: dict[str, Any] = field(repr=False)
     confusions: dict[str, list[Confusion]] = field(repr=False)
+    episodes: dict[str, pd.DataFrame] = field(repr=False)
     _fitted: dict[str, dict[str, Record]] = field(repr=False)  # By pair, then by task.
     _sources: dict[str, list[PartSource]] = field(repr=False)  # By model.
 
@@ -146,6 +148,11 @@ def load_predictor(
 
 
 def _choose_pair(summary: Mapping[str, Any], task: str, pair: str | None) -> str:
+    if not summary["fitted"]:
+        raise ValueError(
+            "the results are of episodes, which keep no classifier to predict with: "
+            "evaluate again without episodes, and with the same cache to reuse the features"
+        )
     pair = summary["ranking"][0] if pair is None else pair
     for kind, name, known in (
         ("task", task, summary["tasks"]),

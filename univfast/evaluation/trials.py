@@ -1,4 +1,4 @@
-"""A trial is one model, under one encoder, on one task: a fitted probe and its test decisions."""
+"""A trial is one model, under one encoder, on one task: a probe, and how it did."""
 
 import time
 from collections import defaultdict
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from univfast.common.records import Record, as_arrays
 from univfast.evaluation.encoders import concatenate
+from univfast.evaluation.episode_classifiers import classify_episodes
+from univfast.evaluation.episodes import Episodes
 from univfast.evaluation.extraction import Extractor, Features, part_key
 from univfast.evaluation.models import Model
 from univfast.evaluation.plan import Plan, pair_name
@@ -19,7 +21,7 @@ from univfast.evaluation.survey import SurveyedTask
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    decisions: NDArray  # [test images, classes]
+    outcome: NDArray  # The decisions [test images, classes], or the accuracy in each episode.
     fitted: Record  # The head and each part's vocabulary; the probe's setting and dimension.
 
 
@@ -36,24 +38,28 @@ def run_trials(plan: Plan, run: Run) -> Trials:
             step = f"[{number}/{steps}] {model.name} on {task.name}"
             images = len(task.train) + len(task.test)
 
-            records = {e: _cached(_key(model, e, surveyed, run), run) for e in encoders}
+            episodes = plan.episodes.get(task.name)
+            records = {e: _cached(_key(model, e, surveyed, episodes, run), run) for e in encoders}
             if missing := [encoder for encoder in encoders if not records[encoder].arrays]:
                 run.progress.start(f"{step}: features", images * len(extractors))
                 by_part = [extractor.features(surveyed, missing) for extractor in extractors]
                 run.progress.start(f"{step}: probes", len(missing))
-                records |= _fit_probes(model, surveyed, missing, by_part, run)
+                records |= _fit_probes(model, surveyed, episodes, missing, by_part, run)
                 del by_part
             for encoder, record in records.items():
-                decisions = record.arrays.pop("decisions")
-                trials[pair_name(model.name, encoder)][task.name] = Trial(decisions, record)
+                outcome = record.arrays.pop("outcome")
+                trials[pair_name(model.name, encoder)][task.name] = Trial(outcome, record)
             took = f"in {time.perf_counter() - started:.1f} s" if missing else "from the cache"
             run.progress.log(f"{step}: {images} images {took}")
     return trials
 
 
-def _key(model: Model, encoder: str, surveyed: SurveyedTask, run: Run) -> object:
+def _key(
+    model: Model, encoder: str, surveyed: SurveyedTask, episodes: Episodes | None, run: Run
+) -> object:
     parts = [part_key(part, run.settings) for part in model.parts]
-    return "trial", parts, encoder, surveyed.digest(), run.settings.probe, run.settings.seed
+    drawn = episodes and (episodes.ways, episodes.support, episodes.queries)
+    return "trial", parts, encoder, surveyed.digest(), drawn, run.settings.probe, run.settings.seed
 
 
 def _cached(key: object, run: Run) -> Record:
@@ -64,6 +70,7 @@ def _cached(key: object, run: Run) -> Record:
 def _fit_probes(
     model: Model,
     surveyed: SurveyedTask,
+    episodes: Episodes | None,
     encoders: Sequence[str],
     by_part: Sequence[dict[str, Features]],
     run: Run,
@@ -72,9 +79,13 @@ def _fit_probes(
 
     def fit(encoder: str) -> Record:
         parts = [features[encoder] for features in by_part]
-        rows = concatenate([part.rows for part in parts]).to(settings.device)
+        rows = concatenate([part.rows for part in parts])
+        if episodes:
+            accuracy = episodes.accuracy(classify_episodes(rows, episodes, settings.probe))
+            return Record({"outcome": accuracy}, {"dimension": rows.shape[1]})
+        rows = rows.to(settings.device)
         head, setting = fit_probe(settings.probe, rows[: len(train)], train.labels, settings.seed)
-        arrays = {"decisions": head(rows[len(train) :]).numpy(force=True)}
+        arrays = {"outcome": head(rows[len(train) :]).numpy(force=True)}
         arrays |= as_arrays("head", head)
         for index, part in enumerate(parts):
             if part.vocabulary is not None:
@@ -84,7 +95,7 @@ def _fit_probes(
     records = {}
     for encoder, record in zip(encoders, run.team.map(fit, encoders), strict=True):
         if run.team.leads:
-            run.cache.put(_key(model, encoder, surveyed, run), record)
+            run.cache.put(_key(model, encoder, surveyed, episodes, run), record)
         records[encoder] = record
         run.progress.advance(1)
     return records

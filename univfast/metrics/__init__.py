@@ -1,7 +1,13 @@
 """Scores on one task, and those that summarise how well a representation serves many."""
 
 from univfast.metrics.aggregates import metrics_as_json, rank, universality
-from univfast.metrics.bootstrap import Interval, Intervals, intervals, resample_scores
+from univfast.metrics.bootstrap import (
+    Interval,
+    Intervals,
+    intervals,
+    resample_means,
+    resample_scores,
+)
 from univfast.metrics.boxes import Detections, Objects, box_iou
 from univfast.metrics.classification import task_score
 from univfast.metrics.detection import ilsvrc_detection_map, voc_detection_map
@@ -47,6 +53,7 @@ __all__ = [
     "rank",
     "read_scores",
     "recall_at_k",
+    "resample_means",
     "resample_scores",
     "seen_unseen",
     "seen_unseen_curve",

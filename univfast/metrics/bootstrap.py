@@ -1,7 +1,7 @@
-"""Confidence intervals by a paired bootstrap: every model meets the same resampled test images."""
+"""Confidence intervals by a paired bootstrap: every model meets the same resampled test items."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +44,25 @@ def resample_scores(
     decisions: Sequence[NDArray[Any]], labels: NDArray[Any], generator: np.random.Generator
 ) -> Floats:
     """Return `[RESAMPLES, models]` scores on one task, from each model's decisions."""
-    blocks, images = [], len(labels)
+    return np.concatenate(
+        [
+            np.stack([task_score(model, labels, counts) for model in decisions], axis=1)
+            for counts in _resampled_counts(len(labels), generator)
+        ]
+    )
+
+
+def resample_means(values: Floats, generator: np.random.Generator) -> Floats:
+    """Return `[RESAMPLES, models]` means of `values [episodes, models]`."""
+    sums = [counts @ values for counts in _resampled_counts(len(values), generator)]
+    return np.concatenate(sums) / len(values)
+
+
+def _resampled_counts(items: int, generator: np.random.Generator) -> Iterator[Floats]:
+    """Blocks of resamples, as how often each item was drawn."""
     for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
-        draws = generator.integers(images, size=(_RESAMPLES_AT_ONCE, images))
-        counts = np.array([np.bincount(draw, minlength=images) for draw in draws], np.float64)
-        blocks.append(np.stack([task_score(model, labels, counts) for model in decisions], axis=1))
-    return np.concatenate(blocks)
+        draws = generator.integers(items, size=(_RESAMPLES_AT_ONCE, items))
+        yield np.array([np.bincount(draw, minlength=items) for draw in draws], np.float64)
 
 
 def intervals(

@@ -75,7 +75,7 @@ def _command(evaluation: Evaluation) -> str | None:
         if not named or not NAME_START.match(model):
             return None
     encoders = dict.fromkeys(pair.rpartition(":")[2] for pair in details["probes"])
-    options = ("probe", "shots", "precision", "batch_size", "seed")
+    options = ("probe", "episodes", "ways", "shots", "queries", "precision", "batch_size", "seed")
     lines = [
         ["univfast", "evaluate"],
         *([task["source"]] for task in details["tasks"].values()),
