@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 
@@ -74,7 +75,7 @@ def test_a_failed_save_leaves_the_earlier_files(
     evaluate, make_task, tiny_backbone, tmp_path, monkeypatch
 ):
     def disk_full(_):
-        raise OSError("no space left")
+        raise OSError(errno.ENOSPC, "no space left")
 
     out = tmp_path / "out"
     evaluate(make_task("first", mislabelled=1), tiny_backbone, out=out)
