@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -103,4 +104,12 @@ def test_help_names_every_encoder_without_heavy_imports():
     assert all(name in finished.stdout for name in ENCODERS)
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "univfast.cli" in imported
-    assert imported.isdisjoint({"torch", "timm", "sklearn", "pandas", "numpy"})
+    assert imported.isdisjoint(
+        {"torch", "timm", "sklearn", "pandas", "numpy", "importlib.metadata"}
+    )
+
+
+def test_version_is_the_packages(univfast, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        univfast("--version")
+    assert capsys.readouterr().out.strip() == version("univfast")
