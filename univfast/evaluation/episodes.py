@@ -120,7 +120,7 @@ def _draw_items(
     sizes, needed = np.bincount(codes, minlength=len(classes)), chances.shape[-1]
     if sizes.min() < needed:
         raise ValueError(
-            f"the class {classes.tolist()[sizes.argmin()]!r} has {sizes.min()} image(s) to draw "
+            f"the class {classes.tolist()[sizes.argmin()]!r} has {sizes.min()} images to draw "
             f"{purpose} from, and an episode needs {needed}"
         )
     starts = sizes.cumsum() - sizes
