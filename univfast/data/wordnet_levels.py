@@ -21,10 +21,12 @@ SUPERORDINATE = (
 )
 # Familiar words for things that share no shape.
 TOO_BROAD = frozenset({
-    "apparatus.n.01", "area.n.05", "associate.n.01", "barrier.n.01", "communication.n.02",
-    "decoration.n.01", "drug.n.01", "fabric.n.01", "game.n.04", "garment.n.01", "instrument.n.01",
-    "machine.n.01", "mammal.n.01", "material.n.01", "part.n.01", "shape.n.02", "surface.n.01",
-    "system.n.01", "tool.n.01", "weapon.n.01", "work.n.02",
+    "activity.n.01", "agent.n.03", "apparatus.n.01", "area.n.05", "associate.n.01", "barrier.n.01",
+    "communication.n.02", "decoration.n.01", "drug.n.01", "event.n.01", "fabric.n.01", "fluid.n.01",
+    "game.n.04", "garment.n.01", "instrument.n.01", "liquid.n.01", "location.n.01", "machine.n.01",
+    "mammal.n.01", "material.n.01", "medium.n.01", "part.n.01", "part.n.02", "piece.n.01",
+    "relation.n.01", "shape.n.02", "substance.n.01", "surface.n.01", "system.n.01", "tool.n.01",
+    "transducer.n.01", "way.n.06", "weapon.n.01", "work.n.02",
 })
 # fmt: on
 FAMILIAR = 5
