@@ -49,7 +49,7 @@ def readers_files(tmp_path_factory):
 
 
 @every_page
-def test_python_runs(page, readers_files, tmp_path, monkeypatch):
+def test_python_runs(page, readers_files, tmp_path, monkeypatch, request):
     monkeypatch.chdir(shutil.copytree(readers_files, tmp_path / "reader"))
     torch.manual_seed(0)
     namespace = {"__name__": "__main__"}
@@ -57,6 +57,8 @@ def test_python_runs(page, readers_files, tmp_path, monkeypatch):
         if block.info == "python":
             if "import vlfeat" in block.content and not vlfeat.available():
                 pytest.skip("the rest of the page needs libvlfeat-dev")
+            if "from_wordnet" in block.content:
+                request.getfixturevalue("wordnet")
             # The padding gives tracebacks the page's own line numbers.
             exec(compile("\n" * (block.map[0] + 1) + block.content, page, "exec"), namespace)
 
