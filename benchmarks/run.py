@@ -16,6 +16,7 @@ from benchmarks import (
     rectifier,
     regions,
     sparsity,
+    words,
 )
 from benchmarks.harness import measure_limits, seconds
 from univfast import ops
@@ -43,6 +44,8 @@ BENCHMARKS = {
         episodes.svm_episodes,
         descriptors.dense_sift,
         descriptors.image_to_fisher,
+        words.word_file,
+        words.vocabulary_search,
     )
 }
 

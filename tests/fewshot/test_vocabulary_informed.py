@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -8,6 +11,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize
 
+from univfast.data import WordVectors
 from univfast.fewshot import SSVoc, WMMVoc
 from univfast.fewshot.embedding.weibull import fit_weibull
 
@@ -113,3 +117,22 @@ def test_weibull_fit_recovers_shape_and_scale(shape, scale):
 def test_equal_distances_get_the_largest_shape():
     shape, scale = fit_weibull(torch.full((1, 9), 3.0))
     assert (shape.item(), scale.item()) == pytest.approx((100, 3), rel=1e-5)
+
+
+@pytest.mark.large
+def test_300_000_words_take_little_memory():
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    vectors, y = torch.randn(300_000, 300), np.arange(50).repeat(20)
+    words, rows = (
+        WordVectors(map(str, range(300_000)), vectors),
+        vectors[y] + torch.randn(1000, 300),
+    )
+    SSVoc().fit(X, Y, WORDS)  # so that imports are not counted
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    names, _ = WMMVoc().fit(rows, y.astype(str), words).search(rows, words)
+    print(f"the peak rose by {peak() - before:.0f} MiB")
+    assert peak() - before < 150  # A copy of the vectors is 343 MiB, and all scores 1,144.
+    np.testing.assert_array_equal(names[:, 0], y.astype(str))

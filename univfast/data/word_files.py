@@ -4,13 +4,17 @@ import codecs
 import itertools
 import numbers
 import os
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-_BLOCK_VALUES = 1 << 20
+_BUFFER_BYTES = 1 << 20
+_BLOCK_VALUES = 1 << 17
+_MOST_THREADS = 4  # One thread cuts off the words, and keeps no more than these busy.
 
 Line = tuple[int, bytes]  # its number, and its text
 
@@ -20,7 +24,7 @@ def read_word_file(
 ) -> tuple[list[str], NDArray[np.float32]]:
     if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 1):
         raise ValueError(f"limit must be a positive integer or None, got {limit!r}")
-    with Path(path).open("rb") as file:
+    with Path(path).open("rb", _BUFFER_BYTES) as file:
         if file.peek().startswith(codecs.BOM_UTF8):
             file.read(len(codecs.BOM_UTF8))
         lines = ((n, text) for n, line in enumerate(file, 1) if (text := line.rstrip()))
@@ -33,6 +37,8 @@ def read_word_file(
 
 
 def _read_lines(lines: Iterator[Line], limit: int | None) -> tuple[list[str], NDArray[np.float32]]:
+    import pyarrow as pa
+
     if not (start := list(itertools.islice(lines, 2))):
         raise ValueError("it is empty")
     fields, promised = start[0][1].split(), None
@@ -47,15 +53,20 @@ def _read_lines(lines: Iterator[Line], limit: int | None) -> tuple[list[str], ND
     entries = itertools.islice(itertools.chain(start, lines), limit)
     words: dict[str, None] = {}
     values, count = bytearray(), 0  # It grows in place, where joining blocks would hold all twice.
-    while block := list(itertools.islice(entries, max(1, _BLOCK_VALUES // dim))):
-        texts = []
-        for number, line in block:
-            word, text = _split(number, line, dim)
-            if word not in words:
-                words[word] = None
-                texts.append((number, text))
-        values += _parse(texts, dim).data
-        count += len(block)
+    parsing: deque[Future[NDArray[np.float32]]] = deque()
+    with ThreadPoolExecutor(threads := min(pa.cpu_count(), _MOST_THREADS)) as pool:
+        while block := list(itertools.islice(entries, max(1, _BLOCK_VALUES // dim))):
+            texts, count = [], count + len(block)
+            for number, line in block:
+                word, text = _split(number, line, dim)
+                if word not in words:
+                    words[word] = None
+                    texts.append((number, text))
+            parsing.append(pool.submit(_parse, texts, dim))
+            if len(parsing) > threads:
+                values += parsing.popleft().result().data
+    for parsed in parsing:
+        values += parsed.result().data
     if promised is not None and count != min(promised, limit or promised):
         raise ValueError(f"its first line promises {promised} words, but {count} follow")
     return list(words), np.frombuffer(values, np.float32).reshape(-1, dim)

@@ -13,6 +13,7 @@ from torch import Tensor
 from univfast.data import WordVectors
 from univfast.estimators.samples import on_host
 from univfast.ops import knn, topk
+from univfast.ops.arrays import as_tensor
 
 _BLOCK_VALUES = 1 << 21
 
@@ -35,7 +36,7 @@ class Descriptions:
             raise TypeError(f"expected vectors, got a path: use WordVectors.read({str(table)!r})")
         self._words = table if isinstance(table, WordVectors) else None
         if self._words is not None:
-            self.names = pd.Index(self._words.words, dtype=object)
+            self.names = pd.Index(np.fromiter(self._words, object), dtype=object, copy=False)
             self.vectors = self._words.vectors
             return
         self.vectors = np.asarray(on_host(table))
@@ -84,8 +85,8 @@ class Descriptions:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         size = max(1, _BLOCK_VALUES // self.vectors.shape[1])
         for start in range(0, len(self.vectors), size):
-            block = np.array(self.vectors[start : start + size], np.float32)
-            points = as_points(torch.from_numpy(block).to(device))
+            block = as_tensor("the descriptions", self.vectors[start : start + size])
+            points = as_points(block.to(device, torch.float32))
             if len(usable := (points.norm(dim=1) > 0).nonzero()[:, 0]):
                 yield points if len(usable) == len(points) else points[usable], start + usable
 

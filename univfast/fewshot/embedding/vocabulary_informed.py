@@ -117,14 +117,15 @@ class SSVoc(SemanticEmbedding):
         return F.normalize(self._outputs(features))
 
     def _as_points(self, vectors: Tensor) -> Tensor:
-        return F.normalize(self._warped(self._directions(vectors)))
+        directions = self._directions(vectors)
+        return directions if self.warp_ is None else F.normalize(self._warped(directions))
 
     def _directions(self, vectors: Tensor) -> Tensor:
         """Centred, or the direction that all words share would favour the blandest class."""
-        offsets = F.normalize(vectors, dim=-1) - vectors.new_tensor(self.centre_)
+        sizes = vectors.norm(dim=-1, keepdim=True)
+        offsets = torch.addcmul(vectors, sizes, vectors.new_tensor(self.centre_), value=-1)
         lengths = offsets.norm(dim=-1, keepdim=True)
-        usable = vectors.any(-1, keepdim=True) & (lengths.square() > _SAME)
-        return torch.where(usable, offsets / lengths, 0)
+        return offsets.mul_(torch.where(lengths > math.sqrt(_SAME) * sizes, 1 / lengths, 0))
 
     def _nearest_words(
         self, lesson: Lesson, count: int, directions: Callable[[Tensor], Tensor]
@@ -141,7 +142,7 @@ class SSVoc(SemanticEmbedding):
 
         def without_classes(vectors: Tensor) -> Tensor:
             words = self._directions(vectors)
-            return words * (knn(words, classes, 1)[0] > _SAME)
+            return words.mul_(knn(words, classes, 1)[0] > _SAME)
 
         return torch.cat([others, self._nearest_words(lesson, count, without_classes)], 1)
 
