@@ -58,6 +58,7 @@ def test_any_words_come_back(tmp_path_factory, words, dim):
     ("content", "message"),
     [
         ("", "it is empty"),
+        ("a 1 2\rb 3 4\r", "end in CR alone"),
         ("just words\n", "first line"),
         ("a 1 2\n\nb 1\n", "line 3 has 1 numbers, expected 2"),
         ("a 1 2\nb 0.5 0.5 0.5\n", "line 2 has more than 2"),

@@ -41,6 +41,8 @@ def _read_lines(lines: Iterator[Line], limit: int | None) -> tuple[list[str], ND
 
     if not (start := list(itertools.islice(lines, 2))):
         raise ValueError("it is empty")
+    if b"\r" in start[0][1]:
+        raise ValueError("it is binary, or its lines end in CR alone")
     fields, promised = start[0][1].split(), None
     if len(fields) == 2 and all(map(bytes.isdigit, fields)):
         promised, dim = map(int, fields)
