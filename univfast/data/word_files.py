@@ -1,13 +1,13 @@
 """The text format of GloVe, word2vec and fastText. Words are cut off here; Arrow parses numbers."""
 
 import codecs
+import io
 import itertools
 import numbers
 import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ def read_word_file(
 ) -> tuple[list[str], NDArray[np.float32]]:
     if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 1):
         raise ValueError(f"limit must be a positive integer or None, got {limit!r}")
-    with Path(path).open("rb", _BUFFER_BYTES) as file:
+    with io.BufferedReader(io.FileIO(path), _BUFFER_BYTES) as file:
         if file.peek().startswith(codecs.BOM_UTF8):
             file.read(len(codecs.BOM_UTF8))
         lines = ((n, text) for n, line in enumerate(file, 1) if (text := line.rstrip()))

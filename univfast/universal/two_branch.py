@@ -106,7 +106,7 @@ def train_two_branch(
 def cluster_pairs(images: Tensor, texts: Tensor, owners: Tensor, count: int, seed: int) -> Tensor:
     """Each image's k-means class, from its features beside the mean of its texts'."""
     told = texts.new_zeros(len(images), texts.shape[1]).index_add_(0, owners, texts)
-    pairs = torch.cat([F.normalize(images), F.normalize(told).to(images.device)], 1)
+    pairs = torch.cat([F.normalize(images).cpu(), F.normalize(told).cpu()], 1)
     return torch.from_numpy(cluster(pairs, check_integer("clusters", count, 2), seed))
 
 
