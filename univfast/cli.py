@@ -87,7 +87,8 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         metavar="M",
         help="timm/<name> or torchvision/<name>, then perhaps @LAYER and =CHECKPOINT; "
-        "sift, hog or color; features/<name> for ready features; A+B concatenates; may be repeated",
+        "a saved module, FILE.safetensors; sift, hog or color; features/<name> for ready features; "
+        "A+B concatenates; may be repeated",
     )
     option(
         "--encoder",

@@ -109,6 +109,10 @@ def test_the_command_line_evaluates_a_saved_module_and_predicts_with_it(
     scores = pd.read_csv("results/scores.csv")
     assert scores["photos"].tolist() == pytest.approx(expected.scores["photos"].tolist(), abs=0.01)
 
+    module.save("a+b.safetensors")
+    joined = uf.evaluate(task, "a+b.safetensors+a=b@c.safetensors", progress=False)
+    assert [len(parts) for parts in joined.details["models"].values()] == [2]
+
     monkeypatch.chdir(task)
     capsys.readouterr()
     main(["predict", str(tmp_path / "results"), "photos", "train/rocket/00.png"])

@@ -26,8 +26,8 @@ Models = PartSource | Iterable[ModelSource] | Mapping[str, ModelSource]
 
 _BARE_NAMES = "|".join(LOCAL_DESCRIPTORS)
 NAME_START = re.compile(rf"timm/|torchvision/|{READY_PREFIX}|(?:{_BARE_NAMES})(?:\+|$)")
-# A plus sign joins only what starts like a name, since a path may have one too.
-_JOIN = re.compile(rf"\+(?={NAME_START.pattern})")
+# A plus sign joins only before a name or after a saved file, since a path may have one too.
+_JOIN = re.compile(rf"\+(?={NAME_START.pattern})|(?<=\.safetensors)\+")
 _WEIGHT_LOCATIONS = ("HOME", "XDG_CACHE_HOME", "TORCH_HOME", "HF_HOME", "HF_HUB_CACHE")
 
 
