@@ -36,7 +36,7 @@ SMALL = {"widths": (4,), "ways": 2, "queries": 2}
 MAKERS = {
     "trinet": lambda backbone, stages=("0", "2"): DualTriNet(backbone, stages, WORDS),
     "self_jig": SelfJig,
-    "ideme": lambda backbone: IDeMeNet(backbone, warmup_epochs=1, **SMALL),
+    "ideme": lambda backbone: IDeMeNet(backbone, warmup_epochs=1, alternations=1, **SMALL),
     "metairnet": lambda backbone: MetaIRNet(
         backbone, GeneratorTuner(small_generator(), 4, steps=1), samples=2, **SMALL
     ),

@@ -29,8 +29,8 @@ from univfast.fewshot import (
     MetaIRNet,
     SelfJig,
     draw_episodes,
-    prototype_logits,
 )
+from univfast.fewshot.augmentation.course import PrototypeLoss
 from univfast.training import seeded
 
 sides = st.integers(3, 20)
@@ -167,6 +167,27 @@ def test_ideme_changes_the_backbone_only_in_its_own_stage_and_never_its_statisti
     assert changed(model.embedder, backbone) == (weights if alternations else set())
 
 
+def test_ideme_warms_up_on_blends_within_a_class_and_then_tunes_on_deformed_images():
+    items, labels = clusters("base")
+    options = {"widths": (4,), "ways": 2, "queries": 2, "flip": False, "copies": 3}
+    model = IDeMeNet(small_backbone(), warmup_epochs=1, alternations=1, **options)
+    pairs, real = [], []
+
+    def count_real(layer, inputs):
+        if torch.is_grad_enabled() and layer.network[2].weight.requires_grad:
+            gaps = (inputs[0][:, None] / 4 + 0.5 - items).abs().flatten(2).amax(2).amin(1)
+            real.append((gaps < 1e-6).tolist())
+
+    model.fusion.register_forward_pre_hook(lambda _, inputs: pairs.append(torch.stack(inputs[:2])))
+    model.embedder.register_forward_pre_hook(count_real)
+    model.fit(items, labels, quick(batch_size=24))
+    probes, partners = (rows_in(items, x / 4 + 0.5) for x in pairs[0])
+    assert labels[probes].tolist() == labels[partners].tolist()
+    warmup, tuning = real
+    assert warmup == [*(probes == partners).tolist(), *[True] * 8]
+    assert tuning == [True] * 8 + [False] * 24
+
+
 def reconstruction_error(tuned, images):
     return ((tuned(tuned.latents[:, None])[:, 0] + 1) / 2 - images).abs().mean((1, 2, 3))
 
@@ -199,6 +220,12 @@ def test_an_image_is_tuned_regardless_of_the_others_in_its_batch():
     assert not torch.allclose(first[0, 0], first[0, 1])
 
 
+def test_the_prior_keeps_tuned_latent_vectors_near_the_origin():
+    tuner = GeneratorTuner(small_generator(), 4, steps=100, rate=1e-9, latent_rate=0.05)
+    with seeded(0):
+        assert tuner.tune(torch.eye(3)[..., None, None]).latents.abs().max() < 0.5
+
+
 def test_a_perceptual_network_is_matched_too():
     class Red(nn.Module):
         def forward(self, images):
@@ -229,6 +256,13 @@ def test_other_generators_name_what_to_tune():
     assert tuned.sample(5).shape == (2, 5, 1, 3, 3)
 
 
+def test_the_query_loss_of_ideme_and_metairnet_cannot_be_lowered_by_scaling_the_features():
+    support, queries = clusters("", 2, 6, (3, 5))[0].view(2, 6, 3, 5).unbind()
+    loss, labels = PrototypeLoss("cpu"), torch.arange(3)
+    expected = loss(support, labels, queries)
+    torch.testing.assert_close(loss(100 * support, labels, 100 * queries), expected)
+
+
 def test_metairnet_fuses_a_probe_with_its_own_generated_images():
     colours, labels = clusters("novel", 4, 1, (3, 1, 1))
     images = colours.expand(-1, -1, SIDE, SIDE)
@@ -254,8 +288,7 @@ def test_metairnet_learns_to_ignore_a_generator_of_noise():
 
     def query_loss(made):
         support = torch.cat([model.embed(images[::8]), made])[None]
-        logits = prototype_logits(support, torch.arange(16) % 8, model.embed(images)[None])
-        return nn.functional.cross_entropy(logits[0], torch.arange(64) // 8)
+        return PrototypeLoss("cpu")(support, torch.arange(16) % 8, model.embed(images)[None])
 
     with seeded(0):
         backbone = Embedder(nn.Sequential(nn.Flatten(), nn.Linear(108, 32)), PLAIN)

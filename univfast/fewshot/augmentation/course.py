@@ -15,6 +15,8 @@ from univfast.ops.checks import check_integer
 from univfast.training import History, Training, seeded, train
 from univfast.training.images import Augmentation
 
+_FIRST_SCALE = 5.0
+
 
 @dataclass(frozen=True)
 class EpisodeShape:
@@ -132,11 +134,20 @@ def enlarged(features: Tensor, made: Tensor | None, labels: Tensor) -> tuple[Ten
     return torch.cat([features, made.flatten(1, 2)], 1), torch.cat([labels, inherited])
 
 
-def prototype_loss(
-    support: Tensor, labels: Tensor, queries: Tensor, scale: Tensor | float = 1.0
-) -> Tensor:
-    """For queries `[E, Q, D]` that come class by class."""
-    logits = prototype_logits(support, labels, queries)
-    count, asked, ways = logits.shape
-    truth = torch.arange(ways, device=logits.device).repeat_interleave(asked // ways)
-    return F.cross_entropy((scale * logits).flatten(0, 1), truth.repeat(count))
+class PrototypeLoss(nn.Module):
+    """The queries' cross-entropy, with distances in units of their spread times a learned scale.
+
+    On raw distances, the easiest way to lower the loss would be to shrink the features.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.tensor(_FIRST_SCALE, device=device).log())
+
+    def forward(self, support: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
+        """For queries `[E, Q, D]` that come class by class."""
+        spread = queries.var(1).sum(1).clamp(min=1e-12)[:, None, None]
+        logits = self.log_scale.exp() * prototype_logits(support, labels, queries) / spread
+        count, asked, ways = logits.shape
+        truth = torch.arange(ways, device=logits.device).repeat_interleave(asked // ways)
+        return F.cross_entropy(logits.flatten(0, 1), truth.repeat(count))

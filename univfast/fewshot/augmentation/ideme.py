@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from univfast.evaluation import Episodes, prototype_logits
 from univfast.fewshot.augmentation.blending import WIDTHS, ImageAugmenter, WeightNetwork
-from univfast.fewshot.augmentation.course import Course, EpisodeShape, enlarged, prototype_loss
+from univfast.fewshot.augmentation.course import Course, EpisodeShape, PrototypeLoss, enlarged
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
 from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support
 from univfast.fewshot.augmentation.items import Items
@@ -20,7 +20,6 @@ from univfast.training import seeded
 
 _BLENDED_SHARE = 2 / 3  # of the images in the warm-up
 _BODY_RATE = 0.1
-_FIRST_LOGIT_SPREAD = 5.0
 
 
 class IDeMeNet(ImageAugmenter, GalleryAugmenter):
@@ -49,7 +48,7 @@ class IDeMeNet(ImageAugmenter, GalleryAugmenter):
         sigmoid: bool = False,
         widths: Sequence[int] = WIDTHS,
         warmup_epochs: int = 35,
-        alternations: int = 1,
+        alternations: int = 0,
         ways: int = 5,
         shots: int = 1,
         queries: int = 15,
@@ -158,18 +157,17 @@ class _Lessons:
     def learn_deformation(self, turn: int) -> None:
         """The queries' prototype loss trains the weights and a scale. The backbone is fixed."""
         model, course = self.model, self.course
-        spread = self.features.var(0).sum().clamp(min=1e-12)
-        scale = nn.ParameterList([(_FIRST_LOGIT_SPREAD / spread).log()])
+        query_loss = PrototypeLoss(model.device)
 
         def loss(rows: Tensor, queries: Tensor) -> Tensor:
             support = self._support(rows)
             made = model(self._deformed(support)).unflatten(0, (*rows.shape, -1))
             features, labels = enlarged(support.features, made, support.labels)
-            return prototype_loss(features, labels, self.features[queries], scale[0].exp())
+            return query_loss(features, labels, self.features[queries])
 
         course.learn_episodes(
             f"ideme_deformation_{turn}",
-            [model.deformation, scale, model.embedder],
+            [model.deformation, query_loss, model.embedder],
             model.episode,
             loss,
             rates={model.embedder: 0},

@@ -228,4 +228,4 @@ class Augmenter(StoredModule):
 def _as_labels(labels: Any) -> NDArray[Any]:
     if isinstance(labels, Tensor):
         return labels.numpy(force=True)
-    return np.asarray(list(labels) if isinstance(labels, set | frozenset) else labels)
+    return np.asarray(labels if isinstance(labels, np.ndarray | str) else list(labels))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from univfast.common.progress import show_progress
 from univfast.fewshot.augmentation.blending import WIDTHS, ImageAugmenter, WeightNetwork
-from univfast.fewshot.augmentation.course import Course, EpisodeShape, enlarged, prototype_loss
+from univfast.fewshot.augmentation.course import Course, EpisodeShape, PrototypeLoss, enlarged
 from univfast.fewshot.augmentation.generator_tuning import GeneratorTuner
 from univfast.fewshot.augmentation.interface import AnyBackbone, Support
 from univfast.fewshot.augmentation.items import Items
@@ -93,7 +93,7 @@ class MetaIRNet(ImageAugmenter):
         shape.draw(course.classes[course.labels.cpu().numpy()], 1)  # Fail before the slow part.
         self.weigher = self._new_weigher(course.training.seed)
         labels = torch.arange(shape.ways, device=self.device).repeat_interleave(shape.shots)
-        notes = None
+        query_loss, notes = PrototypeLoss(self.device), None
         if course.augment:
             generated = self._study(items, torch.arange(len(items)), course.training.progress)
             course.options["generated images"] = generated
@@ -109,7 +109,7 @@ class MetaIRNet(ImageAugmenter):
             features = self(course.jittered(torch.cat(images))).split([len(x) for x in images])
             real, asked, *fused = (part.unflatten(0, (len(rows), -1)) for part in features)
             made = fused[0].unflatten(1, (len(labels), -1)) if fused else None
-            return prototype_loss(*enlarged(real, made, labels), asked)
+            return query_loss(*enlarged(real, made, labels), asked)
 
-        parts, validate = [self.embedder, self.weigher], self._validator(course, notes)
+        parts, validate = [self.embedder, self.weigher, query_loss], self._validator(course, notes)
         course.learn_episodes("metairnet", parts, shape, loss, validate=validate)
