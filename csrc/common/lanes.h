@@ -78,6 +78,45 @@ UNIVFAST_INLINE void store_within(T* row, int64_t d, int64_t dim, Vector<Real<T>
   d + kLanes<Real<T>> <= dim ? store(row + d, vector) : store_first(row + d, vector, dim - d);
 }
 
+// Writes the lanes that `mask` picks, side by side. `target` needs room for a whole vector.
+template <class T>
+UNIVFAST_INLINE void store_picked(T* target, Vector<T> vector, uint32_t mask) {
+#if defined(__AVX512F__)
+  const auto bits = __m512i(vector);  // merged into, as in list_lanes
+  store_bits(target, sizeof(T) == 4 ? _mm512_mask_compress_epi32(bits, mask, bits)
+                                    : _mm512_mask_compress_epi64(bits, mask, bits));
+#else
+  int32_t order[kLanes<int32_t>];
+  list_lanes(order, mask, 0);
+  const auto lanes = load_bits<Vector<int32_t, kLanes<T>>>(order);
+  store(target, __builtin_shuffle(vector, __builtin_convertvector(lanes, Vector<IntegerLike<T>>)));
+#endif
+}
+
+// The entries at `places`, modulo the size, of a small table. Shuffles beat the gather instruction.
+template <int size>
+UNIVFAST_INLINE Vector<float> look_up(const float* table, Vector<int32_t> places) {
+#if defined(__AVX512F__)
+  if constexpr (size == 2 * kLanes<float>) {
+    return __builtin_shuffle(load(table), load(table + kLanes<float>), places);
+  } else {
+    const auto low = look_up<size / 2>(table, places);
+    const auto high = look_up<size / 2>(table + size / 2, places);
+    return (places & size / 2) == 0 ? low : high;
+  }
+#else
+  Vector<float> values{};
+  for (int lane = 0; lane < kLanes<float>; ++lane) values[lane] = table[places[lane] & (size - 1)];
+  return values;
+#endif
+}
+
+// The mask of the lanes that lie within `count` elements, which must be positive.
+template <class R>
+UNIVFAST_INLINE uint32_t first_lanes(int64_t count) {
+  return (1u << std::min<int64_t>(count, kLanes<R>)) - 1;
+}
+
 // How many sums `add_up_each` finishes at once.
 template <class R>
 constexpr int kSumsAtOnce = std::min(4, kLanes<R>);

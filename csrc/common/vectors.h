@@ -237,7 +237,9 @@ UNIVFAST_INLINE uint32_t lanes_above(V vector, V bound) {
 // needs room for a whole vector.
 UNIVFAST_INLINE int list_lanes(int32_t* target, uint32_t mask, int32_t first) {
 #if defined(__AVX512F__)
-  store_bits(target, _mm512_maskz_compress_epi32(mask, __m512i(lane_numbers<float>() + first)));
+  // The zeroing form waits for its target register's old value on AMD, and takes twice as long.
+  const auto numbers = __m512i(lane_numbers<float>() + first);
+  store_bits(target, _mm512_mask_compress_epi32(numbers, mask, numbers));
   return std::popcount(mask);
 #else
   struct List {

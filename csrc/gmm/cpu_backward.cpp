@@ -114,15 +114,16 @@ void gmm_statistics_backward(Context& context, const Array& x, const Array& leng
   const auto backpropagate = [&]<class R>() {
     const Pass<R> pass(context, x, lengths, weights, means, variances);
     const int64_t size = means.rows(), dim = means.columns(), height = x.shape[1];
-    const int64_t blocks = ceil_div<int64_t>(height, kBlock), all_blocks = x.shape[0] * blocks;
+    const int64_t block = pass.block(), blocks = ceil_div(height, block),
+                  all_blocks = x.shape[0] * blocks;
     const int64_t parts = std::clamp<int64_t>(all_blocks, 1, pass.threads());
     std::vector<std::optional<Gradients<R>>> sums(parts);
     parallel_for(pass.threads(), parts, [&](int64_t part) {
       Posteriors<R> posteriors = pass.make_posteriors();
-      Gradients<R>& gradients = sums[part].emplace(pass.mixture());
-      for (int64_t i = all_blocks * part / parts; i < all_blocks * (part + 1) / parts; ++i) {
-        const int64_t image = i / blocks, first = i % blocks * kBlock, row = image * size;
-        const int count = std::clamp<int64_t>(pass.length(image) - first, 0, kBlock);
+      Gradients<R>& gradients = sums[part].emplace(pass.mixture(), block);
+      for (int64_t i = part; i < all_blocks; i += parts) {
+        const int64_t image = i / blocks, first = i % blocks * block, row = image * size;
+        const int count = std::clamp<int64_t>(pass.length(image) - first, 0, block);
         if (count > 0) {
           pass.find_posteriors(image, first, count, posteriors);
           gradients.add(posteriors, count,
@@ -131,7 +132,7 @@ void gmm_statistics_backward(Context& context, const Array& x, const Array& leng
         }
         if (!grad_x) continue;
         write_descriptors(gradients, count, grad_x, image * height + first,
-                          std::min<int64_t>(kBlock, height - first));
+                          std::min(block, height - first));
       }
     });
     if (!grad_means) return;

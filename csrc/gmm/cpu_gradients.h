@@ -17,11 +17,11 @@ class Gradients {
     const R *n, *z1, *z2;
   };
 
-  explicit Gradients(const Mixture<R>& mixture)
+  Gradients(const Mixture<R>& mixture, int block)
       : mixture_(mixture),
         dim_(mixture.padded_dim),
-        worths_(mixture.size * kBlock),
-        rows_(kBlock * dim_),
+        worths_(mixture.size * block + kLanes<R>),
+        rows_(block * dim_),
         pulls_(mixture.size),
         sums_(2 * mixture.size * dim_) {
     std::fill_n(pulls_.data(), mixture.size, 0);
@@ -31,8 +31,13 @@ class Gradients {
   UNIVFAST_HOT void add(const Posteriors<R>& posteriors, int count, Upstream upstream) {
     std::fill_n(mean_worths_, count, 0);
     std::fill_n(rows_.data(), count * dim_, 0);
-    for (const auto& share : posteriors.shares()) find_worths(posteriors, share, upstream);
-    for (const auto& share : posteriors.shares()) pull_back(posteriors, share, upstream);
+    const Pairs pairs = posteriors.pairs();
+    for (int32_t i = 0; i < pairs.share_count; ++i)
+      find_worths(posteriors, pairs.share(i), upstream);
+    for (int32_t place = 0; place < pairs.size(); ++place) {
+      mean_worths_[pairs.member(place)] += posteriors.values()[place] * worths_[place];
+    }
+    for (int32_t i = 0; i < pairs.share_count; ++i) pull_back(posteriors, pairs.share(i), upstream);
   }
 
   // The gradient of a descriptor of the last block, padded like the means.
@@ -59,7 +64,6 @@ class Gradients {
 
  private:
   using V = Vector<R>;
-  using Share = typename Posteriors<R>::Share;
 
   // One vector of a component's dimensions.
   struct Dimensions {
@@ -76,30 +80,24 @@ class Gradients {
 
   void find_worths(const Posteriors<R>& posteriors, const Share share, Upstream upstream) {
     constexpr int batch = kSumsAtOnce<R>;
+    const Pairs pairs = posteriors.pairs();
     const int64_t k = share.component;
-    for (uint64_t rest = share.members; rest;) {
-      const int count = std::min(batch, std::popcount(rest));
-      int members[batch];
-#pragma GCC unroll 16
-      for (int i = 0; i < batch; ++i) {
-        members[i] = std::countr_zero(rest ? rest : share.members);
-        rest &= rest - 1;
-      }
+    for (int32_t first = share.first; first < share.end; first += batch) {
+      const R* x[batch];
+      unroll<batch>([&](int i) {
+        x[i] = posteriors.block.descriptor(pairs.member(std::min(first + i, share.end - 1)));
+      });
       V sums[batch] = {};
       for (int64_t d = 0; d < dim_; d += kLanes<R>) {
         const Dimensions own = dimensions(k, d, upstream);
 #pragma GCC unroll 16
         for (int i = 0; i < batch; ++i) {
-          const V z = own.standardise(posteriors.descriptor(members[i]) + d);
+          const V z = own.standardise(x[i] + d);
           sums[i] += (own.grad_z1 + own.grad_z2 * z) * z;
         }
       }
       const V worths = add_up_each(sums) + upstream.n[k];
-#pragma GCC unroll 16
-      for (int i = 0; i < batch; ++i) {
-        worths_[k * kBlock + members[i]] = worths[i];
-        mean_worths_[members[i]] += i < count ? posteriors.posterior(k, members[i]) * worths[i] : 0;
-      }
+      memcpy(&worths_[first], &worths, batch * sizeof(R));
     }
   }
 
@@ -107,14 +105,15 @@ class Gradients {
     struct Member {
       int64_t offset;
       R posterior, pull;
-    } members[kBlock];
+    } members[kMaxBlock];
+    const Pairs pairs = posteriors.pairs();
     const int64_t k = share.component, dim = dim_;
     int count = 0;
     R total_pull = 0;
-    for (uint64_t rest = share.members; rest; rest &= rest - 1) {
-      const int i = std::countr_zero(rest);
-      const R posterior = posteriors.posterior(k, i);
-      const R pull = posterior * (worths_[k * kBlock + i] - mean_worths_[i]);
+    for (int32_t place = share.first; place < share.end; ++place) {
+      const int i = pairs.member(place);
+      const R posterior = posteriors.values()[place];
+      const R pull = posterior * (worths_[place] - mean_worths_[i]);
       members[count++] = {i * dim, posterior, pull};
       total_pull += pull;
     }
@@ -123,7 +122,7 @@ class Gradients {
     for (int64_t d = 0; d < dim; d += kLanes<R>) {
       const Dimensions own = dimensions(k, d, upstream);
       const V twice_grad_z2 = 2 * own.grad_z2;
-      const R* const x = posteriors.descriptor(0) + d;
+      const R* const x = posteriors.block.descriptor(0) + d;
       R *const grad_x = &rows_[d], *const sums = &sums_[2 * k * dim + d];
       V along_z{}, along_log_z{};
       for (const auto [offset, posterior, pull] : std::span(members, count)) {
@@ -140,11 +139,11 @@ class Gradients {
 
   const Mixture<R>& mixture_;
   const int64_t dim_;
-  Buffer<R> worths_;  // [component][descriptor]
+  Buffer<R> worths_;  // for each place in the list of posteriors
   Buffer<R> rows_;    // [descriptor][dimension]
   Buffer<R> pulls_;
   Buffer<R> sums_;  // [component][gradient of z, the same times z][dimension]
-  R mean_worths_[kBlock];
+  R mean_worths_[kMaxBlock];
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -22,7 +22,11 @@ class Pass {
         mixture_(weights, means, variances, mixture_threads_),
         threads_(x.rows() < kMinSharedWork / (mixture_.size * mixture_.padded_dim)
                      ? 1
-                     : context.threads) {
+                     : context.threads),
+        block_(std::clamp<int64_t>(x.shape[1], 1, kMaxBlock)) {
+    if (mixture_.size > kMaxComponents) {
+      throw std::invalid_argument("weights must have at most 8,388,608 components on the CPU");
+    }
     if constexpr (std::is_same_v<R, float>) {
       if (MixtureScreen::suits(mixture_, x.rows())) screen_.emplace(mixture_, mixture_threads_);
     }
@@ -31,49 +35,70 @@ class Pass {
   const Mixture<R>& mixture() const { return mixture_; }
   int64_t length(int64_t image) const { return lengths_ ? lengths_[image] : x_.shape[1]; }
   int threads() const { return threads_; }
+  int block() const { return block_; }
 
-  Posteriors<R> make_posteriors() const { return {mixture_, screen_ ? &*screen_ : nullptr}; }
+  Posteriors<R> make_posteriors() const {
+    return {mixture_, screen_ ? &*screen_ : nullptr, block_};
+  }
 
   // For a block of `count` descriptors of an image, from `first` on.
   void find_posteriors(int64_t image, int64_t first, int count, Posteriors<R>& posteriors) const {
     dispatch(x_.dtype, [&]<class T>() {
       if constexpr (std::is_same_v<Real<T>, R>) {
-        posteriors.read(x_.data<T>() + (image * x_.shape[1] + first) * mixture_.dim, count);
+        posteriors.block.read(x_.data<T>() + (image * x_.shape[1] + first) * mixture_.dim, count);
       }
     });
     posteriors.compute();
   }
 
-  // Threads take runs of whole images, and split any left over that are worth it.
+  // Threads take runs of whole images, and split those that would leave some of them idle.
   void run(const Report& report) const {
-    const int64_t images = x_.shape[0], blocks = ceil_div(x_.shape[1], kBlock);
-    const int64_t left_over = images % threads_;
-    const bool splitting = left_over * (ceil_div(blocks, threads_) + 1) < blocks;
-    const int64_t whole = splitting ? images - left_over : images;
-    const int64_t runs = std::min<int64_t>(whole, kRunsPerThread * threads_);
-    parallel_for(threads_, runs, [&](int64_t run) {
+    std::vector<int64_t> whole, shared;
+    choose_splits(whole, shared);
+    const int64_t count = whole.size(), runs = std::min<int64_t>(count, kRunsPerThread * threads_);
+    share_tasks(threads_, runs, [&](Tasks& tasks) {
+      if (runs == 0) return;
       Posteriors<R> posteriors = make_posteriors();
       Statistics<R> statistics(mixture_);
-      for (int64_t image = whole * run / runs; image < whole * (run + 1) / runs; ++image) {
-        sum(image, 0, length(image), posteriors, statistics);
-        report(image, statistics, 1);
+      for (int64_t run; tasks.next(run);) {
+        posteriors.restart();
+        for (int64_t i = count * run / runs; i < count * (run + 1) / runs; ++i) {
+          sum(whole[i], 0, length(whole[i]), posteriors, statistics);
+          report(whole[i], statistics, 1);
+        }
       }
     });
-    for (int64_t image = whole; image < images; ++image) split(image, report);
+    for (const int64_t image : shared) split(image, report);
   }
 
  private:
   static constexpr int64_t kMinSharedWork = 1 << 19;  // descriptors by components by dimensions
   static constexpr int64_t kMinSharedParameters = 1 << 14;
+  static constexpr int64_t kMinOutsize = 512;  // descriptors
   static constexpr int kRunsPerThread = 4;
-  static constexpr int64_t kLongestSum = 256 * kBlock;  // longer ones would lose precision
+  static constexpr int kGrain = 64;                // images are split between multiples of this
+  static constexpr int64_t kLongestSum = 1 << 14;  // longer ones would lose precision
+
+  // Splits an image that is much longer than the average, and any left over by an even deal.
+  void choose_splits(std::vector<int64_t>& whole, std::vector<int64_t>& shared) const {
+    const int64_t images = x_.shape[0], left_over = images % threads_;
+    int64_t total = 0;
+    for (int64_t image = 0; image < images; ++image) total += length(image);
+    for (int64_t image = 0; image < images; ++image) {
+      const int64_t own = length(image), blocks = ceil_div(own, kGrain);
+      const bool outsize =
+          own > std::max({total / images * 3 / 2, total / threads_ / kRunsPerThread, kMinOutsize});
+      const int64_t at_once = outsize ? 1 : image >= images - left_over ? left_over : threads_;
+      (at_once * (ceil_div(blocks, threads_) + 1) < blocks ? shared : whole).push_back(image);
+    }
+  }
 
   void split(int64_t image, const Report& report) const {
-    const int64_t count = length(image), blocks = ceil_div(count, kBlock);
+    const int64_t count = length(image), blocks = ceil_div(count, kGrain);
     const int64_t parts = std::clamp<int64_t>(blocks, 1, threads_);
     std::vector<std::optional<Statistics<R>>> sums(parts);
     parallel_for(threads_, parts, [&](int64_t part) {
-      const auto start = [&](int64_t i) { return std::min(count, blocks * i / parts * kBlock); };
+      const auto start = [&](int64_t i) { return std::min(count, blocks * i / parts * kGrain); };
       Posteriors<R> posteriors = make_posteriors();
       sum(image, start(part), start(part + 1), posteriors, sums[part].emplace(mixture_));
     });
@@ -97,8 +122,8 @@ class Pass {
         statistics.add(part, 0, mixture_.size);
       }
     }
-    for (; first < end; first += kBlock) {
-      find_posteriors(image, first, std::min<int64_t>(kBlock, end - first), posteriors);
+    for (; first < end; first += block_) {
+      find_posteriors(image, first, std::min<int64_t>(block_, end - first), posteriors);
       statistics.add(posteriors);
     }
   }
@@ -107,7 +132,7 @@ class Pass {
   const int64_t* const lengths_;
   const int mixture_threads_;
   const Mixture<R> mixture_;
-  const int threads_;
+  const int threads_, block_;
   std::optional<MixtureScreen> screen_;
 };
 

@@ -1,19 +1,16 @@
 // The posteriors that matter, for a block of descriptors.
 //
-// Descriptors lie across the lanes, so the softmax needs no sums within a vector, and the ones that
-// a component explains are the bits of one word. Every cost that is used comes from x - mean
-// directly, so nothing cancels however far the data lie from the origin.
+// They end up in one list, sorted by component. It comes either from a screen, whose survivors are
+// computed pair by pair, or from a table of all costs. Both keep the same pairs.
 #pragma once
 
 #include <optional>
-#include <span>
 
+#include "gmm/cpu_block.h"
 #include "gmm/cpu_screen.h"
 #include "gmm/encodings.h"
 
 namespace univfast::UNIVFAST_BACKEND {
-
-constexpr int kBlock = 64;  // descriptors
 
 // exp(x) for x between about -80 and 0, and NaN for NaN.
 template <class V, class R = Element<V>>
@@ -37,235 +34,207 @@ UNIVFAST_INLINE V exponential(V x) {
 template <class R>
 class Posteriors {
  public:
-  // A component and its descriptors: bit i stands for descriptor i of the block.
-  struct Share {
-    int64_t component;
-    uint64_t members;
-  };
+  Block<R> block;
 
-  Posteriors(const Mixture<R>& mixture, const MixtureScreen* screen)
-      : mixture_(mixture),
+  Posteriors(const Mixture<R>& mixture, const MixtureScreen* screen, int capacity)
+      : block(mixture, capacity),
+        mixture_(mixture),
         screen_(screen),
-        dim_(mixture.padded_dim),
-        rows_(kBlock * dim_),
-        columns_(kVectors * dim_),
-        table_(mixture.padded_size * kBlock),
-        shares_(mixture.size),
-        features_(screen ? screen->width : 0) {
-    if (screen) codes_.emplace(CodedRows::right, screen->precision, kBlock, screen->width);
-  }
+        most_pairs_(mixture.padded_size * stride_for(std::max(capacity, 2 * kPanelRows))),
+        table_(most_pairs_ / kLanes<R>),
+        masks_(most_pairs_ / kLanes<R> + kPanelRows),
+        marked_(most_pairs_ / kLanes<R> + kPanelRows),
+        pairs_(most_pairs_ + 2 * kPanelRows),
+        values_(most_pairs_ + kPanelRows),
+        starts_(mixture.size + 2 * kPanelRows),
+        codes_(screen ? kTilePanels * screen->depth : 0) {}
 
-  // Takes from 1 to kBlock descriptors.
-  template <class T>
-  UNIVFAST_HOT void read(const T* descriptors, int count) {
-    const int64_t dim = mixture_.dim;
-    for (int i = 0; i < count; ++i) {
-      for (int64_t d = 0; d < dim; d += kLanes<R>) {
-        prefetch(descriptors, ((i + kBlock) * dim + d) * sizeof(T));
-        store(&rows_[i * dim_ + d], load_within(descriptors + i * dim, d, dim));
-      }
-    }
-    count_ = count;
-    vectors_ = ceil_div(count, kLanes<R>);
-  }
+  // Forgets how earlier blocks fared, so that rounding does not depend on which a thread has seen.
+  void restart() { blocks_until_screening_ = 0; }
 
-  // Finds the posteriors of the descriptors last read.
+  // Finds the posteriors of the descriptors in the block.
   void compute() {
-    transpose_descriptors();
-    if (!compute_likely_costs()) compute_all_costs();
-    apply_softmax();
+    pairing_.shift = std::countr_zero(stride_for(block.count()));
+    std::fill_n(masks_.data(), mask_count(), 0);
+    if (!list_through_screen()) list_from_all_costs();
+    find_shares();
   }
 
-  std::span<const Share> shares() const { return {shares_.data(), share_count_}; }
-  const R* descriptor(int i) const { return &rows_[i * dim_]; }  // padded like the means
-
-  // Valid for the members of k's share.
-  R posterior(int64_t k, int i) const { return table_[k * kBlock + i] * inverse_totals_[i]; }
+  Pairs pairs() const { return {pairing_, pairs_.data(), starts_.data(), share_count_}; }
+  const R* values() const { return values_.data(); }  // for each of the pairs
 
  private:
   using V = Vector<R>;
-  static constexpr int kVectors = kBlock / kLanes<R>;
-  static constexpr int kBlocksBetweenTrials = 32;
+  static constexpr int kBlocksBetweenTrials = 16;
 
   // A cost this far above the least has a posterior under kMinPosterior.
   static R reach() { return -2 * std::log(kMinPosterior); }
 
-  UNIVFAST_HOT void transpose_descriptors() {
-    for (int v = 0; v < vectors_; ++v) {
-      const R* rows[kLanes<R>];
-      for (int i = 0; i < kLanes<R>; ++i) {
-        rows[i] = descriptor(std::min(v * kLanes<R> + i, count_ - 1));
-      }
-      transpose_rows(dim_, &columns_[v * dim_],
-                     [&](int i, int64_t d) { return load(rows[i] + d); });
-    }
+  static unsigned stride_for(unsigned count) {
+    return std::bit_ceil(std::max<unsigned>(count, kLanes<R>));
   }
 
-  // Screens the pairs and computes those that remain, unless computing all would be quicker.
-  bool compute_likely_costs() {
+  // The mask of a component and a vector of descriptors has a bit for each pair that is wanted.
+  int64_t mask_count() const { return (mixture_.size << pairing_.shift) / kLanes<R>; }
+
+  // Sets the masks of vector v, from a value for each component.
+  UNIVFAST_HOT void mark_within(int v, const V* values, V limit) {
+    const int64_t stride = (1 << pairing_.shift) / kLanes<R>, size = mixture_.size;
+    const uint32_t present = first_lanes<R>(block.count() - v * kLanes<R>);
+    int32_t* const masks = &masks_[v];
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < size; ++k)
+      masks[k * stride] = lanes_not_below(limit, values[k]) & present;
+  }
+
+  // Lists the pairs in the masks, and calls `visit(first pair, mask, place)` for each that has any.
+  template <class Visit>
+  UNIVFAST_HOT void list_pairs(Visit visit) {
+    int32_t *const masks = masks_.data(), *const marked = marked_.data();
+    int32_t* const pairs = pairs_.data();
+    const int64_t end = mask_count();
+    store(masks + end, Vector<int32_t>{});
+    int32_t marked_count = 0, count = 0;
+    for (int32_t i = 0; i < end; i += kPanelRows) {
+      const uint32_t any = lanes_above(load(masks + i), Vector<int32_t>{});
+      marked_count += list_lanes(marked + marked_count, any, i);
+    }
+    for (int32_t i = 0; i < marked_count; ++i) {
+      const int32_t first = marked[i] * kLanes<R>, mask = masks[marked[i]];
+      visit(first, mask, count);
+      count += list_lanes(pairs + count, mask, first);
+    }
+    pair_count_ = count;
+  }
+
+  // Returns false where computing all costs is quicker, or the screen's guess was wrong.
+  bool list_through_screen() {
     if constexpr (std::is_same_v<R, float>) {
       if (!screen_ || blocks_until_screening_-- > 0) return false;
-      for (int v = 0; v < round_up(vectors_, kTilePanels); ++v) {
-        const V* columns = &columns_[std::min(v, vectors_ - 1) * dim_];
-        screen_->set_descriptors(*codes_, v, columns, features_.data());
-      }
-      const CodedRows& components = screen_->components();
-      V limits[kVectors];
-      std::fill_n(limits, kVectors, broadcast(kInfinity<R>));
-      for (int64_t k = 0; k < mixture_.size; k += kTileRows) {
-        components.bound(k, *codes_, count_,
-                         [&, table = cell(k, 0)](int i, int64_t v, V lower, V width) {
-                           store(table + i * kBlock + v * kLanes<R>, lower);
-                           limits[v] = smaller(lower + width, limits[v]);
-                         });
-      }
-      for (V& limit : limits) limit += reach();
-      list_all_components();
-      if (keep_costs_within(limits) < count_ * screen_->affordable_pairs) {
-        compute_listed_costs();
-        return true;
-      }
-      blocks_until_screening_ = kBlocksBetweenTrials;
+      float covered[kMaxBlock];
+      for (int v = 0; v < block.vectors(); v += kTilePanels) screen_tile(v, covered);
+      list_pairs([](int32_t, uint32_t, int32_t) {});
+      const MixtureScreen::Effort effort(mixture_);
+      const double remaining = effort.pair * pair_count_ / block.count();
+      if (effort.screening + remaining > effort.all) blocks_until_screening_ = kBlocksBetweenTrials;
+      if (remaining > effort.all) return false;
+      find_shares();
+      block.compute_costs(pairs(), values_.data());
+      return apply_softmax_to_list(covered);
     }
     return false;
   }
 
-  UNIVFAST_HOT void compute_listed_costs() {
-    for (const Share& share : shares()) compute_costs(share);
-  }
-
-  void compute_costs(const Share share) {
-    constexpr int batch = kSumsAtOnce<R>;
-    const R *mean = mixture_.mean(share.component), *sharpness = mean + dim_;
-    const R base = mixture_.bases()[share.component];
-    R* const costs = cell(share.component, 0);
-    const int first = std::countr_zero(share.members);
-    for (uint64_t rest = share.members; rest;) {
-      int members[batch];
-#pragma GCC unroll 16
-      for (int i = 0; i < batch; ++i) {
-        members[i] = rest ? std::countr_zero(rest) : first;
-        rest &= rest - 1;
-      }
-      V sums[batch] = {};
-      for (int64_t d = 0; d < dim_; d += kLanes<R>) {
-#pragma GCC unroll 16
-        for (int i = 0; i < batch; ++i) {
-          const V z = (load(descriptor(members[i]) + d) - load(mean + d)) * load(sharpness + d);
-          sums[i] += z * z;
-        }
-      }
-      const V totals = add_up_each(sums) + base;
-#pragma GCC unroll 16
-      for (int i = 0; i < batch; ++i) costs[members[i]] = totals[i];
+  // Marks all pairs within reach of a descriptor whose least cost is at most `covered`.
+  void screen_tile(int first, float* covered) {
+    MixtureScreen::Panel panels[kTilePanels];
+    const auto standardise = [this](V x, int64_t d) { return screen_->standardise(x, d); };
+    for (int j = 0; j < kTilePanels; ++j) {
+      panels[j] =
+          screen_->encode(block.columns(first + j, standardise), &codes_[j * screen_->depth]);
+    }
+    V least[kTilePanels];
+    screen_->bound(block, codes_.data(), panels, table_.data(), mixture_.padded_size, least);
+    for (int j = 0, v = first; j < kTilePanels && v < block.vectors(); ++j, ++v) {
+      const V slack = screen_->rounding() * (panels[j].squares + absolute(least[j]));
+      store(covered + v * kLanes<R>, least[j] + slack + panels[j].squares);
+      mark_within(v, &table_[j * mixture_.padded_size], least[j] + 2 * slack + reach());
     }
   }
 
-  UNIVFAST_HOT void compute_all_costs() {
-    constexpr int64_t kRun = 128;  // dimensions: keeps columns in the cache, and sums short
-    for (int64_t first = 0; first < mixture_.dim; first += kRun) {
-      for (int64_t k = 0; k < mixture_.size; k += kTileRows) {
-        const int64_t end = std::min(mixture_.dim, first + kRun);
-        for (int v = 0; v + 1 < vectors_; v += 2) add_tile<2>(k, v, first, end);
-        if (vectors_ % 2) add_tile<1>(k, vectors_ - 1, first, end);
-      }
+  // Turns the list's costs into posteriors, unless some descriptor's least cost was not covered.
+  UNIVFAST_HOT bool apply_softmax_to_list(const float* covered) {
+    const Pairing pairing = pairing_;
+    int32_t* const pairs = pairs_.data();
+    R* const values = values_.data();
+    const int32_t count = pair_count_, descriptors = block.count();
+    R least[kMaxBlock], totals[kMaxBlock] = {};
+    std::ranges::fill(least, kInfinity<R>);
+    for (int32_t p = 0; p < count; ++p) {
+      // Costs are not negative, so their bits are in order too, and integers have less latency.
+      R& own = least[pairing.descriptor(pairs[p])];
+      own = bit_cast<R>(std::min(bit_cast<int32_t>(values[p]), bit_cast<int32_t>(own)));
     }
-    list_all_components();
+    int misses = 0;
+    for (int i = 0; i < descriptors; ++i) misses += !(least[i] - covered[i] <= 0);
+    if (misses) return false;
+
+    const auto of_members = [&](const R* table, int32_t p) {
+      return look_up<kMaxBlock>(table, load(pairs + p) & ((1 << pairing.shift) - 1));
+    };
+    int32_t kept = 0;
+    for (int32_t p = 0; p < count; p += kLanes<R>) {
+      const V excess = load(values + p) - of_members(least, p);
+      const uint32_t mask = lanes_not_below(broadcast(reach()), excess) & first_lanes<R>(count - p);
+      store_picked(pairs + kept, load(pairs + p), mask);
+      store_picked(values + kept, term_of(excess), mask);
+      kept += std::popcount(mask);
+    }
+    for (int32_t p = 0; p < kept; ++p) totals[pairing.descriptor(pairs[p])] += values[p];
+    for (int i = 0; i < descriptors; ++i) totals[i] = 1 / totals[i];
+    for (int32_t p = 0; p < kept; p += kLanes<R>) {
+      store(values + p, load(values + p) * of_members(totals, p));
+    }
+    pair_count_ = kept;
+    return true;
   }
 
-  template <int vectors>
-  void add_tile(int64_t k, int v, int64_t first, int64_t end) {
-    V sums[kTileRows][vectors] = {};
-    for (int64_t d = first; d < end; ++d) {
-#pragma GCC unroll 16
-      for (int i = 0; i < kTileRows; ++i) {
-        const R mean = mixture_.mean(k + i)[d], sharpness = mixture_.sharpness(k + i)[d];
-#pragma GCC unroll 16
-        for (int j = 0; j < vectors; ++j) {
-          const V z = (columns_[(v + j) * dim_ + d] - mean) * sharpness;
-          sums[i][j] += z * z;
-        }
-      }
+  void list_from_all_costs() {
+    const int64_t stride = mixture_.padded_size;
+    V scales[kMaxBlock / kLanes<R>];
+    for (int v = 0; v < block.vectors(); ++v) {
+      if (v % kTilePanels == 0) block.compute_all_costs(v, &table_[v * stride]);
+      scales[v] = apply_softmax_to_table(v);
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < kTileRows; ++i) {
-#pragma GCC unroll 16
-      for (int j = 0; j < vectors; ++j) {
-        const V before = first ? load(cell(k + i, v + j)) : broadcast(mixture_.bases()[k + i]);
-        store(cell(k + i, v + j), before + sums[i][j]);
-      }
-    }
+    list_pairs([&, table = table_.data(), values = values_.data(), pairing = pairing_](
+                   int32_t first, uint32_t mask, int32_t place) {
+      const int v = unsigned(pairing.descriptor(first)) / kLanes<R>;
+      store_picked(values + place, table[v * stride + pairing.component(first)] * scales[v], mask);
+    });
   }
 
-  // A bound that the screen left in the table is out of reach, and so counts for nothing here.
-  UNIVFAST_HOT void apply_softmax() {
-    const std::span<const Share> candidates = shares();
-    V limits[kVectors] = {}, least[kVectors];
-    for (int v = 0; v < vectors_; ++v) {
-      V cheapest = broadcast(kInfinity<R>);
-      for (const Share& share : candidates) {
-        cheapest = smaller(load(cell(share.component, v)), cheapest);
-      }
-      least[v] = cheapest;
-      limits[v] = cheapest + reach();
+  // Marks the pairs within reach, and turns costs into terms. Returns the inverse of their sums.
+  UNIVFAST_HOT V apply_softmax_to_table(int v) {
+    const std::span<V> costs(&table_[v * mixture_.padded_size], mixture_.size);
+    V least = broadcast(kInfinity<R>), total{};
+    for (const V cost : costs) least = smaller(cost, least);
+    const V limit = least + reach();
+    mark_within(v, costs.data(), limit);
+    for (V& cost : costs) {
+      const V term = term_of(cost - least);
+      total += cost > limit ? 0 : term;
+      cost = term;
     }
-    keep_costs_within(limits);
-    const std::span<const Share> kept = shares();
-    for (int v = 0; v < vectors_; ++v) {
-      R* const column = cell(0, v);
-      V total{};
-      for (const Share& share : kept) {
-        const V cost = load(column + share.component * kBlock);
-        const V term = exponential(R(-0.5) * smaller(broadcast(2 * reach()), cost - least[v]));
-        total += cost > limits[v] ? 0 : term;
-        store(column + share.component * kBlock, term);
-      }
-      store(inverse_totals_ + v * kLanes<R>, 1 / total);
-    }
+    return 1 / total;
   }
 
-  void list_all_components() {
-    share_count_ = mixture_.size;
-    for (int64_t k = 0; k < mixture_.size; ++k) shares_[k] = {k, ~uint64_t{0} >> (kBlock - count_)};
+  static V term_of(V excess) {
+    return exponential(R(-0.5) * smaller(broadcast(2 * reach()), excess));
   }
 
-  // Drops the pairs that cost more than their descriptor's limit, and counts the rest.
-  UNIVFAST_HOT int64_t keep_costs_within(const V* limits) {
-    const std::span<Share> all(shares_.data(), share_count_);
-    for (Share& share : all) {
-      uint64_t within = 0;
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) {
-        const uint64_t lanes = lanes_not_below(limits[v], load(cell(share.component, v)));
-        within |= lanes << v * kLanes<R>;
-      }
-      share.members &= within;
+  UNIVFAST_HOT void find_shares() {
+    int32_t *const pairs = pairs_.data(), *const starts = starts_.data();
+    const int32_t end = pair_count_, shift = pairing_.shift;
+    int64_t count = end > 0;
+    starts[0] = 0;
+    for (int32_t p = 1; p < end; p += kPanelRows) {
+      const uint32_t changes = lanes_above(load(pairs + p) >> shift, load(pairs + p - 1) >> shift);
+      count += list_lanes(starts + count, changes & first_lanes<float>(end - p), p);
     }
-    int64_t pairs = 0;
-    size_t kept = 0;
-    for (const Share share : all) {
-      all[kept] = share;
-      kept += share.members != 0;
-      pairs += std::popcount(share.members);
-    }
-    share_count_ = kept;
-    return pairs;
+    starts[share_count_ = count] = end;
   }
-
-  R* cell(int64_t k, int v) const { return &table_[k * kBlock + v * kLanes<R>]; }
 
   const Mixture<R>& mixture_;
   const MixtureScreen* const screen_;
-  const int64_t dim_;
-  Buffer<R> rows_;
-  Buffer<V> columns_;  // [vector of descriptors][dimension]
-  Buffer<R> table_;    // [component][descriptor]: bounds, then costs, then the softmax's terms
-  Buffer<Share> shares_;
-  Buffer<Floats> features_;
-  std::optional<CodedRows> codes_;
-  R inverse_totals_[kBlock];
-  size_t share_count_ = 0;
-  int count_ = 0, vectors_ = 0, blocks_until_screening_ = 0;
+  const int64_t most_pairs_;
+  Buffer<V> table_;  // [vector of descriptors][component]: bounds, or costs and then terms
+  Buffer<int32_t> masks_, marked_;  // [component][vector of descriptors], and those that are not 0
+  Buffer<int32_t> pairs_;
+  Buffer<R> values_;        // for each pair: its cost, and then its posterior
+  Buffer<int32_t> starts_;  // of the shares
+  Buffer<Words> codes_;
+  Pairing pairing_{};
+  int32_t pair_count_ = 0, share_count_ = 0, blocks_until_screening_ = 0;
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -31,14 +31,9 @@ class Statistics {
 
   void clear() { std::fill_n(n_.data(), mixture_.size, 0); }
 
-  UNIVFAST_HOT void add(const Posteriors<R>& posteriors) {
-    for (const auto& [k, members] : posteriors.shares()) {
-      R mass = 0;
-      for (int64_t d = 0; d < dim_; d += kMaxVectors * kLanes<R>) {
-        mass = add_members<kMaxVectors>(posteriors, k, members, d);
-      }
-      n_[k] += mass;
-    }
+  void add(const Posteriors<R>& posteriors) {
+    for_each_run<R>(dim_,
+                    [&](auto vectors, int64_t first) { add_run<vectors>(posteriors, first); });
   }
 
   // Adds the components from `first` to `end`.
@@ -55,45 +50,39 @@ class Statistics {
 
  private:
   using V = Vector<R>;
-  static constexpr int kMaxVectors = kRegisters / 4;
 
-  // Adds up at most `vectors` of dimensions, from `first` on, in registers. Returns the sum of the
-  // posteriors.
+  // Adds up `vectors` of dimensions, from `first` on, in registers.
   template <int vectors>
-  UNIVFAST_INLINE R add_members(const Posteriors<R>& posteriors, int64_t k, uint64_t members,
-                                int64_t first) {
-    if constexpr (vectors > 1) {
-      if (first + vectors * kLanes<R> > dim_)
-        return add_members<vectors - 1>(posteriors, k, members, first);
-    }
-    V mean[vectors], sums[vectors] = {}, squares[vectors] = {};
-#pragma GCC unroll 16
-    for (int v = 0; v < vectors; ++v) mean[v] = load(mixture_.mean(k) + first + v * kLanes<R>);
-    R mass = 0;
-    for (; members; members &= members - 1) {
-      const int i = std::countr_zero(members);
-      const R* x = posteriors.descriptor(i) + first;
-      const R g = posteriors.posterior(k, i);
-      mass += g;
-#pragma GCC unroll 16
-      for (int v = 0; v < vectors; ++v) {
-        const V difference = load(x + v * kLanes<R>) - mean[v];
-        const V weighted = g * difference;
-        sums[v] += weighted;
-        squares[v] += weighted * difference;
-      }
-    }
-    const R *before = z1(k) + first, *sharpnesses = mixture_.sharpness(k) + first;
-    R* const after = &moments_[2 * k * dim_ + first];
+  UNIVFAST_HOT void add_run(const Posteriors<R>& posteriors, int64_t first) {
+    const Pairs pairs = posteriors.pairs();
+    const R *const rows = posteriors.block.descriptor(0) + first, *const gs = posteriors.values();
     const int64_t dim = dim_;
-#pragma GCC unroll 16
-    for (int v = 0; v < vectors; ++v) {
-      const int d = v * kLanes<R>;
-      const V sharpness = load(sharpnesses + d);
-      store(after + d, load(before + d) + sums[v] * sharpness);
-      store(after + dim + d, load(before + dim + d) + squares[v] * sharpness * sharpness);
+    for (int32_t i = 0; i < pairs.share_count; ++i) {
+      const auto [k, start, end] = pairs.share(i);
+      const R* const own = mixture_.mean(k) + first;
+      V mean[vectors], sums[vectors] = {}, squares[vectors] = {}, mass{};
+      unroll<vectors>([&](int v) { mean[v] = load(own + v * kLanes<R>); });
+      for (int64_t place = start; place < end; ++place) {
+        const R* const x = rows + pairs.member(place) * dim;
+        const V g = broadcast(gs[place]);
+        mass += g;
+        unroll<vectors>([&](int v) {
+          const V difference = load(x + v * kLanes<R>) - mean[v], weighted = g * difference;
+          sums[v] += weighted;
+          squares[v] += weighted * difference;
+        });
+      }
+      const R* const before = z1(k) + first;
+      R* const after = &moments_[2 * k * dim + first];
+      unroll<vectors>([&](int v) {
+        const int d = v * kLanes<R>;
+        const V sharpness = load(own + dim + d);
+        store(after + d, load(before + d) + sums[v] * sharpness);
+        store(after + dim + d, load(before + dim + d) + squares[v] * sharpness * sharpness);
+      });
+      // Last of all, because z1() takes a component without mass to be unused.
+      if (first + vectors * kLanes<R> == dim) n_[k] += mass[0];
     }
-    return mass;
   }
 
   const Mixture<R>& mixture_;

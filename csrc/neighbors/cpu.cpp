@@ -8,24 +8,26 @@
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
 
-// Writes one row of `rectified`. Overwrites the neighbours' distances with their weights.
+// Writes one row of `rectified`. Overwrites the neighbours with their weights and hard labels.
 template <class R>
 void vote(Neighbor<R>* nearest, const VoteSettings<R>& settings, const Array& labels,
           int64_t classes, const R* scores, R* rectified) {
   const std::span voters(nearest, settings.k);
+  const bool hard = labels.dtype == Dtype::int64;
   R total = 0;
   if (!voters.empty()) {
     const R closest = voters.front().distance, farthest = voters.back().distance;
     for (auto& voter : voters) {
       total += voter.distance = settings.weight(voter.distance, closest, farthest);
+      if (hard) voter.index = labels.data<int64_t>()[voter.index];
     }
   }
   const R kept = total > 0 ? 1 - settings.alpha : std::numeric_limits<R>::quiet_NaN();
   for (int64_t c = 0; c < classes; ++c) rectified[c] = kept * scores[c];
   for (const auto& [weight, index] : voters) {
     const R share = settings.alpha / total * weight;
-    if (labels.dtype == Dtype::int64) {
-      rectified[labels.data<int64_t>()[index]] += share;
+    if (hard) {
+      rectified[index] += share;
     } else {
       const R* soft = labels.data<R>() + index * classes;
       for (int64_t c = 0; c < classes; ++c) rectified[c] += share * soft[c];
@@ -40,7 +42,7 @@ void knn(Context& context, const Array& queries, const Array& bank, const Array&
   dispatch(queries.dtype, [&]<class T, class R = Real<T>>() {
     const KeysOfType<T> keys(queries, bank);
     const int64_t k = indices.columns();
-    Search<R>(keys, k, context.threads).run([&](int64_t query, const Neighbor<R>* nearest) {
+    search<R>(keys, k, context.threads, [&](int64_t query, const Neighbor<R>* nearest) {
       for (int64_t i = 0; i < k; ++i) {
         distances.data<R>()[query * k + i] = nearest[i].distance;
         indices.data<int64_t>()[query * k + i] = nearest[i].index;
@@ -56,7 +58,7 @@ void rectify(Context& context, const Array& scores, const Array& queries, const 
     const KeysOfType<T> keys(queries, bank);
     const VoteSettings<R> shared{k, R(alpha), R(bandwidth)};
     const int64_t classes = scores.columns();
-    Search<R>(keys, k, context.threads).run([&](int64_t query, Neighbor<R>* nearest) {
+    search<R>(keys, k, context.threads, [&](int64_t query, Neighbor<R>* nearest) {
       vote(nearest, shared.of_row(settings.data<R>(), query, keys.bank_size), labels, classes,
            scores.data<R>() + query * classes, rectified.data<R>() + query * classes);
     });

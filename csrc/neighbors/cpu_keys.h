@@ -7,23 +7,31 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
+using Queries = std::span<const int64_t>;  // by their row numbers
+
 template <class R>
 class Keys {
  public:
+  static constexpr int kQueriesAtOnce = kRegisters / 8, kRowsAtOnce = 4;
+
   const int64_t query_count, bank_size, dim;
 
   Keys(const Array& queries, const Array& bank)
       : query_count(queries.rows()), bank_size(bank.rows()), dim(bank.columns()) {}
 
-  // Sets neighbours' distances from their indices. This is the definition of the distance: its
-  // order of summation depends on nothing but `dim`.
-  virtual void measure(int64_t query, Neighbor<R>* neighbors, int64_t count) const = 0;
+  // Sets neighbours' distances from their indices.
+  virtual void measure(int64_t query, std::span<Neighbor<R>> neighbors) const = 0;
 
-  // The same distances, as floats, to the bank rows from `first` on. May write a vector too many.
-  virtual void measure_run(int64_t query, int64_t first, int64_t count, float* distances) const = 0;
+  // Fills the columns from `first` to `end` of a table of distances, in whole tiles of the above.
+  virtual void measure_all(Queries queries, int64_t first, int64_t end, R* table,
+                           int64_t stride) const = 0;
 
-  // A panel of queries (the left side) or of bank rows as columns, relative to the bank's centre.
-  virtual void read_panel(CodedRows::Side side, int64_t first, Floats* columns) const = 0;
+  // A point amid the bank, padded to whole panels.
+  virtual Buffer<R> centre() const = 0;
+
+  // A panel of rows as columns, relative to the centre. The last row fills any spare lanes.
+  virtual void read_queries(Queries queries, const R* centre, Floats* columns) const = 0;
+  virtual void read_bank(int64_t first, const R* centre, Floats* columns) const = 0;
 
  protected:
   ~Keys() = default;
@@ -32,59 +40,76 @@ class Keys {
 template <class T, class R = Real<T>>
 class KeysOfType final : public Keys<R> {
  public:
-  using Keys<R>::query_count, Keys<R>::bank_size, Keys<R>::dim;
+  using Keys<R>::bank_size, Keys<R>::dim, Keys<R>::kQueriesAtOnce, Keys<R>::kRowsAtOnce;
 
   KeysOfType(const Array& queries, const Array& bank)
-      : Keys<R>(queries, bank),
-        queries_(queries.data<T>()),
-        bank_(bank.data<T>()),
-        centre_(round_up(dim, kPanelRows)) {
+      : Keys<R>(queries, bank), queries_(queries.data<T>()), bank_(bank.data<T>()) {}
+
+  UNIVFAST_HOT void measure(int64_t query, std::span<Neighbor<R>> neighbors) const override {
+    const auto neighbor = [&](size_t i) { return &neighbors[std::min(i, neighbors.size() - 1)]; };
+    const T* const own[] = {queries_ + query * dim};
+    for (size_t first = 0; first < neighbors.size(); first += kRowsAtOnce) {
+      const T *rows[kRowsAtOnce], *ahead[kRowsAtOnce];
+      unroll<kRowsAtOnce>([&](int j) {
+        rows[j] = bank_ + neighbor(first + j)->index * dim;
+        ahead[j] = bank_ + neighbor(first + j + 2 * kRowsAtOnce)->index * dim;
+      });
+      const auto distances = measure_tile(own, rows, ahead, dim);
+      unroll<kRowsAtOnce>([&](int j) { neighbor(first + j)->distance = distances[j]; });
+    }
+  }
+
+  void measure_all(Queries queries, int64_t first, int64_t end, R* table,
+                   int64_t stride) const override {
+    if (queries.size() == 1) {
+      measure_in_place<1>(queries, first, end, table, stride);
+    } else if (queries.size() <= 2 * kQueriesAtOnce) {
+      measure_in_place<kQueriesAtOnce>(queries, first, end, table, stride);
+    } else {
+      measure_copies(queries, first, end, table, stride);
+    }
+  }
+
+  Buffer<R> centre() const override {
+    Buffer<R> centre(round_up(dim, kPanelRows));
     for (int64_t d = 0; d < dim; d += kLanes<R>) {
       const auto read = [&](int64_t row) { return load_within(bank_ + row * dim, d, dim); };
       const Vector<R> typical = typical_of_rows(0, bank_size, 81, read);
-      store(&centre_[d], absolute(typical) < kInfinity<R> ? typical : 0);
+      store(&centre[d], absolute(typical) < kInfinity<R> ? typical : 0);
     }
+    return centre;
   }
 
-  UNIVFAST_HOT void measure(int64_t query, Neighbor<R>* neighbors, int64_t count) const override {
-    const auto row_of = [&](int64_t i) { return neighbors[std::min(i, count - 1)].index; };
-    for (int64_t first = 0; first < count; first += kBatch) {
-      const Vector<R> sums = measure_batch(query, first, row_of);
-#pragma GCC unroll 16
-      for (int i = 0; i < kBatch; ++i) neighbors[std::min(first + i, count - 1)].distance = sums[i];
-    }
-  }
-
-  UNIVFAST_HOT void measure_run(int64_t query, int64_t first, int64_t count,
-                                float* distances) const override {
-    const auto row_of = [&](int64_t i) { return std::min(first + i, bank_size - 1); };
-    for (int64_t i = 0; i < count; i += kBatch) {
-      const Vector<R> sums = measure_batch(query, i, row_of);
-      store_bits(distances + i, __builtin_convertvector(sums, Vector<float, kLanes<R>>));
-    }
-  }
-
-  UNIVFAST_HOT void read_panel(CodedRows::Side side, int64_t first,
-                               Floats* columns) const override {
-    const bool left = side == CodedRows::left;
+  void read_queries(Queries queries, const R* centre, Floats* columns) const override {
     const T* rows[kPanelRows];
-    for (int i = 0; i < kPanelRows; ++i) {
-      const int64_t row = std::min(first + i, (left ? query_count : bank_size) - 1);
-      rows[i] = (left ? queries_ : bank_) + row * dim;
+    for (size_t i = 0; i < kPanelRows; ++i) {
+      rows[i] = queries_ + queries[std::min(i, queries.size() - 1)] * dim;
     }
+    read_panel(rows, centre, columns);
+  }
+
+  void read_bank(int64_t first, const R* centre, Floats* columns) const override {
+    const T* rows[kPanelRows];
+    for (int i = 0; i < kPanelRows; ++i) rows[i] = bank_row(first + i);
+    read_panel(rows, centre, columns);
+  }
+
+ private:
+  using V = Vector<R>;
+
+  const T* bank_row(int64_t row) const { return bank_ + std::min(row, bank_size - 1) * dim; }
+
+  UNIVFAST_HOT void read_panel(const T* const* rows, const R* centre, Floats* columns) const {
     const int64_t width = dim;
     transpose_rows(width, columns, [&](int i, int64_t d) {
       if constexpr (std::is_same_v<R, float>) {
         prefetch(rows[i] + d, kPanelRows * width * sizeof(T));
-        return load_within(rows[i], d, width) - load(&centre_[d]);
+        return load_within(rows[i], d, width) - load(centre + d);
       } else {
-        return narrow_differences(rows[i] + d, &centre_[d], width - d);
+        return narrow_differences(rows[i] + d, centre + d, width - d);
       }
     });
   }
-
- private:
-  static constexpr int kBatch = kSumsAtOnce<R>;
 
   static Floats narrow_differences(const R* row, const R* centre, int64_t available) {
     using Wide = Vector<R, kPanelRows>;
@@ -96,38 +121,107 @@ class KeysOfType final : public Keys<R> {
     return differences;
   }
 
-  // The distances to rows row_of(first), row_of(first + 1) ..., while fetching the next batch.
-  template <class RowOf>
-  UNIVFAST_INLINE Vector<R> measure_batch(int64_t query, int64_t first, RowOf row_of) const {
-    const T *own = queries_ + query * dim, *rows[kBatch], *next[kBatch];
-#pragma GCC unroll 16
-    for (int i = 0; i < kBatch; ++i) {
-      rows[i] = bank_ + row_of(first + i) * dim;
-      next[i] = bank_ + row_of(first + i + 2 * kBatch) * dim;
-    }
-    Vector<R> sums[kBatch] = {};
-    const auto add_squares = [&](int64_t d, auto read) {
-      const Vector<R> key = read(own + d);
-#pragma GCC unroll 16
-      for (int i = 0; i < kBatch; ++i) {
-        prefetch(next[i] + d);
-        const Vector<R> difference = key - read(rows[i] + d);
-        sums[i] += difference * difference;
+  // In both of these, a few bank rows meet all the queries, while later rows are fetched.
+  template <int height>
+  UNIVFAST_HOT void measure_in_place(Queries queries, int64_t first, int64_t end, R* table,
+                                     int64_t stride) const {
+    const int64_t lead = std::max<int64_t>(kRowsAtOnce, 1024 / dim);
+    for (int64_t row = first; row < end; row += kRowsAtOnce) {
+      const T *rows[kRowsAtOnce], *ahead[kRowsAtOnce];
+      unroll<kRowsAtOnce>([&](int j) {
+        rows[j] = bank_row(row + j);
+        ahead[j] = bank_row(row + j + lead);
+      });
+      for (size_t top = 0; top < (height == 1 ? 1 : queries.size()); top += height) {
+        const T* own[height];
+        unroll<height>([&](int i) {
+          own[i] = queries_ + queries[std::min(top + i, queries.size() - 1)] * dim;
+        });
+        const auto distances = measure_tile(own, rows, ahead, dim);
+        store_tile(distances, table + top * stride + row, stride);
       }
-    };
-    int64_t d = 0;
-    for (; d + kLanes<R> <= dim; d += kLanes<R>) add_squares(d, [](auto at) { return load(at); });
-    if (d == 0) {
-      add_squares(0, [&](auto at) { return load_first(at, dim); });
-    } else if (d < dim) {  // the last vector overlaps the one before
-      const auto fresh = lane_numbers<R>() >= int(d + kLanes<R> - dim);
-      add_squares(dim - kLanes<R>, [&](auto at) { return fresh ? load(at) : 0; });
     }
-    return add_up_each(sums);
+  }
+
+  // Loads that straddle cache lines, or widen, would halve the speed. Many queries repay copies.
+  UNIVFAST_HOT void measure_copies(Queries queries, int64_t first, int64_t end, R* table,
+                                   int64_t stride) const {
+    const int64_t count = round_up<int64_t>(queries.size(), kQueriesAtOnce);
+    const int64_t width = round_up(dim, kLanes<R>);
+    const Buffer<R> copies((count + kRowsAtOnce) * width);
+    const auto copy = [&](const T* row, int64_t place) {
+      R* target = &copies[place * width];
+      for_each_vector(dim, [&](int64_t d, auto read) {
+        store(target, read(row + d));
+        target += kLanes<R>;
+      });
+      return target - width;
+    };
+    for (int64_t i = 0; i < count; ++i) {
+      copy(queries_ + queries[std::min<size_t>(i, queries.size() - 1)] * dim, i);
+    }
+    for (int64_t row = first; row < end; row += kRowsAtOnce) {
+      const R* rows[kRowsAtOnce];
+      unroll<kRowsAtOnce>([&](int j) { rows[j] = copy(bank_row(row + j), count + j); });
+      for (int64_t top = 0; top < count; top += kQueriesAtOnce) {
+        const R* own[kQueriesAtOnce];
+        unroll<kQueriesAtOnce>([&](int i) { own[i] = &copies[(top + i) * width]; });
+        const T* const ahead[] = {bank_row(row + kRowsAtOnce + top / kQueriesAtOnce)};
+        store_tile(measure_tile(own, rows, ahead, width), table + top * stride + row, stride);
+      }
+    }
+  }
+
+  template <size_t size>
+  static void store_tile(const std::array<R, size>& distances, R* corner, int64_t stride) {
+    unroll<size / kRowsAtOnce>([&](int i) {
+      memcpy(corner + i * stride, &distances[i * kRowsAtOnce], kRowsAtOnce * sizeof(R));
+    });
+  }
+
+  // Calls `body(d, read)` for each vector of a row, where `read(row + d)` gives that vector.
+  template <class Body>
+  UNIVFAST_INLINE static void for_each_vector(int64_t length, Body body) {
+    int64_t d = 0;
+    for (; d + kLanes<R> <= length; d += kLanes<R>) body(d, [](auto at) { return load(at); });
+    if (d == 0) {
+      body(0, [&](auto at) { return load_first(at, length); });
+    } else if (d < length) {  // the last vector overlaps the one before
+      const auto fresh = lane_numbers<R>() >= int(d + kLanes<R> - length);
+      body(length - kLanes<R>, [&](auto at) { return fresh ? load(at) : 0; });
+    }
+  }
+
+  // The definition of the distance: its order of summation depends on nothing but `dim`.
+  template <class E, int height, int fetched>
+  UNIVFAST_INLINE static std::array<R, height * kRowsAtOnce> measure_tile(
+      const E* const (&queries)[height], const E* const (&rows)[kRowsAtOnce],
+      const T* const (&ahead)[fetched], int64_t length) {
+    constexpr int size = height * kRowsAtOnce, run = std::min(size, kLanes<R>);
+    V sums[size / run][run] = {};
+    for_each_vector(length, [&](int64_t d, auto read) {
+#pragma GCC unroll 16
+      for (const T* later : ahead) prefetch(later, d * sizeof(T));
+      V own[height];
+      unroll<height>([&](int i) { own[i] = read(queries[i] + d); });
+      unroll<kRowsAtOnce>([&](int j) {
+        const V theirs = read(rows[j] + d);
+        unroll<height>([&](int i) {
+          const V difference = own[i] - theirs;
+          const int cell = i * kRowsAtOnce + j;
+          sums[cell / run][cell % run] += difference * difference;
+        });
+      });
+    });
+    std::array<R, size> distances;
+    unroll<size / run>([&](int i) {
+      const V totals = add_up_each(sums[i]);
+      memcpy(&distances[i * run], &totals, run * sizeof(R));
+    });
+    return distances;
   }
 
   const T *queries_, *bank_;
-  Buffer<R> centre_;
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -1,100 +1,163 @@
 // One query's search: the bank rows not yet ruled out, and the nearest measured so far.
 #pragma once
 
+#include "neighbors/cpu_codes.h"
 #include "neighbors/cpu_keys.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
-// Candidates must come in order of index. Bounds are floats even where distances are doubles, which
-// is safe because rounding keeps their order.
+// Bounds are floats even where distances are doubles, which is safe because rounding keeps their
+// order.
 template <class R>
 struct alignas(64) Shortlist {
-  int64_t query, k, capacity;
-  float *lower, *upper;  // each with a vector's worth to spare
-  int64_t* indices;
+  int64_t query;
+  float *lower, *upper;  // these three have a vector's worth to spare
+  int32_t* rows;
   Neighbor<R>* nearest;
-  int64_t size = 0, size_when_pruned = 0, found = 0;
-  int64_t measured = 0;             // how many distances have been computed
-  float cutoff = kInfinity<float>;  // no candidate with a lower bound above this is needed
+  int32_t size = 0, size_when_pruned = 0, found = 0;
+  int32_t measured = 0;             // how many distances have been computed
+  float cutoff = kInfinity<float>;  // no row with a lower bound above this is needed
 
-  // Whether enough has been added for settling to be worth its time.
-  bool is_stale() const { return size >= std::min(capacity, 2 * (size_when_pruned + k)); }
+  // For a query whose bounds rule out too little: it takes no more rows.
+  void abandon() { cutoff = -kInfinity<float>; }
+  bool is_abandoned() const { return cutoff == -kInfinity<float>; }
 
-  // Shortens the list to at most `room`: by its upper bounds, then by measuring the most promising
-  // candidates, whose distances rule out many of the others, and at last by measuring all.
-  void settle(int64_t room, const Keys<R>& keys, NearestPicker<R>& picker) {
-    cutoff = std::min(cutoff, picker.kth_bound(upper, size, k));
-    keep(NotAbove{cutoff});
-    if (size > std::max(room, 3 * k)) {
-      measure_up_to(picker.kth_bound(lower, size, k), keys, picker);
-      keep(NotAbove{cutoff});
+  // Between slabs, lists drop out of the cache.
+  UNIVFAST_INLINE void fetch(int32_t first, int32_t end) const {
+    for (int32_t i = first; i < end; i += kPanelRows) {
+      prefetch(lower, 4 * i), prefetch(upper, 4 * i), prefetch(rows, 4 * i);
     }
-    if (size > room) measure_up_to(kInfinity<float>, keys, picker);
   }
 
-  void merge(std::span<const Neighbor<R>> sorted, NearestPicker<R>& picker) {
-    found = picker.merge(nearest, found, sorted, k);
-    if (found < k) return;
-    // Rows yet to come lose ties, so once no earlier ones wait, only nearer rows count.
-    const R last = nearest[k - 1].distance;
-    cutoff = smaller<float>(size == 0 ? std::nextafter(last, R(-1)) : last, cutoff);
+  // Writes the lanes that `mask` picks from place `end` on, and returns the new end.
+  UNIVFAST_INLINE int32_t put(int32_t end, uint32_t mask, Floats lows, Floats highs,
+                              Vector<int32_t> numbers) const {
+    store_picked(lower + end, lows, mask);
+    store_picked(upper + end, highs, mask);
+    store_picked(rows + end, numbers, mask);
+    return end + std::popcount(mask);
   }
 
- private:
-  // Keeps the candidates whose lower bounds pass `test`.
-  template <class Test>
-  void keep(Test test) {
-    int64_t kept = 0;
-    for_each_passing(lower, size, test, [&, self = *this](int64_t i) {
-      self.lower[kept] = self.lower[i];
-      self.upper[kept] = self.upper[i];
-      self.indices[kept++] = self.indices[i];
-    });
+  UNIVFAST_HOT void drop_beyond_cutoff() {
+    const Shortlist own = *this;
+    int32_t kept = 0;
+    for (int32_t i = 0; i < own.size; i += kPanelRows) {
+      const Floats lows = load(own.lower + i), highs = load(own.upper + i);
+      const uint32_t mask = lanes_within(lows, own.cutoff) & first_lanes<float>(own.size - i);
+      kept = own.put(kept, mask, lows, highs, load(own.rows + i));
+    }
     size = size_when_pruned = kept;
-  }
-
-  // Takes out the candidates whose lower bound is not above `limit`, and measures them.
-  void measure_up_to(float limit, const Keys<R>& keys, NearestPicker<R>& picker) {
-    Neighbor<R>* const taken = picker.candidates();
-    int64_t count = 0;
-    for_each_passing(lower, size, NotAbove{limit},
-                     [&](int64_t i) { taken[count++].index = indices[i]; });
-    keep([&](Vector<float> lows) { return ~NotAbove{limit}(lows); });
-    keys.measure(query, taken, count);
-    measured += count;
-    merge(picker.pick(count, k), picker);
   }
 };
 
-// The shortlists of `count` queries from `first` on, and their memory.
+// The shortlists of some queries, and their memory.
 template <class R>
 class Shortlists {
  public:
-  Shortlists(int64_t first, int64_t count, int64_t k, int64_t capacity)
-      : count_(count),
-        lists_(count),
-        bounds_(2 * count * (capacity + kLanes<float>)),
-        indices_(count * capacity),
-        nearest_(count * k) {
-    for (int64_t i = 0; i < count; ++i) {
-      float* lower = &bounds_[2 * i * (capacity + kLanes<float>)];
-      float* upper = lower + capacity + kLanes<float>;
-      lists_[i] = {first + i, k, capacity, lower, upper, &indices_[i * capacity], &nearest_[i * k]};
+  Shortlists(Queries queries, int64_t k, int64_t capacity)
+      : count_(queries.size()),
+        stride_(round_up(capacity + kPanelRows, kPanelRows)),
+        lists_(count_),
+        bounds_(2 * count_ * stride_),
+        rows_(count_ * stride_),
+        nearest_(count_ * k) {
+    for (int64_t i = 0; i < count_; ++i) {
+      float* const lower = &bounds_[2 * i * stride_];
+      lists_[i] = {queries[i], lower, lower + stride_, &rows_[i * stride_], &nearest_[i * k]};
     }
   }
 
-  Shortlist<R>& operator[](int64_t i) const { return lists_[i]; }
+  std::span<Shortlist<R>> all() const { return {lists_.data(), size_t(count_)}; }
+  int64_t tiles() const { return ceil_div(count_, kTileRows); }
 
   std::span<Shortlist<R>> tile(int64_t tile) const {
     return {&lists_[tile * kTileRows], &lists_[std::min(count_, (tile + 1) * kTileRows)]};
   }
 
  private:
-  int64_t count_;
+  int64_t count_, stride_;
   Buffer<Shortlist<R>> lists_;
   Buffer<float> bounds_;
-  Buffer<int64_t> indices_;
+  Buffer<int32_t> rows_;
   Buffer<Neighbor<R>> nearest_;
+};
+
+// One thread's means of shortening lists.
+template <class R>
+class Pruner {
+ public:
+  Pruner(const Keys<R>& keys, int64_t k, int64_t capacity)
+      : keys_(keys), k_(k), picker_(k + capacity), scratch_(capacity + kPanelRows) {}
+
+  int64_t bank_size() const { return keys_.bank_size; }
+
+  // Of at most `capacity` values.
+  float kth_bound_of(const float* values, int64_t count) {
+    return kth_bound(values, count, k_, scratch_.data());
+  }
+
+  // Drops the rows that the others' upper bounds rule out.
+  void prune(Shortlist<R>& list) {
+    list.cutoff = std::min(list.cutoff, kth_bound_of(list.upper, list.size));
+    list.drop_beyond_cutoff();
+  }
+
+  // The same, by the distances of the most promising rows, which rule out many more.
+  void prune_by_measuring(Shortlist<R>& list) {
+    measure_promising(list, kth_bound_of(list.upper, list.size), picker_.candidates(), k_);
+    list.drop_beyond_cutoff();
+  }
+
+  // Empties the list, and returns the nearest of all the rows that it has held.
+  std::span<Neighbor<R>> settle(Shortlist<R>& list) {
+    Neighbor<R>* const candidates = picker_.candidates();
+    int64_t count = std::copy_n(list.nearest, list.found, candidates) - candidates;
+    const float promising = kth_bound_of(list.upper, list.size);
+    count += measure_promising(list, promising, candidates + count, list.size);
+    count += measure(list, candidates + count, list.size,
+                     [&](Floats highs) { return lanes_above(highs, broadcast(promising)); });
+    list.size = list.size_when_pruned = 0;
+    return picker_.pick(count, k_);
+  }
+
+  // The same, for a list that has more rows to come.
+  void make_room(Shortlist<R>& list) {
+    list.found = std::ranges::copy(settle(list), list.nearest).out - list.nearest;
+    if (list.found == k_) list.cutoff = smaller<float>(list.nearest[k_ - 1].distance, list.cutoff);
+  }
+
+ private:
+  // Measures the rows whose upper bounds do not pass `limit`, and lowers the cutoff by them.
+  int64_t measure_promising(Shortlist<R>& list, float limit, Neighbor<R>* neighbors, int64_t most) {
+    const auto test = [=](Floats highs) { return ~lanes_above(highs, broadcast(limit)); };
+    const int64_t count = measure(list, neighbors, most, test);
+    R farthest = 0;  // rows with upper bounds are not NaN
+    for (int64_t i = 0; i < count; ++i) farthest = std::max(farthest, neighbors[i].distance);
+    if (count >= k_) list.cutoff = std::min<float>(list.cutoff, farthest);
+    return count;
+  }
+
+  // Measures the rows within the cutoff whose upper bounds pass `test`, stopping at about `most`.
+  template <class Test>
+  int64_t measure(Shortlist<R>& list, Neighbor<R>* neighbors, int64_t most, Test test) {
+    int32_t* const rows = scratch_.data();
+    int64_t count = 0;
+    for (int32_t i = 0, size = list.size; i < size && count < most; i += kPanelRows) {
+      const uint32_t mask = lanes_within(load(list.lower + i), list.cutoff) &
+                            test(load(list.upper + i)) & first_lanes<float>(size - i);
+      store_picked(rows + count, load(list.rows + i), mask);
+      count += std::popcount(mask);
+    }
+    for (int64_t i = 0; i < count; ++i) neighbors[i].index = rows[i];
+    keys_.measure(list.query, {neighbors, size_t(count)});
+    list.measured += count;
+    return count;
+  }
+
+  const Keys<R>& keys_;
+  const int64_t k_;
+  NearestPicker<R> picker_;
+  Buffer<int32_t> scratch_;
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

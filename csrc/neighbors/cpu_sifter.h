@@ -1,7 +1,6 @@
-// One thread's part in the search: passing a slab of the bank through queries' shortlists.
+// One thread's part in the screened search: passing a slab of the bank through shortlists.
 #pragma once
 
-#include "neighbors/cpu_keys.h"
 #include "neighbors/cpu_shortlist.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -11,148 +10,117 @@ struct Slab {
   static constexpr int64_t kMaxRows = 4096;
 
   int64_t first, count;
-  const CodedRows* codes;  // null where the bounds are the distances themselves
+  const CodedRows& codes;
+  int64_t budget;  // how many distances a query may have measured by the end of it
 
-  int64_t panels() const { return ceil_div(count, kPanelRows); }
+  int panels() const { return ceil_div(count, kPanelRows); }
 };
 
 template <class R>
 class Sifter {
  public:
-  Sifter(const Keys<R>& keys, int64_t capacity) : keys_(keys), picker_(capacity) {}
+  Sifter(const Keys<R>& keys, int64_t k, int64_t capacity)
+      : k_(k),
+        capacity_(capacity),
+        pruner_(keys, k, capacity),
+        minima_(kTileRows * hand_vectors<float>(Slab::kMaxRows, k)) {}
 
   // Serves at most one tile of lists, whose queries are the rows of `queries` from `first` on.
-  // Returns how many distances had to be measured.
-  int64_t screen(const Slab& slab, const CodedRows& queries, int64_t first,
-                 std::span<Shortlist<R>> lists) {
+  void sift(const Slab& slab, const CodedRows& queries, int64_t first,
+            std::span<Shortlist<R>> lists) {
+    if (std::ranges::all_of(lists, &Shortlist<R>::is_abandoned)) return;
     float cutoffs[kTileRows] = {};
-    for (size_t i = 0; i < lists.size(); ++i) cutoffs[i] = lists[i].cutoff;
-    const auto record = [=, bounds = bounds_.data(), marks = marks_.data()](int i, int64_t panel,
-                                                                            Floats lower, Floats) {
-      store(bounds + i * kBoundsStride + panel * kPanelRows, lower);
-      marks[i * kMarksStride + panel] = NotAbove{cutoffs[i]}(lower);
-    };
-    queries.bound(first, *slab.codes, slab.count, record);
-
-    int64_t measured = 0;
+    const int32_t expected = 2 * k_ * slab.count / (slab.first + slab.count) + 2 * kPanelRows;
     for (size_t i = 0; i < lists.size(); ++i) {
-      const int64_t before = lists[i].measured;
-      sift(slab, row(i, queries.row_terms(first + i)), lists[i]);
-      measured += lists[i].measured - before;
+      cutoffs[i] = lists[i].cutoff;
+      lists[i].fetch(lists[i].size, lists[i].size + expected);
     }
-    return measured;
+    const auto record = [=, bounds = lower(0), marks = marks(0)](int i, int64_t panel,
+                                                                 Floats lows) {
+      bounds[i * kStride + panel] = lows;
+      marks[i * kStride + panel] = lanes_within(lows, cutoffs[i]);
+    };
+    queries.bound(first, slab.codes, slab.count, record);
+    if (slab.first == 0) find_first_cutoffs(slab, queries, first, lists);
+    for (size_t i = 0; i < lists.size(); ++i) {
+      if (!lists[i].is_abandoned()) take_marked(slab, i, queries.row_terms(first + i), lists[i]);
+    }
   }
-
-  // Serves one list without a screen.
-  void measure(const Slab& slab, Shortlist<R>& list) { measure(slab, row(0, {}), list); }
-
-  // Leaves the list's k nearest in order.
-  void finish(Shortlist<R>& list) { list.settle(0, keys_, picker_); }
 
  private:
-  static constexpr int64_t kBoundsStride = Slab::kMaxRows + kTilePanels * kPanelRows;
-  static constexpr int64_t kMarksStride = Slab::kMaxRows / kPanelRows + kPanelRows;
+  static constexpr int64_t kStride = Slab::kMaxRows / kPanelRows + kPanelRows + 1;
 
-  // One query against the slab.
-  struct Row {
-    float* lower;
-    uint32_t* marks;  // for each panel, the lanes that are not ruled out
-    RowTerms<float> terms;
-  };
+  // For a row of the tile and each panel: the lower bounds, and the lanes that are not ruled out.
+  Floats* lower(int i) const { return &bounds_[i * kStride]; }
+  int32_t* marks(int i) const { return &marks_[i * kStride]; }
 
-  Row row(int i, const RowTerms<float>& terms) const {
-    return {&bounds_[i * kBoundsStride], &marks_[i * kMarksStride], terms};
-  }
-
-  void measure(const Slab& slab, const Row& row, Shortlist<R>& list) {
-    keys_.measure_run(list.query, slab.first, slab.count, row.lower);
-    list.measured += slab.count;
-    mark(slab, row, list.cutoff);
-    sift({slab.first, slab.count, nullptr}, row, list);
-  }
-
-  // Adds to the list the rows that their lower bounds do not rule out.
-  void sift(const Slab& slab, const Row& row, Shortlist<R>& list) {
-    int64_t count = list.cutoff == kInfinity<float> ? slab.count : list_hits(slab, row);
-    if (count > list.capacity / 2 || count == slab.count) {
-      list.cutoff = std::min(list.cutoff, cutoff_within(slab, row, list.k));
-      mark(slab, row, list.cutoff);
-      count = list_hits(slab, row);
-    }
-    const bool blunt = count > list.capacity || list.measured > list.capacity / 2;
-    if (slab.codes && blunt && count > slab.count / 4) return measure(slab, row, list);
-
-    for (std::span<int32_t> hits(hits_.data(), count); !hits.empty();) {
-      const size_t taken = std::min<size_t>(hits.size(), list.capacity - list.size);
-      append(slab, row, hits.first(taken), list);
-      if (list.is_stale()) list.settle(list.capacity * 3 / 4, keys_, picker_);
-      const auto ruled_out = [&](int32_t hit) { return row.lower[hit] > list.cutoff; };
-      hits = {hits.begin() + taken, std::remove_if(hits.begin() + taken, hits.end(), ruled_out)};
-    }
-  }
-
-  UNIVFAST_HOT static void mark(const Slab slab, const Row row, float cutoff) {
-    for (int64_t panel = 0, panels = slab.panels(); panel < panels; ++panel) {
-      row.marks[panel] = NotAbove{cutoff}(load(row.lower + panel * kPanelRows));
-    }
-  }
-
-  // Lists the marked rows, by way of the few panels that have any.
-  UNIVFAST_HOT int64_t list_hits(const Slab slab, const Row row) {
-    int32_t *const marked = marked_.data(), *const hits = hits_.data();
-    const int panels = slab.panels();
-    store(row.marks + panels, Words{});
-    int64_t marked_count = 0, count = 0;
-    for (int first = 0; first < panels; first += kPanelRows) {
-      const uint32_t any = lanes_above(Vector<int32_t>(load(row.marks + first)), Vector<int32_t>{});
-      marked_count += list_lanes(marked + marked_count, any, first);
-    }
-    // Four at a time, because a load that follows a store may wait for that store's address.
-    std::fill_n(marked + marked_count, 4, panels);
-    for (int64_t i = 0; i < marked_count; i += 4) {
-      int32_t some[4];
-      uint32_t masks[4];
-      for (int j = 0; j < 4; ++j) masks[j] = row.marks[some[j] = marked[i + j]];
-      for (int j = 0; j < 4; ++j) count += list_lanes(hits + count, masks[j], some[j] * kPanelRows);
-    }
-    while (count > 0 && hits[count - 1] >= slab.count) --count;
-    return count;
-  }
-
-  UNIVFAST_HOT static void append(const Slab slab, const Row row, std::span<const int32_t> hits,
-                                  Shortlist<R>& list) {
-    float *lower = list.lower + list.size, *upper = list.upper + list.size;
-    int64_t* indices = list.indices + list.size;
-    for (const int32_t hit : hits) {
-      const float low = row.lower[hit];
-      const float width = slab.codes ? uncertainty(row.terms, slab.codes->row_terms(hit)) : 0;
-      *lower++ = low, *upper++ = low + width, *indices++ = slab.first + hit;
-    }
-    list.size += hits.size();
-  }
-
-  // Deals the rows into about 2k hands. The k-th least of the hands' least upper bounds is a cutoff
-  // nearly as good as the k-th least of all.
-  UNIVFAST_HOT float cutoff_within(const Slab slab, const Row row, int64_t k) {
-    const int64_t panels = slab.count / kPanelRows;
-    const int64_t groups = std::min(panels, ceil_div(2 * k, kPanelRows));
-    for (int64_t group = 0; group < groups; ++group) {
-      Floats least = broadcast(kInfinity<float>);
-      for (int64_t panel = group; panel < panels; panel += groups) {
-        Floats upper = load(row.lower + panel * kPanelRows);
-        if (slab.codes) upper += uncertainty(row.terms, slab.codes->panel_terms(panel));
-        least = smaller(upper, least);
+  UNIVFAST_HOT void find_first_cutoffs(const Slab slab, const CodedRows& queries, int64_t first,
+                                       std::span<Shortlist<R>> lists) {
+    const int64_t hands = hand_vectors<float>(slab.count, k_);
+    RowTerms<float> terms[kTileRows];
+    for (int i = 0; i < kTileRows; ++i) terms[i] = queries.row_terms(first + i);
+    for (int64_t hand = 0; hand < hands; ++hand) {
+      Floats least[kTileRows];
+      unroll<kTileRows>([&](int i) { least[i] = broadcast(kInfinity<float>); });
+      for (int64_t panel = hand; panel < slab.count / kPanelRows; panel += hands) {
+        const RowTerms<Floats> theirs = slab.codes.panel_terms(panel);
+        unroll<kTileRows>([&](int i) {
+          least[i] = smaller(lower(i)[panel] + uncertainty(terms[i], theirs), least[i]);
+        });
       }
-      store(&minima_[group * kPanelRows], least);
+      unroll<kTileRows>([&](int i) { minima_[i * hands + hand] = least[i]; });
     }
-    return picker_.kth_bound(minima_.data(), groups * kPanelRows, k);
+    for (size_t i = 0; i < lists.size(); ++i) {
+      const float* const minima = reinterpret_cast<const float*>(&minima_[i * hands]);
+      const float cutoff = lists[i].cutoff = pruner_.kth_bound_of(minima, hands * kPanelRows);
+      const Floats* const lows = lower(i);
+      int32_t* const own = marks(i);
+      for (int panel = 0, end = slab.panels(); panel < end; ++panel) {
+        own[panel] = lanes_within(lows[panel], cutoff);
+      }
+    }
   }
 
-  const Keys<R>& keys_;
-  NearestPicker<R> picker_;
-  Buffer<float> bounds_{kTileRows * kBoundsStride}, minima_{Slab::kMaxRows};
-  Buffer<uint32_t> marks_{kTileRows * kMarksStride};
-  Buffer<int32_t> marked_{kMarksStride}, hits_{Slab::kMaxRows + kPanelRows};
+  // Adds the marked rows to the list, by way of the few panels that have any.
+  UNIVFAST_HOT void take_marked(const Slab slab, int i, const RowTerms<float> terms,
+                                Shortlist<R>& list) {
+    const Floats* const lows = lower(i);
+    int32_t *const masks = marks(i), *const marked = marked_.data();
+    const int panels = slab.panels();
+    if (slab.count % kPanelRows) masks[panels - 1] &= first_lanes<float>(slab.count % kPanelRows);
+    int count = 0;
+    for (int first = 0; first < panels; first += kPanelRows) {
+      const uint32_t any = lanes_above(load(masks + first), Vector<int32_t>{});
+      count += list_lanes(marked + count, any & first_lanes<float>(panels - first), first);
+    }
+    for (int next = 0; next < count && !list.is_abandoned();) {
+      const Shortlist<R> own = list;
+      const int32_t most = capacity_ - kPanelRows;
+      int32_t size = own.size;
+      for (; next < count && size <= most; ++next) {
+        const int panel = marked[next];
+        const Floats highs = lows[panel] + uncertainty(terms, slab.codes.panel_terms(panel));
+        size = own.put(size, masks[panel], lows[panel], highs,
+                       lane_numbers<float>() + int32_t(slab.first + panel * kPanelRows));
+      }
+      list.size = size;
+      const bool last = slab.first + slab.count == pruner_.bank_size();
+      if (size > most || (!last && size >= 2 * (list.size_when_pruned + k_))) shorten(slab, list);
+    }
+  }
+
+  __attribute__((noinline)) void shorten(const Slab& slab, Shortlist<R>& list) {
+    pruner_.prune(list);
+    if (list.size <= capacity_ * 3 / 4) return;
+    if (list.measured < slab.budget) pruner_.prune_by_measuring(list);
+    if (list.size <= capacity_ * 3 / 4) return;
+    list.measured + list.size > slab.budget ? list.abandon() : pruner_.make_room(list);
+  }
+
+  const int64_t k_, capacity_;
+  Pruner<R> pruner_;
+  Buffer<Floats> bounds_{kTileRows * kStride}, minima_;
+  Buffer<int32_t> marks_{kTileRows * kStride}, marked_{kStride};
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

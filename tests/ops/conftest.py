@@ -22,13 +22,19 @@ def pytest_generate_tests(metafunc):
     cpu = [] if metafunc.definition.get_closest_marker("cuda_kernels") else _native.CPU_BACKENDS
     if metafunc.definition.get_closest_marker("kernels"):
         cpu = _C.instruction_sets
+    if metafunc.definition.get_closest_marker("cpu_kernels"):
+        cpu, gpu = _C.instruction_sets, []
     emulate = metafunc.config.getoption("emulate")
     metafunc.parametrize("backend", EMULATED if emulate else [*cpu, *gpu])
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("emulate"):
-        items[:] = [item for item in items if "backend" in item.fixturenames]
+        items[:] = [
+            item
+            for item in items
+            if "backend" in item.fixturenames and not item.get_closest_marker("cpu_kernels")
+        ]
 
 
 @pytest.fixture

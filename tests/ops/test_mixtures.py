@@ -197,6 +197,41 @@ def test_screening_many_components_loses_no_posterior(device, hazard):
     check_statistics(device, x * scale, weights, means * scale, variances * scale**2)
 
 
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("spread", [0.5, 1.0, 3.0])
+@pytest.mark.parametrize(("dim", "components"), [(9, 500), (65, 43), (128, 300), (275, 70)])
+def test_screened_images_equal_the_sum_of_their_unscreened_parts(device, dim, components, spread):
+    x, *mixture = sample(1, 330, dim, components, spread * 8 / dim**0.5)
+    whole = check_statistics(device, x, *mixture)
+    parts = [run(ops.gmm_statistics, device, part, *mixture) for part in x.split(30, 1)]
+    for actual, pieces in zip(whole, zip(*parts, strict=True), strict=True):
+        assert_near(actual, sum(pieces), 2e-5)
+
+
+@pytest.mark.cpu_kernels
+def test_the_screen_notices_when_its_guess_of_the_least_cost_is_wrong(device):
+    # As bytes, all small means of component 1 round towards the descriptors, so the errors add up
+    # rather than cancel. It then looks far cheaper than it is, and hides component 2, which ties.
+    x, means = torch.full((1, 64, 256), 0.5), 200 * torch.eye(64, 256)
+    x[..., -1] = means[2] = 0
+    means[1] = 0.51 * 120 / 127
+    means[1, -1] = 120
+    means[2, -1] = ((x[0, 0] - means[1]).square().sum() - x[0, 0].square().sum()).sqrt()
+    n, _, _ = run(ops.gmm_statistics, device, x, torch.ones(64) / 64, means, torch.ones(64, 256))
+    assert n[0, 1:3].tolist() == pytest.approx([32, 32], rel=1e-2)
+
+
+@pytest.mark.cpu_kernels
+def test_threads_share_an_image_that_is_much_longer_than_the_rest(device):
+    x, *mixture = sample(6, 3000, 20, 9)
+    previous = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        check_statistics(device, x, *mixture, torch.tensor([5, 3000, 0, 130, 2100, 64]))
+    finally:
+        torch.set_num_threads(previous)
+
+
 def test_two_points_far_apart_give_centred_statistics(device):
     x = torch.tensor([[9999.0], [0.0]])
     n, z1, z2 = run(ops.gmm_statistics, device, x, torch.ones(2) / 2, x, torch.full((2, 1), 0.1))

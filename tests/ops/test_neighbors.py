@@ -214,6 +214,75 @@ def test_large_searches_equal_those_of_single_queries(device, backend, rows, siz
         assert torch.equal(alone[1][0], indices[row])
 
 
+def peaked(rows, dim, peaks=1, margin=12):
+    """Square roots of probabilities, from unsure to confident, with a few clear favourites."""
+    favourites = torch.randint(dim, (rows, peaks))
+    heights = margin * torch.rand(rows, 1).expand(rows, peaks)
+    return gaussian(rows, dim).scatter_add(1, favourites, heights).softmax(1).sqrt()
+
+
+def half_in_tight_clusters(rows, dim):
+    keys = gaussian(rows, dim)
+    keys[::2] = gaussian(2, dim)[torch.randint(2, (rows // 2,))] + 1e-5 * keys[::2]
+    return keys
+
+
+def with_spoilt_rows(rows, dim):
+    keys = peaked(rows, dim)
+    keys[3::97, 1], keys[5::89, 0], keys[7::83] = math.nan, math.inf, 1e12 * keys[7::83]
+    return keys
+
+
+HARD_KEYS = {
+    "one_peak": peaked,
+    "six_peaks": lambda rows, dim: peaked(rows, dim, peaks=6),
+    "negative_peaks": lambda rows, dim: -peaked(rows, dim),
+    "nearly_one_hot": lambda rows, dim: peaked(rows, dim, margin=200),
+    "one_hot": lambda rows, dim: torch.eye(dim)[torch.randint(dim, (rows,))],
+    "clusters": half_in_tight_clusters,
+    "spoilt": with_spoilt_rows,
+    "ever_nearer": lambda rows, dim: (
+        gaussian(rows, dim) - torch.arange(rows)[:, None].roll(30) / 50
+    ),
+    "underflow": lambda rows, dim: small_integers(rows, dim) * 2.0**-74,
+    "overflow": lambda rows, dim: small_integers(rows, dim) * 2.0**63,
+    "float64": lambda rows, dim: 1 + 1e-12 * peaked(rows, dim).double(),
+    "float16": lambda rows, dim: peaked(rows, dim).half(),
+}
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("kind", HARD_KEYS)
+@pytest.mark.parametrize(("size", "dim", "k"), [(9000, 3, 1), (5000, 101, 20), (2400, 430, 7)])
+def test_screens_change_nothing(device, kind, size, dim, k):
+    """Thirty queries are screened, twelve share tiles of distances, and one goes alone."""
+    queries, bank = HARD_KEYS[kind](30 + size, dim).split([30, size])
+    together = run(ops.knn, device, queries, bank, k)
+    for step in (1, 3, 12):
+        parts = [run(ops.knn, device, some, bank, k) for some in queries.split(step)]
+        for whole, pieces in zip(together, zip(*parts, strict=True), strict=True):
+            torch.testing.assert_close(whole, torch.cat(pieces), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("noise", [0, 1e-6, 1e-4, 1e-2])
+def test_queries_far_from_a_bank_of_nearly_one_row(device, noise):
+    queries, bank = gaussian(20, 150), gaussian(1, 150) + noise * gaussian(3000, 150)
+    _, indices = check_knn(device, queries, bank, 10)
+    assert torch.equal(indices[7:8], run(ops.knn, device, queries[7:8], bank, 10)[1])
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(("rows", "size", "k"), [(700, 40, 40), (70, 3000, 2900), (5, 40_000, 300)])
+def test_threads_share_searches_without_a_screen(device, rows, size, k):
+    previous = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        check_exact_order(device, small_integers(rows, 19), small_integers(size, 19), k)
+    finally:
+        torch.set_num_threads(previous)
+
+
 def test_knn_with_any_strides(device):
     queries, bank = small_integers(8, 20).to(device).T, small_integers(200, 16).to(device)[::2, ::2]
     _, indices = ops.knn(queries, bank, 5)

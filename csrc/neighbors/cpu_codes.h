@@ -1,0 +1,208 @@
+// Cheap, guaranteed bounds on the squared distances  |a|^2 + |b|^2 - 2 a.b  of all pairs of rows.
+//
+// Each row is rounded to  a' = scale * code + offset  with integer codes. By Cauchy-Schwarz,
+//
+//     |a.b - a'.b'|  <=  |a - a'| |b| + |a'| |b - b'|  <=  error(a) length(b) + length(a) error(b).
+//
+// Rows that are not finite, or so long that a bound could overflow, get NaN bounds. Callers treat
+// NaN as "cannot be ruled out".
+#pragma once
+
+#include "common/screen.h"
+
+namespace univfast::UNIVFAST_BACKEND {
+
+// What the bounds need to know of a row, or of a panel of them, apart from the codes.
+template <class V>
+struct RowTerms {
+  V scale, offset;
+  V sum;            // scale * sum(code) + dim * offset / 2
+  V error, length;  // the latter is at least that of the row, and of the rounded row
+  V bias, slack;    // the squared length lies in [bias, bias + slack]
+};
+
+UNIVFAST_INLINE RowTerms<float> lane_of(const RowTerms<Floats>& all, int64_t i) {
+  return {all.scale[i],  all.offset[i], all.sum[i],  all.error[i],
+          all.length[i], all.bias[i],   all.slack[i]};
+}
+
+// How far above its lower bound a distance may lie.
+template <class V>
+UNIVFAST_INLINE V uncertainty(const RowTerms<float>& left, const RowTerms<V>& right) {
+  return 2 * (left.error * right.length + left.length * right.error) + (left.slack + right.slack);
+}
+
+// The rounded rows of the queries, on the left, or of the bank.
+class CodedRows {
+ public:
+  enum Side { left, right };
+
+  CodedRows(Side side, Precision precision, int64_t rows, int64_t dim)
+      : side_(side),
+        precision_(precision),
+        dim_(round_up(dim, 4)),
+        depth_(dim_ / (uses_int8() ? 4 : 2)),
+        peak_count_(side == left && uses_int8() ? std::min(dim / 96, kMaxPeaks) : 0),
+        codes_(ceil_div(rows, kPanelRows) * depth_),
+        terms_(ceil_div(rows, kPanelRows)),
+        peaks_(round_up(rows, kPanelRows) * peak_count_) {}
+
+  // Takes a panel as columns, padded with zeros to a multiple of 4, and may overwrite them.
+  void set_panel(int64_t panel, Floats* columns) {
+    if (uses_int8()) return encode<kFastestPrecision>(panel, columns);
+    encode<Precision::int16>(panel, columns);
+  }
+
+  const RowTerms<Floats>& panel_terms(int64_t panel) const { return terms_[panel]; }
+
+  RowTerms<float> row_terms(uint64_t row) const {
+    return lane_of(terms_[row / kPanelRows], row % kPanelRows);
+  }
+
+  // Pairs one tile's rows of this left matrix, from `first_row` on, with the first `count` rows of
+  // `other`, rounded up to whole tiles. Calls `take(row of the tile, panel, lower bounds)`.
+  template <class Take>
+  void bound(int64_t first_row, const CodedRows& other, int64_t count, Take take) const {
+    if (uses_int8()) return multiply<kFastestPrecision>(first_row, other, count, take);
+    multiply<Precision::int16>(first_row, other, count, take);
+  }
+
+ private:
+  static constexpr float kEpsilon = std::numeric_limits<float>::epsilon();
+  static constexpr float kMaxLength = 1e15;
+
+  // Keys made of probabilities have a few elements far above the rest. In a query these peaks get a
+  // second byte, worth 128 of the first, so that the scale can suit the rest.
+  static constexpr int64_t kMaxPeaks = 4;
+  struct Peak {
+    uint32_t step, word;
+  };
+
+  bool uses_int8() const { return precision_ == Precision::int8; }
+
+  // The largest element but for the peaks, or 0.
+  Floats highest_below_peaks(const Floats* columns) const {
+    Floats top[kMaxPeaks + 1] = {};
+    for (int64_t d = 0; d < dim_; ++d) {
+      Floats rest = columns[d];
+      for (Floats& place : top) rest = smaller(rest, std::exchange(place, maximum(rest, place)));
+    }
+    return top[peak_count_];
+  }
+
+  // Takes the second bytes out of the elements above `high`, and returns their worth in codes.
+  Floats split_peaks(int64_t panel, Floats* columns, Floats high, Floats scale, Floats offset) {
+    Peak* const peaks = &peaks_[panel * kPanelRows * peak_count_];
+    std::fill_n(peaks, kPanelRows * peak_count_, Peak{});
+    int found[kPanelRows] = {};
+    Floats total{};
+    for (uint32_t d = 0; d < dim_; ++d) {
+      for (uint32_t lanes = lanes_above(columns[d], high); lanes; lanes &= lanes - 1) {
+        const int i = std::countr_zero(lanes);
+        const float byte = std::rint((columns[d][i] - offset[i]) / (128 * scale[i]));
+        if (!(byte >= 1 && byte <= 127) || found[i] == peak_count_) continue;
+        peaks[i * peak_count_ + found[i]++] = {d / 4, uint32_t(byte) << d % 4 * 8};
+        columns[d][i] -= 128 * byte * scale[i];
+        total[i] += 128 * byte;
+      }
+    }
+    return total;
+  }
+
+  template <Precision precision>
+  UNIVFAST_HOT void encode(int64_t panel, Floats* columns) {
+    constexpr bool bytes = precision == Precision::int8;
+    Floats low{}, high{}, squares{};
+    for (const Floats* x = columns; x < columns + dim_; x += 4) {
+      low = smaller(smaller(smaller(x[0], x[1]), smaller(x[2], x[3])), low);
+      high = maximum(maximum(maximum(x[0], x[1]), maximum(x[2], x[3])), high);
+      squares += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+    }
+    if (peak_count_) high = maximum(highest_below_peaks(columns), low + (high - low) / 60);
+    const float underflow = 2 * std::sqrt(dim_ * std::numeric_limits<float>::min());
+    const Floats length = square_root(squares) + underflow;
+
+    // Bytes span the row's range. Shorts get the length 32000, so that no dot product overflows.
+    const Floats scale = (bytes ? (high - low) / 255 : length / 32000) + underflow;
+    const Floats offset = bytes ? low + scale * (side_ == left ? 128.f : 0.f) : Floats{};
+    const Floats slope = 1 / scale, intercept = -offset * slope;
+    Floats code_sum = peak_count_ ? split_peaks(panel, columns, high, scale, offset) : Floats{};
+    Floats misses{};
+    Words* const codes = &codes_[panel * depth_];
+    for (int64_t step = 0, depth = depth_; step < depth; ++step) {
+      Floats word_sum{}, word_misses{};
+      codes[step] = pack_codes<precision>([&](int i) {
+        const Floats ideal = columns[step * kCodesPerWord<precision> + i] * slope + intercept;
+        const Floats shifted = ideal + kRounder<float>, code = shifted - kRounder<float>;
+        word_sum += code;
+        word_misses += (ideal - code) * (ideal - code);
+        return shifted;
+      });
+      code_sum += word_sum;
+      misses += word_misses;
+    }
+
+    // The error also covers float rounding: in the sums above, and in the bounds, whose terms are
+    // as large as the product of two rows' extents.
+    const float rounding = (dim_ / 2 + 16) * kEpsilon;
+    const Floats extent = length + std::sqrt(float(dim_)) * absolute(offset);
+    Floats error = scale * square_root(misses) * (1 + rounding) + underflow + rounding * length +
+                   8 * kEpsilon * extent * (extent / length);
+    error = length < kMaxLength ? error : std::numeric_limits<float>::quiet_NaN();
+    // This covers the sum of squares above, the sum that measures a distance, and a few more steps.
+    const float allowance = (dim_ / 4 + dim_ / kPanelRows + 48) * (kEpsilon / 2);
+    const float factor = side_ == left ? 2 : 1;  // the 2 of 2 a.b
+    terms_[panel] = {.scale = factor * scale,
+                     .offset = factor * offset,
+                     .sum = factor * (scale * code_sum + float(dim_ / 2) * offset),
+                     .error = factor * error,
+                     .length = factor * (length + error),
+                     .bias = squares * (1 - allowance),
+                     .slack = squares * (2 * allowance)};
+  }
+
+  template <Precision precision, class Take>
+  UNIVFAST_HOT void multiply(int64_t first_row, const CodedRows& other, int64_t count,
+                             Take take) const {
+    const int64_t depth = depth_, peak_count = precision == Precision::int8 ? peak_count_ : 0;
+    const uint32_t* const rows = row_in_panels(codes_.data(), first_row, depth);
+    const Peak* const peaks = &peaks_[first_row * peak_count];
+    RowTerms<float> own[kTileRows];
+    for (int i = 0; i < kTileRows; ++i) own[i] = row_terms(first_row + i);
+
+    for (int64_t panel = 0; panel * kPanelRows < count; panel += kTilePanels) {
+      const Words* const theirs = &other.codes_[panel * depth];
+      TileOfDots dots = {};
+      const auto for_each_dot = [&](auto body) {
+        unroll<kTilePanels>([&](int j) { unroll<kTileRows>([&](int i) { body(i, j); }); });
+      };
+      for (int64_t p = 0; p < peak_count; ++p) {
+        for_each_dot([&](int i, int j) {
+          const Peak peak = peaks[i * peak_count + p];
+          dots[i][j] =
+              add_dots<precision>(dots[i][j], broadcast(peak.word), theirs[j * depth + peak.step]);
+        });
+      }
+      for_each_dot([&](int i, int j) { dots[i][j] <<= 7; });
+      add_tile<precision>(dots, rows, theirs, depth);
+      const RowTerms<Floats> terms[] = {other.terms_[panel], other.terms_[panel + 1]};
+      for_each_dot([&](int i, int j) {
+        const RowTerms<float>& a = own[i];
+        const RowTerms<Floats>& b = terms[j];
+        Floats bound = a.bias + b.bias - a.error * b.length - a.length * b.error;
+        if (precision == Precision::int8) bound = bound - a.sum * b.offset - a.offset * b.sum;
+        take(i, panel + j, bound - to_floats(dots[i][j]) * b.scale * a.scale);
+      });
+    }
+  }
+
+  Side side_;
+  Precision precision_;
+  int64_t dim_, depth_;  // in elements, and in words of codes
+  int64_t peak_count_;
+  Buffer<Words> codes_;  // [panel][word]
+  Buffer<RowTerms<Floats>> terms_;
+  Buffer<Peak> peaks_;  // [row][peak]
+};
+
+}  // namespace univfast::UNIVFAST_BACKEND
