@@ -8,6 +8,7 @@ from torch import Tensor
 
 from univfast.ops import _native
 from univfast.ops._contracts import Contract
+from univfast.ops._memory import new_output
 from univfast.ops._registry import Gradient, operator
 from univfast.ops.checks import check_number
 from univfast.ops.reference import regions as reference
@@ -29,7 +30,8 @@ def pool_inside(
         return _region_pool(features, boxes, rows, columns, scale, average)
     check_boxes(features, boxes)
     pooled = reference.region_pool(features, boxes, rows, columns, scale, average)
-    return pooled.contiguous(memory_format=_format(is_channels_last(features)))
+    layout = torch.channels_last if is_channels_last(features) else torch.contiguous_format
+    return pooled.contiguous(memory_format=layout)
 
 
 def pool_outside(features: Tensor, boxes: Tensor, scale: float, average: bool) -> Tensor:
@@ -53,16 +55,6 @@ def is_channels_last(features: Tensor) -> bool:
     return bool(features.stride(1) == 1) and not features.is_contiguous()
 
 
-def _format(channels_last: bool) -> torch.memory_format:
-    return torch.channels_last if channels_last else torch.contiguous_format
-
-
-def _empty(features: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    return torch.empty(
-        shape, dtype=features.dtype, device=features.device, memory_format=_format(channels_last)
-    )
-
-
 def _run(
     kernel: str, features: Tensor, boxes: Tensor, scale: float, average: bool, pooled: Tensor
 ) -> Tensor:
@@ -73,7 +65,7 @@ def _run(
 
 
 def _features_gradient(features: Tensor, boxes: Tensor, channels_last: bool, *_: object) -> Tensor:
-    return _empty(features, features.shape, channels_last)
+    return new_output(features, features.shape, channels_last)
 
 
 @operator(_features_gradient, {**BOXES, "upstream": "T R C | T R C rows+ columns+"})
@@ -111,7 +103,7 @@ def _backward(wanted: object, upstream: Sequence[Tensor], *saved: Any) -> tuple[
 
 def _region_output(features: Tensor, boxes: Tensor, rows: int, columns: int, *_: object) -> Tensor:
     shape = (boxes.shape[0], features.shape[1], rows, columns)
-    return _empty(features, shape, is_channels_last(features))
+    return new_output(features, shape, is_channels_last(features))
 
 
 @operator(
@@ -125,7 +117,7 @@ def _region_pool(
 
 
 def _background_output(features: Tensor, boxes: Tensor, *_: object) -> Tensor:
-    return features.new_empty((boxes.shape[0], features.shape[1]))
+    return new_output(features, (boxes.shape[0], features.shape[1]))
 
 
 @operator(_background_output, BOXES, Gradient(_save, _backward))
