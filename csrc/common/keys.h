@@ -1,6 +1,7 @@
 // Selecting and sorting among integer keys, by counting instead of branching.
 #pragma once
 
+#include <functional>
 #include <limits>
 #include <numeric>
 
@@ -94,21 +95,37 @@ Key find_cut(const Key* keys, int64_t count, int64_t k, int64_t slack) {
 template <class Key>
 void radix_sort(Key* keys, int64_t* columns, int64_t count, Key* spare_keys,
                 int64_t* spare_columns) {
+  if (std::is_sorted(keys, keys + count, std::greater())) return;
+  if (std::adjacent_find(keys, keys + count, std::greater_equal()) == keys + count) {
+    std::reverse(keys, keys + count);
+    return std::reverse(columns, columns + count);
+  }
+  const auto digit = [](Key key, size_t byte) {
+    return static_cast<uint8_t>((key ^ std::numeric_limits<Key>::max()) >> 8 * byte);
+  };
+  int64_t counts[sizeof(Key)][256] = {};
+  for (int64_t i = 0; i < count; ++i) {
+#pragma GCC unroll 8
+    for (size_t byte = 0; byte < sizeof(Key); ++byte) ++counts[byte][digit(keys[i], byte)];
+  }
+  bool in_place = true;
   for (size_t byte = 0; byte < sizeof(Key); ++byte) {
-    const auto digit = [&](Key key) {
-      return static_cast<uint8_t>((key ^ std::numeric_limits<Key>::max()) >> 8 * byte);
-    };
-    int64_t places[256] = {};
-    for (int64_t i = 0; i < count; ++i) ++places[digit(keys[i])];
+    int64_t* places = counts[byte];
+    if (places[digit(keys[0], byte)] == count) continue;
     std::exclusive_scan(places, places + 256, places, int64_t{0});
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t place = places[digit(keys[i])]++;
-      spare_keys[place] = keys[i];
+      const Key key = keys[i];
+      const int64_t place = places[digit(key, byte)]++;
+      spare_keys[place] = key;
       spare_columns[place] = columns[i];
     }
-    std::swap(keys, spare_keys);  // an even number of times, so the result ends up in place
+    std::swap(keys, spare_keys);
     std::swap(columns, spare_columns);
+    in_place = !in_place;
   }
+  if (in_place) return;
+  std::copy_n(keys, count, spare_keys);
+  std::copy_n(columns, count, spare_columns);
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

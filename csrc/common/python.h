@@ -16,15 +16,14 @@ namespace py = pybind11;
 // Python objects that every call needs. Never freed: static destructors outlive the interpreter.
 struct Torch {
   static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
-  static py::handle dtype_named(const char* name) {
+  static py::handle named(const char* name) {
     return py::object(py::module_::import("torch").attr(name)).release();
   }
 
   py::handle data_ptr = intern("data_ptr"), dtype = intern("dtype");
   py::handle shape = intern("shape"), stride = intern("stride"), place = intern("place");
-  std::array<py::handle, 6> dtypes{dtype_named("float32"), dtype_named("float64"),
-                                   dtype_named("float16"), dtype_named("bfloat16"),
-                                   dtype_named("int64"),   dtype_named("uint8")};
+  std::array<py::handle, 6> dtypes{named("float32"),  named("float64"), named("float16"),
+                                   named("bfloat16"), named("int64"),   named("uint8")};
 
   static const Torch& get() {
     static const Torch torch;
@@ -33,16 +32,25 @@ struct Torch {
 };
 
 inline std::vector<int64_t> integers(const py::tuple& tuple) {
-  std::vector<int64_t> values(tuple.size());
-  for (size_t i = 0; i < values.size(); ++i) values[i] = tuple[i].cast<int64_t>();
+  std::vector<int64_t> values;
+  values.reserve(tuple.size());
+  for (const py::handle item : tuple) values.push_back(PyLong_AsLongLong(item.ptr()));
+  if (PyErr_Occurred()) throw py::error_already_set();
   return values;
+}
+
+inline py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
 }
 
 // Skips the bound method that attr()() would make: this runs for every argument of every call.
 inline py::object call_method(py::handle object, py::handle name) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+}
+
+inline void* address_of(py::handle tensor) {
+  return reinterpret_cast<void*>(call_method(tensor, Torch::get().data_ptr).cast<uintptr_t>());
 }
 
 inline Array view_of(py::handle tensor) {
@@ -51,8 +59,7 @@ inline Array view_of(py::handle tensor) {
   const py::object dtype = tensor.attr(torch.dtype);
   for (size_t code = 0; code < torch.dtypes.size(); ++code) {
     if (!dtype.is(torch.dtypes[code])) continue;
-    return {reinterpret_cast<void*>(call_method(tensor, torch.data_ptr).cast<uintptr_t>()),
-            static_cast<Dtype>(code), integers(tensor.attr(torch.shape)),
+    return {address_of(tensor), static_cast<Dtype>(code), integers(tensor.attr(torch.shape)),
             integers(call_method(tensor, torch.stride)), tensor.ptr()};
   }
   throw py::type_error("no kernel for this element type");

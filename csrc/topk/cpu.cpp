@@ -1,18 +1,20 @@
-// topk and content_sparsity: each thread takes whole rows through a Selector.
+// topk and content_sparsity: each thread takes whole rows, through a Selector or Podiums.
 #include <numbers>
 
 #include "common/threads.h"
 #include "kernels.h"
+#include "topk/cpu_podiums.h"
 #include "topk/cpu_selector.h"
 #include "topk/ranking.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
 
+constexpr int64_t kScoresPerTask = 1 << 17;
+
 // Calls `body(selector, row)` for each row of `scores`.
 template <class T, class Body>
 void for_each_row(int threads, const Array& scores, int64_t largest_k, Body body) {
-  constexpr int64_t kScoresPerTask = 1 << 17;
   const int64_t rows = scores.rows(), width = scores.columns();
   const int64_t step = ceil_div(kScoresPerTask, width + 32 * largest_k);
   share_tasks(threads, ceil_div(rows, step), [&](Tasks& tasks) {
@@ -20,6 +22,29 @@ void for_each_row(int threads, const Array& scores, int64_t largest_k, Body body
     for (int64_t task; tasks.next(task);) {
       const int64_t end = std::min(rows, (task + 1) * step);
       for (int64_t row = task * step; row < end; ++row) body(selector, row);
+    }
+  });
+}
+
+// Calls `body(row, column_at)` for each row, where `column_at(place)` gives its k best in order.
+template <class T, class Body>
+void for_each_ranking(int threads, const Array& scores, int64_t k, Body body) {
+  const int64_t rows = scores.rows(), width = scores.columns();
+  if (!Podiums<T>::pays(rows, width, k)) {
+    return for_each_row<T>(threads, scores, k, [&](Selector<T>& selector, int64_t row) {
+      const int64_t* best = selector.select_sorted(scores.data<T>() + row * width, k);
+      body(row, [best](int64_t place) { return best[place]; });
+    });
+  }
+  constexpr int64_t kRows = Podiums<T>::kRows;
+  const int64_t step = round_up(ceil_div(kScoresPerTask, width + 8 * k), kRows);
+  parallel_for(threads, ceil_div(rows, step), [&](int64_t task) {
+    for (int64_t first = task * step; first < std::min(rows, (task + 1) * step); first += kRows) {
+      const int count = std::min(kRows, rows - first);
+      const Podiums<T> podiums(scores.data<T>() + first * width, count, width, k);
+      for (int i = 0; i < count; ++i) {
+        body(first + i, [&](int64_t place) { return podiums.column(i, place); });
+      }
     }
   });
 }
@@ -75,14 +100,13 @@ int64_t count_to_keep(const T* row, int64_t width, const SparsityRule& rule) {
 void topk(Context& context, const Array& scores, const Array& values, const Array& indices) {
   dispatch(scores.dtype, [&]<class T>() {
     const int64_t width = scores.columns(), k = values.columns();
-    prepare_output<T>(values);
-    prepare_output<int64_t>(indices);
-    for_each_row<T>(context.threads, scores, k, [&, width, k](Selector<T>& selector, int64_t row) {
-      const T* own = scores.data<T>() + row * width;
-      const int64_t* best = selector.select_sorted(own, k);
+    const T* const input = scores.data<T>();
+    T* const best = prepare_output<T>(values);
+    int64_t* const columns = prepare_output<int64_t>(indices);
+    for_each_ranking<T>(context.threads, scores, k, [=](int64_t row, auto column_at) {
       for (int64_t place = 0; place < k; ++place) {
-        values.data<T>()[row * k + place] = own[best[place]];
-        indices.data<int64_t>()[row * k + place] = best[place];
+        const int64_t column = columns[row * k + place] = column_at(place);
+        best[row * k + place] = input[row * width + column];
       }
     });
   });

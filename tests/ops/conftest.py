@@ -74,6 +74,7 @@ def _emulate(monkeypatch, reverse):
 
     monkeypatch.setattr(_native, "cpu", emulation.kernels)
     monkeypatch.setattr(_native, "serves", serves)
+    monkeypatch.setattr(_native, "try_topk", lambda scores, k: None)
     monkeypatch.setattr(_scoring, "_MOST_FUSED_CLASSES", -1)  # CUDA has no fused kernel
     monkeypatch.setattr(_native.Call, "allocate", allocate_poisoned)
     monkeypatch.setattr(_native.Call, "multiply", multiply)

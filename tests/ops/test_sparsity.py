@@ -110,6 +110,27 @@ class TestTopk:
     def test_awkward_rows(self, device, pattern, columns, k):
         assert_topk_is_sort(PATTERNS[pattern](2, columns).to(device), k)
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
+    @pytest.mark.parametrize("pattern", PATTERNS)
+    def test_many_short_rows(self, device, dtype, pattern):
+        for columns, k in (1, 1), (10, 3), (16, 16), (37, 9), (300, 1), (300, 5):
+            assert_topk_is_sort(PATTERNS[pattern](19, columns).to(device, dtype), k)
+
+    @pytest.mark.parametrize("pattern", PATTERNS)
+    def test_sorts_whole_awkward_rows(self, device, pattern):
+        assert_topk_is_sort(PATTERNS[pattern](1, 600).to(device), 600)
+
+    @pytest.mark.parametrize("shape", [(50,), (1, 50), (3, 50), (2, 3, 50)])
+    def test_small_inputs_agree_however_they_are_held(self, shape):
+        scores = torch.randn(shape)
+        expected = scores.topk(4)
+        negated = torch.complex(scores, -scores).conj().imag  # marked as negated, not yet computed
+        for same in scores, scores.numpy(), np.asfortranarray(scores), negated:
+            results = topk(same, 4)
+            assert type(results[0]) is type(results[1]) is type(same)
+            assert_equal(torch.as_tensor(results[0]), expected.values)
+            assert_equal(torch.as_tensor(results[1]), expected.indices)
+
     @pytest.mark.parametrize("pattern", ["ascending", "few values", "some nan", "negative"])
     def test_one_huge_row(self, device, pattern):
         assert_topk_is_sort(PATTERNS[pattern](1, 300_007).to(device), 40)
@@ -158,6 +179,8 @@ class TestTopk:
         [
             (torch.ones(3), 4, ValueError, "k must be between 0 and 3, got 4"),
             (torch.ones(3), -1, ValueError, "k must be between 0 and 3, got -1"),
+            (torch.ones(3), 2**70, ValueError, "k must be between 0 and 3"),
+            (torch.ones(3), True, TypeError, "k must be an integer, got bool"),
             (torch.ones(3), 1.0, TypeError, "k must be an integer, got float"),
             (torch.ones(()), 1, ValueError, "scores must have at least one axis"),
             (torch.arange(3), 1, TypeError, "scores must be float16.* got torch.int64"),

@@ -51,6 +51,11 @@ def run_on_cpu(kernel: str, anchor: Tensor, *arguments: object) -> Any:
     return getattr(cpu or _C.instruction_sets["baseline"], kernel)(Call(anchor), anchor, *arguments)
 
 
+def try_topk(scores: object, k: object) -> Any:
+    """The results of `topk` for a small, plain input, or else None."""
+    return cpu and cpu.try_topk(scores, k)
+
+
 def serves(tensor: Tensor, k: int = 0) -> bool:
     """Whether there are kernels for this tensor, and for selecting k; if not, the twin serves."""
     if tensor.is_cpu:

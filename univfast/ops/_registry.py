@@ -49,13 +49,17 @@ class Gradient(NamedTuple):
 
 
 def needs_gradient(*values: object) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    for value in values:
-        if isinstance(value, Tensor) and value.requires_grad:
-            return True
     # An exported program may be trained later, and torch.func hides what needs a gradient.
-    return torch.compiler.is_exporting() or _is_transformed()
+    return torch.is_grad_enabled() and (
+        _requires_grad(values) or torch.compiler.is_exporting() or _is_transformed()
+    )
+
+
+def _requires_grad(values: tuple[object, ...]) -> bool:
+    for value in values:  # noqa: SIM110  # A generator would cost a third of a microsecond.
+        if getattr(value, "requires_grad", False):
+            return True
+    return False
 
 
 def operator(
@@ -80,7 +84,9 @@ def operator(
             if is_traced(arguments[0]):
                 return (transform if _is_transformed() else registered)(*arguments, **keywords)
             # Forward mode has no rule, and is recorded so that it raises rather than gives zeros.
-            if needs_gradient(*arguments) or forward_ad._current_level >= 0:
+            if forward_ad._current_level >= 0 or (
+                _requires_grad(arguments) and torch.is_grad_enabled()
+            ):
                 return record(*arguments, **keywords)
             return kernel(*arguments, **keywords)
 
@@ -90,10 +96,23 @@ def operator(
 
 
 def is_traced(lead: object) -> bool:
+    """Whether the call must go through the dispatcher."""
+    return (
+        _is_watched()
+        or (type(lead) is not Tensor and type(lead) is not torch.nn.Parameter)
+        or lead.is_neg()
+    )
+
+
+def runs_plainly() -> bool:
+    """Whether no tracer, mode or transform needs to see what happens to plain tensors."""
+    return not _is_watched() and forward_ad._current_level < 0
+
+
+def _is_watched() -> bool:
     return (
         torch.compiler.is_compiling()
-        or (type(lead) is not Tensor and type(lead) is not torch.nn.Parameter)
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
     )

@@ -67,6 +67,8 @@ def _import_array(name: str, array: Array) -> Tensor:
         array = array.astype(array.dtype.newbyteorder("="))
     if min(array.strides, default=0) < 0:
         array = array.copy()
+    if isinstance(array, np.ndarray) and array.flags.writeable:
+        return torch.from_numpy(array)  # It is the faster, but warns of a read-only array.
     return torch.from_dlpack(array)
 
 
@@ -105,7 +107,7 @@ def keeps_array_kind(op: Callable[P, R]) -> Callable[P, R]:
         lead: Array = arguments[0] if arguments else keywords.get(lead_name)
         if isinstance(lead, Tensor):
             return op(*arguments, **keywords)
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # no_grad() takes a microsecond longer.
             if not _is_cupy(lead):
                 return _export(op(*arguments, **keywords), _to_numpy)
             with lead.device, torch.cuda.stream(_stream_of_cupy(lead.device.id)):

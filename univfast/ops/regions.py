@@ -87,6 +87,8 @@ def _checked(
 def _as_boxes(name: str, boxes: Array, width: int, features: Tensor) -> Tensor:
     boxes = as_tensor(name, boxes, features)
     check_shape(name, boxes, "boxes", width)
+    if boxes.dtype is torch.float32:
+        return boxes
     if boxes.is_complex():
         raise TypeError(f"{name} must hold real numbers, got {boxes.dtype}")
     return boxes.to(real_type(boxes.dtype if boxes.is_floating_point() else features.dtype))

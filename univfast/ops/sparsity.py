@@ -8,7 +8,8 @@ from torch import Tensor
 
 from univfast.ops import _native
 from univfast.ops._contracts import Contract
-from univfast.ops._registry import Gradient, needs_gradient, operator
+from univfast.ops._memory import new_output
+from univfast.ops._registry import Gradient, needs_gradient, operator, runs_plainly
 from univfast.ops.arrays import Array, as_floats, keeps_array_kind
 from univfast.ops.checks import check_integer, check_number, check_shape
 from univfast.ops.reference import sparsity as reference
@@ -17,13 +18,19 @@ from univfast.ops.reference import sparsity as reference
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)", module=__name__)
 
 
-@keeps_array_kind
 def topk(scores: Array, k: int) -> tuple[Array, Array]:
     """The k largest scores along the last axis, in descending order, and their int64 indices.
 
     Exactly `torch.sort(descending=True, stable=True)` cut at k: ties go to the lower index, NaN
     ranks highest, and the two zeros tie.
     """
+    if runs_plainly() and (results := _native.try_topk(scores, k)):
+        return results
+    return _checked_topk(scores, k)
+
+
+@keeps_array_kind
+def _checked_topk(scores: Array, k: int) -> tuple[Array, Array]:
     scores = _as_scores(scores)
     k = check_integer("k", k, 0, scores.shape[-1])
     if not _native.serves(scores, k):
@@ -86,7 +93,7 @@ def _keep_as_csr(scores: Tensor, counts: Tensor, indices: Tensor) -> Tensor:
 
 
 def _scatter_output(values: Tensor, indices: Tensor, counts: Tensor | None, width: int) -> Tensor:
-    return values.new_empty((*values.shape[:-1], width))
+    return new_output(values, (*values.shape[:-1], width))
 
 
 @operator(_scatter_output, {"values": "T ... k", "indices": "int64 ... k", "counts": "int64 ..."})
@@ -130,7 +137,7 @@ def _apply_rule(scores: Tensor, *arguments: object) -> None:
 
 
 def _dense_output(scores: Tensor, *_: object) -> Tensor:
-    return torch.empty_like(scores, memory_format=torch.contiguous_format)
+    return new_output(scores, scores.shape)
 
 
 @operator(_dense_output, _RULE)
