@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests/emulation -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test fuzz lint bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/univfast demo --out univfast-demo
 
 test: .venv/installed
-	$(BIN)/python tests/emulation/run.py
+	$(BIN)/python -m tests.emulation.run
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rfEs -n auto
+
+fuzz: .venv/installed
+	$(BIN)/python -m tests.fuzz
 
 lint: .venv/installed
 	$(BIN)/ruff check

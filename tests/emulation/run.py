@@ -3,15 +3,12 @@
 Any arguments go to pytest, and skip the proof.
 """
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
-import pybind11
+from tests.sanitizers import ROOT, build_module, run_pytest
 
-ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build" / "emulation"
 SOURCE = BUILD / "csrc"  # a copy, so that faults can be planted in it
 
@@ -52,35 +49,11 @@ def build(fault=None):
         if not copy.exists() or copy.read_text() != text:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_text(text)
-    cmake = [sys.executable, "-m", "cmake"]
-    options = {
-        "CMAKE_BUILD_TYPE": "None",
-        "UNIVFAST_SOURCE": SOURCE,
-        "Python_EXECUTABLE": sys.executable,
-        "pybind11_DIR": pybind11.get_cmake_dir(),
-    }
-    defines = [f"-D{name}={value}" for name, value in options.items()]
-    for step in (
-        ["-S", Path(__file__).parent, "-B", BUILD, *defines],
-        ["--build", BUILD, "--parallel", str(os.cpu_count())],
-    ):
-        subprocess.run([*cmake, *step], check=True, stdout=subprocess.DEVNULL)
+    build_module(Path(__file__).parent, BUILD, UNIVFAST_SOURCE=SOURCE)
 
 
 def run_tests(*arguments, **options):
-    # The sanitizer must load first, and needs the C++ runtime there to intercept exceptions.
-    preload = [
-        subprocess.check_output(["c++", f"-print-file-name={library}"], text=True).strip()
-        for library in ("libasan.so", "libstdc++.so")
-    ]
-    environment = os.environ | {
-        "LD_PRELOAD": " ".join(preload),
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "PYTHONPATH": str(BUILD),
-        "OMP_NUM_THREADS": "1",
-    }
-    pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "--emulate", "tests/ops"]
-    return subprocess.run([*pytest, *arguments], cwd=ROOT, env=environment, text=True, **options)
+    return run_pytest(BUILD, "--emulate", "tests/ops", *arguments, **options)
 
 
 def main():
