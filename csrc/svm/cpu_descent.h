@@ -83,7 +83,8 @@ class Descent {
     // A weak coupling can circle under the hinge, so a slow problem gets a firmer one.
     const double stiffness = std::min(1.0, kStiffness * (1 + done / kPassesToStiffen));
     coupling_ = std::max(kMinCoupling, std::min(1.0, stiffness * flatness_));
-    const int64_t allowed = std::min(max_passes - done, kPassesPerRound);
+    const int64_t allowed =
+        std::min(max_passes - done, std::max(kPassesPerRound, kVisitsPerRound / (members_ + 1)));
     std::erase_if(working_, [&](const Variable& v) { return is_settled(v); });
     for (Variable& v : working_) {
       const double curvature =
@@ -112,6 +113,7 @@ class Descent {
   static constexpr double kSafety = 0.5;         // a sweep only estimates the gap
   static constexpr double kGapReduction = 1e-4;  // by then, rows that were dropped need a look
   static constexpr int64_t kPassesPerRound = 10, kPassesToStiffen = 100;
+  static constexpr int64_t kVisitsPerRound = 1000;  // fewer would not be worth a call
 
   struct Variable {
     int64_t row;

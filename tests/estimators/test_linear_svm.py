@@ -2,6 +2,7 @@ import _thread
 import multiprocessing
 import threading
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -113,6 +114,22 @@ def test_badly_scaled_features_converge(convert):
     X, y = load_breast_cancer(return_X_y=True)
     ours = LinearSVM().fit(convert(X), y)
     assert objectives(ours, X, y) <= objectives(liblinear().fit(X, y), X, y) * (1 + ours.tol)
+
+
+@given(
+    st.integers(0, 999), st.integers(6, 120), st.sampled_from([1, 3, 40, 300]), st.integers(0, 3)
+)
+def test_newton_reaches_the_minimum_whatever_the_scales(seed, count, features, decades):
+    random = np.random.default_rng(seed)
+    X = random.normal(1, 1, (count, features)) * 10 ** random.uniform(0, decades, features)
+    X[:, -1], y = X[:, 0], np.arange(count) % 3  # two equal columns leave the curvature singular
+    with mock.patch.object(_solver, "_passes_before_newton", return_value=1):
+        ours = LinearSVM().fit(X, y)
+    # The objective is 1-strongly convex, so it exceeds its minimum by |gradient|^2 / 2 at most.
+    rows, planes = np.c_[X, np.ones(count)], np.c_[ours.coef_, ours.intercept_]
+    signs = np.where(y == ours.classes_[:, None], 1, -1)
+    gradients = planes - 2 * (signs * np.maximum(0, 1 - signs * (planes @ rows.T))) @ rows
+    assert ((gradients**2).sum(1) / 2 <= ours.tol * objectives(ours, X, y)).all()
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -271,7 +288,7 @@ def test_sparse_indices_out_of_range_are_refused():
 @pytest.mark.parametrize("classes", [2, 5])
 @pytest.mark.parametrize("passes_before_newton", [1, 300])
 def test_cross_validation_matches_a_grid_search(form, classes, passes_before_newton, monkeypatch):
-    monkeypatch.setattr(_solver, "_PASSES_BEFORE_NEWTON", passes_before_newton)
+    monkeypatch.setattr(_solver, "_passes_before_newton", lambda rows: passes_before_newton)
     count, convert = FORMS[form]
     X, y = digits(min(count, 150), classes)
     X += np.random.default_rng(0).normal(0, 0.2, X.shape)

@@ -16,7 +16,7 @@ from univfast.ops import _native
 
 _BATCH_PRODUCTS = 1 << 30  # a thread's multiplications in one pass: bounds a round's time
 _BATCH_ELEMENTS = 1 << 24  # problems times rows, or times features: bounds its memory
-_PASSES_BEFORE_NEWTON = 300
+_MOST_PASSES_BEFORE_NEWTON = 300
 
 
 def batches(rows: Rows, problems: int, copies: int = 1) -> Iterator[slice]:
@@ -25,6 +25,14 @@ def batches(rows: Rows, problems: int, copies: int = 1) -> Iterator[slice]:
     in_time = threads * _BATCH_PRODUCTS // (rows.values.numel() + 1)
     size = max(min(in_time, _BATCH_ELEMENTS // max(rows.X.shape)) // copies, threads)
     return (slice(start, min(start + size, problems)) for start in range(0, problems, size))
+
+
+def _passes_before_newton(rows: Rows) -> int:
+    """Descent gets about as long as Newton's method would take, by measured costs."""
+    if rows.offsets is not None:
+        return _MOST_PASSES_BEFORE_NEWTON
+    count, features = rows.X.shape
+    return min(_MOST_PASSES_BEFORE_NEWTON, 10 + features // 8 + (10_000 + features**2) // count)
 
 
 class Batch:
@@ -48,16 +56,17 @@ class Batch:
 
         Descent crawls on badly scaled features, so Newton's method takes over where it can.
         """
-        self.descend(C, tol, min(max_iter, _PASSES_BEFORE_NEWTON) if self.squared else max_iter)
-        stuck = (~(self.gaps <= tol) & (self.passes < max_iter)).nonzero()[:, 0].tolist()
-        if not stuck:
+        patience = _passes_before_newton(self.rows) if self.squared else max_iter
+        self.descend(C, tol, min(max_iter, patience))
+        stuck = (~(self.gaps <= tol) & (self.passes < max_iter)).nonzero()[:, 0]
+        if not len(stuck):
             return
-        for problem, start in zip(stuck, self.hyperplanes()[stuck].numpy(), strict=True):
-            costs = C * self.costs[problem].double().numpy()
-            allowed = max_iter - int(self.passes[problem])
-            plane, self.gaps[problem], steps = newton(self.rows.padded, costs, start, tol, allowed)
-            self._by_newton[problem] = torch.from_numpy(plane)
-            self.passes[problem] += steps
+        costs, starts = C * self.costs[stuck].double().numpy(), self.hyperplanes()[stuck].numpy()
+        allowed = max_iter - self.passes[stuck].numpy()
+        solved = newton(self.rows.padded, costs, starts, tol, allowed)
+        planes, self.gaps[stuck], steps = map(torch.from_numpy, solved)
+        self._by_newton.update(zip(stuck.tolist(), planes, strict=True))
+        self.passes[stuck] += steps
 
     def descend(self, C: float, tol: float, max_passes: int) -> None:
         """Dual coordinate descent alone."""

@@ -69,8 +69,10 @@ class Targets:
 
 
 def _checked_weights(sample_weight: Array | None, count: int) -> Array:
-    if sample_weight is None or np.isscalar(sample_weight):
-        sample_weight = np.full(count, 1.0 if sample_weight is None else sample_weight)
+    if sample_weight is None:
+        return np.ones(count)
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(count, sample_weight)
     weights = check_array(
         sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
     )
