@@ -91,6 +91,10 @@ using PyramidMaxima = void(Context&, const Array& features, const Array& levels,
 // Gives `sums` [B, M] of the values [B, N] at each of the int64 places [B, N]. Strays are skipped.
 using SumAtPlaces = void(Context&, const Array& values, const Array& places, const Array& sums);
 
+// float32 pixels [B, H, W, 3] -> the non-empty float32 `cells` [B, rows, columns, 18], which sum
+// the gradients' magnitudes by orientation. The last row and column are at least half inside.
+using HogHistograms = void(Context&, const Array& pixels, int64_t cell_size, const Array& cells);
+
 // queries [Q, D] and bank [M, D] -> Real distances [Q, k] and int64 indices [Q, k], where
 // 1 <= k <= M and D >= 1. NaN distances come last.
 using Knn = void(Context&, const Array& queries, const Array& bank, const Array& distances,
@@ -125,6 +129,7 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
   X(ClassifyEpisodes, classify_episodes) \
   X(PyramidMaxima, pyramid_maxima)       \
   X(SumAtPlaces, sum_at_places)          \
+  X(HogHistograms, hog_histograms)       \
   X(RowProducts, row_products) X(DenseSift, dense_sift) X(RegionProducts, region_products)
 
 #define UNIVFAST_FIELD(Type, name) Type* name;

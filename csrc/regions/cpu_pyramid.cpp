@@ -48,9 +48,10 @@ void find_maxima(int threads, const Array& features, const Array& levels, bool c
         for (const Span down : std::span(span, side)) {
           map.read(down, {0, width}, columns.data());
           for (const Span across : std::span(span + side, side)) {
-            const PlacedCell<R> best =
-                std::accumulate(columns.data() + across.begin + 1, columns.data() + across.end,
-                                columns[across.begin], PlacePooling<R>::add);
+            PlacedCell<R> best = columns[across.begin];
+            for (int64_t x = across.begin + 1; x < across.end; ++x) {
+              best = PlacePooling<R>::add(best, columns[x]);
+            }
             for (int64_t i = 0; i < chosen; ++i) {
               const int64_t cell = best.places.lane(i) - 1;
               value[i * bins] = narrow<T>(best.values.lane(i));

@@ -13,7 +13,7 @@ def noise(*shape):
 
 
 @pytest.mark.skipif(not vlfeat.available(), reason="VLFeat is not installed")
-@pytest.mark.parametrize("cell_size", [4, 5, 8])
+@pytest.mark.parametrize("cell_size", [1, 2, 4, 5, 8])
 def test_hog_agrees_with_vlfeat(cell_size):
     # In 256ths the differences are exact, so that both break ties between channels alike.
     photo = skimage.data.astronaut()[50:149, 170:300] / np.float32(256)

@@ -144,12 +144,14 @@ def neighbors(make):
 
 def dense_sift(make):
     grey = make.floats(make.size(60), make.size(90), low=0)
+    return uf.features.dense_sift, grey, make.size(9, 1), make.size(9, 1)
 
-    # Descriptors are smooth in the pixels, but have no gradient.
-    def describe(grey, *settings):
-        return uf.features.dense_sift(grey.detach(), *settings)
 
-    return describe, grey, make.size(9, 1), make.size(9, 1)
+def hog(make):
+    image = make.floats(make.size(2), make.size(90), make.size(70), 3, low=0)
+    if not make.wild:  # In 256ths the gradients are exact, so that all backends break ties alike.
+        image = (256 * image).round() / 256
+    return uf.features.hog_cells, image, make.size(9, 1)
 
 
 def linear_svm(make):
@@ -191,7 +193,16 @@ def running_on(backend, threads):
         torch.set_num_threads(before)
 
 
-FAMILIES = [topk, content_sparsity, normalized_codes, regions, neighbors, dense_sift, linear_svm]
+FAMILIES = [
+    topk,
+    content_sparsity,
+    normalized_codes,
+    regions,
+    neighbors,
+    dense_sift,
+    hog,
+    linear_svm,
+]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

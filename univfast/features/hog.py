@@ -11,13 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.features.pixels import as_given, as_rgb, grid_centers
+from univfast.ops import _native
 from univfast.ops.arrays import Array, keeps_array_kind
 from univfast.ops.checks import check_integer
 
 _ORIENTATIONS = 18  # around the whole circle
 _CLIP, _ENERGY_FLOOR = 0.2, 1e-4
-# A vertical gradient lies exactly between two orientations, where rounding must not decide.
-_TIE_MARGIN = 1e-5
 
 
 @keeps_array_kind
@@ -45,32 +44,9 @@ def _cells(image: Array, cell_size: int) -> Tensor:
     if min(len(pixels), rows, columns) == 0:
         return pixels.new_zeros((len(pixels), rows, columns, 31))
 
-    magnitudes, orientations = _strongest_gradients(pixels)
-    # Votes go across and then down, into a grid with room for those that miss it.
-    across = pixels.new_zeros((*magnitudes.shape[:2], (columns + 3) * _ORIENTATIONS))
-    for cell, share in _votes(magnitudes.shape[2], cell_size):
-        across.scatter_add_(2, cell * _ORIENTATIONS + orientations, magnitudes * share)
-    grid = pixels.new_zeros((len(pixels), rows + 3, across.shape[2]))
-    for cell, share in _votes(magnitudes.shape[1], cell_size):
-        grid.index_add_(1, cell, across * share[:, None])
-    return _normalized(grid.unflatten(2, (-1, _ORIENTATIONS))[:, 1:-2, 1:-2])
-
-
-def _strongest_gradients(pixels: Tensor) -> tuple[Tensor, Tensor]:
-    """For all but the outermost pixels, from the channel where the gradient is largest."""
-    planes = pixels.movedim(3, 0).contiguous()
-    dx = planes[..., 1:-1, 2:] - planes[..., 1:-1, :-2]
-    dy = planes[..., 2:, 1:-1] - planes[..., :-2, 1:-1]
-    energies, strongest = (dx * dx + dy * dy).max(0, keepdim=True)
-    angles = torch.atan2(dy.gather(0, strongest), dx.gather(0, strongest))
-    nearest = (angles * (_ORIENTATIONS / math.tau) - (0.5 + _TIE_MARGIN)).ceil()
-    return energies[0].sqrt(), (nearest[0] % _ORIENTATIONS).long()
-
-
-def _votes(count: int, cell_size: int) -> list[tuple[Tensor, Tensor]]:
-    """The two nearest cells of the pixels 1 to `count`, numbered from 1, each with its shares."""
-    places = (torch.arange(count, dtype=torch.float32, device="cpu") + 1.5) / cell_size + 0.5
-    return [(places.long(), 1 - places.frac()), (places.long() + 1, places.frac())]
+    signed = pixels.new_empty((len(pixels), rows, columns, _ORIENTATIONS))
+    _native.run_on_cpu("hog_histograms", pixels.contiguous(), cell_size, signed)
+    return _normalized(signed)
 
 
 def _normalized(signed: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
 """Principal components of local descriptors, as plain arrays that any store can hold."""
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from univfast.ops.arrays import Array, as_floats, keeps_array_kind
 from univfast.ops.checks import check_integer, check_number, check_shape, check_values
 from univfast.ops.reference import real_type
+
+_CENTER_ROWS = 256
+_CHUNK_ROWS = 1024  # They stay in the cache, and longer sums go on in float64.
 
 
 @keeps_array_kind
@@ -21,21 +24,31 @@ def fit_pca(
     check_shape("descriptors", x, "N", "D")
     if len(x) == 0:
         raise ValueError("descriptors must have at least one row, got none")
-    check_values("descriptors", x, torch.finfo(x.dtype).min)
     dimension = check_integer("dimension", dimension, 1, x.shape[1])
     regularization = check_number("regularization", regularization, 0)
 
-    sample = x.detach().cpu().double()
-    mean = sample.mean(0)
-    variances, axes = _leading_axes(sample - mean, dimension)
+    rows = x.detach().to("cpu", real_type(x.dtype)).numpy()
+    mean, covariance = _moments(rows)
+    if not np.isfinite(covariance).all():
+        check_values("descriptors", x, torch.finfo(x.dtype).min)
+        mean, covariance = _moments(rows.astype(np.float64))  # Their squares overflowed.
+    variances, axes = (part[..., : -dimension - 1 : -1] for part in np.linalg.eigh(covariance))
+    axes = axes * np.sign(axes[np.abs(axes).argmax(0), range(dimension)])
     if whiten:
-        spreads = (variances + regularization * variances[0]).sqrt()
-        axes = axes / spreads.where(spreads > 0, 1)
-    real = real_type(x.dtype)
-    return mean.to(x.device, real), axes.to(x.device, real).contiguous()
+        spreads = np.sqrt(np.maximum(variances + regularization * variances[0], 0))
+        axes /= np.where(spreads > 0, spreads, 1)
+    mean, axes = (torch.from_numpy(part.astype(rows.dtype, order="C")) for part in (mean, axes))
+    return mean.to(x.device), axes.to(x.device)
 
 
-def _leading_axes(centered: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    variances, axes = torch.linalg.eigh(centered.T @ centered / len(centered))
-    axes = axes[:, -count:].flip(1)
-    return variances[-count:].flip(0), axes * axes.gather(0, axes.abs().argmax(0)[None]).sign()
+@np.errstate(all="ignore")  # The caller reports values that are not finite.
+def _moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and covariance in one pass, around a centre so near the mean that little cancels."""
+    center = rows[:: max(1, len(rows) // _CENTER_ROWS)].mean(0)
+    sums, products = np.zeros(len(center)), np.zeros((len(center), len(center)))
+    for start in range(0, len(rows), _CHUNK_ROWS):
+        offsets = rows[start : start + _CHUNK_ROWS] - center
+        sums += np.ones(len(offsets), rows.dtype) @ offsets
+        products += offsets.T @ offsets
+    shift = sums / len(rows)
+    return center + shift, products / len(rows) - np.outer(shift, shift)

@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from univfast.metrics.aggregates import Floats
 
+_PAIRS_AT_ONCE = 1 << 14  # few enough to stay in the cache
+_SMALLEST = np.finfo(np.float64).smallest_subnormal
+
 
 class Objects(NamedTuple):
     """What is in one image. `difficult` marks boxes that count neither way in detection."""
@@ -39,10 +42,18 @@ def box_iou(first: ArrayLike, second: ArrayLike, inclusive: bool = False) -> Flo
     `inclusive` boxes name their last pixel, so that the width is x2 - x1 + 1.
     """
     rows, columns = as_boxes("first", first, inclusive), as_boxes("second", second, inclusive)
-    starts = np.maximum(rows[:, None, :2], columns[:, :2])
-    shared = (np.minimum(rows[:, None, 2:], columns[:, 2:]) - starts).clip(0).prod(2)
-    union = sides(rows).prod(1)[:, None] + sides(columns).prod(1) - shared
-    return shared / np.where(union > 0, union, 1)
+    areas, others = sides(rows).prod(1), sides(columns).prod(1)
+    left, top, right, bottom = np.ascontiguousarray(columns.T)
+    overlaps = np.empty((len(rows), len(columns)))
+    step = max(1, _PAIRS_AT_ONCE // max(1, len(columns)))
+    for start in range(0, len(rows), step):
+        own = slice(start, start + step)
+        x1, y1, x2, y2 = rows[own].T[..., None]
+        shared = np.maximum(np.minimum(x2, right) - np.maximum(x1, left), 0)
+        shared *= np.maximum(np.minimum(y2, bottom) - np.maximum(y1, top), 0)
+        union = np.maximum(areas[own, None] + others - shared, _SMALLEST)
+        np.divide(shared, union, out=overlaps[own])
+    return overlaps
 
 
 def sides(boxes: Floats) -> Floats:
@@ -54,11 +65,12 @@ def as_boxes(name: str, boxes: ArrayLike, inclusive: bool = False) -> Floats:
     if table.size and (table.ndim != 2 or table.shape[1] != 4):
         raise ValueError(f"{name} must have shape [n, 4], got {list(table.shape)}")
     table = table.reshape(-1, 4)
-    for row in np.flatnonzero(~np.isfinite(table).all(1) | (sides(table) < 0).any(1)):
+    if not (np.isfinite(table).all() and (sides(table) >= 0).all()):
+        row = np.argmax(~np.isfinite(table).all(1) | (sides(table) < 0).any(1))
         raise ValueError(
             f"{name}[{row}] is {table[row].tolist()}, expected finite x1 <= x2 and y1 <= y2"
         )
-    return table + np.array([0, 0, inclusive, inclusive])
+    return table + np.array([0, 0, 1, 1]) if inclusive else table
 
 
 def paired(
