@@ -3,11 +3,13 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
-from sklearn import mixture
+from sklearn import datasets, mixture
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.svm import LinearSVC
@@ -51,7 +53,9 @@ def _race(
 
     ours, peer = estimators
     peers: dict[str, Callable[[], object]] = {"scikit-learn": functools.partial(fit, peer)}
-    yield Case(shape, functools.partial(fit, ours), peers, data[0].nbytes, flops)
+    yield Case(
+        shape, functools.partial(fit, ours), peers, data[0].size * data[0].dtype.itemsize, flops
+    )
     if hasattr(peer, "n_features_in_") and not quality(ours) >= quality(peer) - margin:
         raise RuntimeError(f"{shape}: our fit scores {quality(ours)}, the peer's {quality(peer)}")
 
@@ -68,7 +72,7 @@ def _features(count: int, features: int, classes: int) -> tuple[np.ndarray, np.n
 
 def _objective(svm: Any, X: np.ndarray, y: np.ndarray) -> float:
     w, b = svm.coef_.astype(float), svm.intercept_.astype(float)
-    margins = np.where(y[:, None] == svm.classes_, 1, -1) * (X @ w.T + b)
+    margins = np.where(y[:, None] == svm.classes_[-len(w) :], 1, -1) * (X @ w.T + b)
     return (np.sum(w**2) + np.sum(b**2)) / 2 + svm.C * np.sum(np.maximum(0, 1 - margins) ** 2)
 
 
@@ -96,16 +100,32 @@ def gaussian_mixture(device: torch.device) -> Iterator[Case]:
         )
 
 
+def _race_svms(shape: str, X: np.ndarray, y: np.ndarray) -> Iterator[Case]:
+    svms = uf.LinearSVM(), LinearSVC(random_state=0)
+    return _race(shape, svms, (X, y), lambda svm: -np.log(_objective(svm, X, y)), OBJECTIVE_MARGIN)
+
+
 def linear_svm(device: torch.device) -> Iterator[Case]:
     for rows, features, classes in SVM_SHAPES if device.type == "cpu" else ():
-        X, y = _features(rows, features, classes)
-        yield from _race(
-            f"{rows:,} x {features:,}, {classes} classes",
-            (uf.LinearSVM(), LinearSVC(random_state=0)),
-            (X, y),
-            lambda fitted: -np.log(_objective(fitted, X, y)),
-            OBJECTIVE_MARGIN,
-        )
+        shape = f"{rows:,} x {features:,}, {classes} classes"
+        yield from _race_svms(shape, *_features(rows, features, classes))
+
+
+def _unscaled_tables() -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    yield "raw pixels", *datasets.load_digits(return_X_y=True)
+    yield "mixed units", *datasets.load_breast_cancer(return_X_y=True)
+    X, y = datasets.make_classification(5000, 100, n_informative=30, n_classes=4, random_state=0)
+    yield "overlapping classes", X, y
+    yield "overlapping classes", X[:20, :5], y[:20]
+    random = np.random.default_rng(0)
+    X = scipy.sparse.random(5000, 20_000, 0.002, "csr", random_state=random)
+    yield "sparse", X, (X @ random.normal(size=(20_000, 5))).argmax(1)
+
+
+def svm_corners(device: torch.device) -> Iterator[Case]:
+    for note, X, y in _unscaled_tables() if device.type == "cpu" else ():
+        for case in _race_svms(f"{X.shape[0]:,} x {X.shape[1]:,}, {note}", X, y):
+            yield replace(case, in_mean=False)
 
 
 def linear_svm_cv(device: torch.device) -> Iterator[Case]:

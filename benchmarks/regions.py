@@ -31,7 +31,7 @@ def _inputs(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor, int, bo
         yield name, features, boxes, side, shape in SHAPES[device.type]
 
 
-def _over_boxes(function: Callable[[Tensor], object], boxes: Tensor) -> dict[str, Call]:
+def over_boxes(function: Callable[[Tensor], object], boxes: Tensor) -> dict[str, Call]:
     parts = boxes.chunk(torch.get_num_threads() if boxes.is_cpu else 1)
     return {"torchvision": on_all_threads(function, parts)}
 
@@ -41,7 +41,7 @@ def region_pool(device: torch.device) -> Iterator[Case]:
         yield Case(
             shape,
             lambda: ops.region_pool(features, boxes, side, SCALE),
-            _over_boxes(lambda some: torchvision.ops.roi_pool(features, some, side, SCALE), boxes),
+            over_boxes(lambda some: torchvision.ops.roi_pool(features, some, side, SCALE), boxes),
             features.nbytes + len(boxes) * features.shape[1] * side**2 * features.itemsize,
             in_mean=in_mean,
         )
@@ -59,7 +59,7 @@ def region_scores(device: torch.device) -> Iterator[Case]:
         yield Case(
             shape,
             lambda: ops.region_scores(features, boxes, weight, side, SCALE),
-            _over_boxes(pool_then_multiply, boxes),
+            over_boxes(pool_then_multiply, boxes),
             features.nbytes + weight.nbytes,
             2 * len(boxes) * weight.numel(),
             in_mean,

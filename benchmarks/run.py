@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import (
     concepts,
+    corners,
     descriptors,
     episodes,
     estimators,
@@ -18,6 +19,7 @@ from benchmarks import (
     regions,
     sparsity,
     words,
+    utilities,
 )
 from benchmarks.harness import measure_limits, seconds
 from univfast import ops
@@ -48,6 +50,11 @@ BENCHMARKS = {
         descriptors.image_to_fisher,
         words.word_file,
         words.vocabulary_search,
+        corners.topk_corners,
+        corners.sparsity_corners,
+        corners.region_corners,
+        estimators.svm_corners,
+        utilities.utilities,
     )
 }
 
