@@ -185,8 +185,8 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace) -> None:
     from univfast.common.devices import choose_device
+    from univfast.common.spreadsheets import escape
     from univfast.data.folders import find_images
-    from univfast.data.spreadsheets import escape
     from univfast.data.tasks import clean_name
     from univfast.evaluation import load_predictor
 

@@ -168,6 +168,22 @@ def linear_svm(make):
     return fit, rows
 
 
+def episodes(make):
+    ways, shots, classes = make.size(19, 2), make.size(5, 1), make.size(25, 19)
+    drawn = uf.fewshot.draw_episodes(
+        torch.arange(8 * classes) % classes, make.size(9, 1), ways, shots, 3
+    )
+    classifier = make.choice(["prototype", "knn", "svm"])
+
+    def classify(features):
+        with warnings.catch_warnings(action="ignore"):
+            predictions = uf.fewshot.classify_episodes(features, drawn, classifier, k=shots)
+        assert 0 <= predictions.min() <= predictions.max() < ways
+        return torch.tensor(predictions.shape)  # Rounding decides near ties.
+
+    return classify, make.floats(8 * classes, make.size(300))
+
+
 def outcome(call, *arguments):
     """The results and the gradient of the first argument, or the kind of refusal."""
     lead = arguments[0].detach().requires_grad_()
@@ -202,6 +218,7 @@ FAMILIES = [
     dense_sift,
     hog,
     linear_svm,
+    episodes,
 ]
 
 

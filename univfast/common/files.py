@@ -35,7 +35,7 @@ def write_atomically(contents: Mapping[Path, bytes], sync: bool = True) -> None:
         for path, temporary in temporaries.items():
             temporary.replace(path)
     except OSError as error:  # It would name the temporary file.
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
     finally:
         for temporary in temporaries.values():
             temporary.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 import os
 from itertools import pairwise
 
-from univfast.data.spreadsheets import read_sheet, unescape
+from univfast.common.spreadsheets import read_sheet, unescape
 from univfast.data.tasks import clean_name, find_column
 
 _CLASS_COLUMNS = ("class", "child", "label", "fine_label", "concept", "name", "subordinate")

@@ -5,8 +5,8 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
+from univfast.common.spreadsheets import read_sheet
 from univfast.data.images import ImageSource
-from univfast.data.spreadsheets import read_sheet
 from univfast.data.tasks import (
     Example,
     Task,

@@ -6,7 +6,7 @@ import os
 
 import pandas as pd
 
-from univfast.data.spreadsheets import escape, read_sheet, unescape
+from univfast.common.spreadsheets import escape, read_sheet, unescape
 
 _NAME_COLUMNS = ("model", "method")
 

@@ -83,6 +83,7 @@ class ObjectCentricPool(nn.Module):
         self.normalize = normalize
 
     def forward(self, features: Tensor, boxes: Boxes = None) -> Tensor:
+        features = as_maps(features)
         boxes, scale = _or_whole_maps(features, boxes, self.spatial_scale)
         inside = [ops.region_pool(features, boxes, side, scale).flatten(1) for side in self.levels]
         pooled = torch.cat([*inside, ops.background_pool(features, boxes, scale)], 1)
