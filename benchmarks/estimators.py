@@ -112,8 +112,12 @@ def linear_svm(device: torch.device) -> Iterator[Case]:
 
 
 def _unscaled_tables() -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    yield "raw pixels", *datasets.load_digits(return_X_y=True)
-    yield "mixed units", *datasets.load_breast_cancer(return_X_y=True)
+    for note, load in (
+        ("raw pixels", datasets.load_digits),
+        ("mixed units", datasets.load_breast_cancer),
+    ):
+        X, y = load(return_X_y=True)
+        yield note, X, y
     X, y = datasets.make_classification(5000, 100, n_informative=30, n_classes=4, random_state=0)
     yield "overlapping classes", X, y
     yield "overlapping classes", X[:20, :5], y[:20]

@@ -18,8 +18,8 @@ from benchmarks import (
     rectifier,
     regions,
     sparsity,
-    words,
     utilities,
+    words,
 )
 from benchmarks.harness import measure_limits, seconds
 from univfast import ops

@@ -72,7 +72,7 @@ class _Ridge:
 
     def direction(self, w: Array, gradient: Array, inside: Array) -> Array:
         """From `w` to the regression's solution."""
-        count = np.count_nonzero(inside)
+        count = int(np.count_nonzero(inside))
         if count == 0:
             return -w
         if not isinstance(self.X, np.ndarray) or len(w) > max(3 * count, 256):

@@ -37,8 +37,8 @@ def fit_pca(
     if whiten:
         spreads = np.sqrt(np.maximum(variances + regularization * variances[0], 0))
         axes /= np.where(spreads > 0, spreads, 1)
-    mean, axes = (torch.from_numpy(part.astype(rows.dtype, order="C")) for part in (mean, axes))
-    return mean.to(x.device), axes.to(x.device)
+    mean, axes = (part.astype(rows.dtype, order="C") for part in (mean, axes))
+    return torch.from_numpy(mean).to(x.device), torch.from_numpy(axes).to(x.device)
 
 
 @np.errstate(all="ignore")  # The caller reports values that are not finite.
