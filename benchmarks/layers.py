@@ -4,12 +4,9 @@ Run as a module, it prints the peak memory of both passes.
 """
 
 import argparse
-import ctypes
 import functools
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +16,7 @@ from torch.nn import functional
 
 from benchmarks import mixtures, neighbors, sparsity
 from benchmarks.harness import Call, Case, torch_peers
+from benchmarks.memory import peak_bytes, return_freed_memory_at_once
 from univfast import nn
 
 SCALE = 1 / 16
@@ -153,31 +151,12 @@ def layer_overhead(device: torch.device) -> Iterator[Case]:
         yield Case(job.name, ours, {"torch": peer}, job.inputs[0].nbytes, in_mean=False)
 
 
-def peak_bytes(call: Call, device: torch.device) -> int:
-    """How far a call raises memory use. On a CPU that is the resident set, which needs Linux."""
-    call()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
-
-    def high_water_mark() -> int:
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the mark
-    before = high_water_mark()
-    call()
-    return high_water_mark() - before
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Prints the peak memory of each layer's passes.")
     parser.add_argument("--device", type=torch.device, default="cpu")
     device = parser.parse_args().device
     if device.type == "cpu":
-        ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: freed blocks leave at once
+        return_freed_memory_at_once()
     torch.manual_seed(0)
     print("| Layer | Peak, MB | Peer's peak, MB |\n|---|--:|--:|")
     for job in _jobs(device):

@@ -11,6 +11,7 @@ from benchmarks import (
     descriptors,
     episodes,
     estimators,
+    fresh,
     generators,
     layers,
     mixtures,
@@ -65,6 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers, or 'all'")
     parser.add_argument("--seconds", type=float, default=0.3, help="time spent on each timing")
+    parser.add_argument("--fresh", type=int, metavar="SEED", help="draw new headline shapes")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"unknown op {unknown.pop()!r}")
@@ -78,6 +80,8 @@ def _milliseconds(seconds: float) -> str:
 def main() -> None:
     arguments = parse_arguments()
     device = arguments.device
+    if arguments.fresh is not None:
+        fresh.replace_shapes(arguments.fresh)
     bandwidth, rate = measure_limits(device)
     machine = (
         torch.cuda.get_device_name(device)

@@ -1,4 +1,4 @@
-"""The same evaluation on two processes, and on a GPU."""
+"""The same evaluation on two processes, on a GPU, and after a kill."""
 
 import json
 import os
@@ -61,6 +61,38 @@ def test_two_processes_share_the_work_and_give_the_scores_of_one(
     assert len(first & second) == 1  # The model's card.
     assert len(first | second) == len(alone)
     assert len(second) > 1
+
+
+KILLED_WHILE_WRITING = """
+import os, pathlib, sys
+from univfast.cli import main
+
+replace, allowed = pathlib.Path.replace, iter(range(int(sys.argv[1])))
+
+def replace_or_die(source, target):
+    if next(allowed, None) is None:
+        os.truncate(source, source.stat().st_size // 2)
+        os.kill(os.getpid(), 9)
+    replace(source, target)
+
+pathlib.Path.replace = replace_or_die
+main(sys.argv[2:])
+"""
+
+
+def test_a_killed_run_loses_nothing(univfast, hard_task, tmp_path):
+    command = ["evaluate", hard_task, "--model=color", "--device=cpu", f"--out={tmp_path}/out"]
+    univfast(*command, f"--cache={tmp_path}/whole")
+    before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*.*")}
+    expected, entries = results(tmp_path / "out"), len(list((tmp_path / "whole").iterdir()))
+
+    command.append(f"--cache={tmp_path}/cache")
+    for files in entries // 2, entries - entries // 2:  # amid the cache, then amid the results
+        killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, str(files), *command])
+        assert killed.returncode == -9
+        assert {path: path.read_bytes() for path in before} == before
+    assert univfast(*command)[0] == 0
+    assert results(tmp_path / "out")["scores"] == expected["scores"]
 
 
 def test_processes_that_see_different_data_stop(tmp_path):

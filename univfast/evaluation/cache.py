@@ -65,5 +65,5 @@ def versions() -> dict[str, str]:
 @cache
 def _software() -> str:
     """With the package's own source, since a checkout changes while its version stays."""
-    sources = sorted(Path(univfast.__file__).parent.glob("*/*.py"))
+    sources = sorted(Path(univfast.__file__).parent.rglob("*.py"))
     return digest(versions(), [source.read_bytes() for source in sources])
