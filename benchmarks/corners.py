@@ -13,6 +13,7 @@ from benchmarks.regions import over_boxes
 from benchmarks.sparsity import torch_content_sparsity
 from univfast import ops
 
+BACKWARD_TABLES = [(1, 1000, 5), (50_000, 10, 2), (2000, 1000, 500)]
 LARGEST_UNSORTED_K = 100  # Up to here, NumPy is spared the sorting of what it selects.
 
 
@@ -102,15 +103,40 @@ def _maps() -> Iterator[tuple[str, Tensor, int, int]]:
     yield "", torch.randn(1, 64, 1000, 1000), 20, 7
 
 
-def region_corners(device: torch.device) -> Iterator[Case]:
+def _both_passes(function: Callable[[Tensor], Tensor], given: Tensor) -> Call:
+    leaf = given.detach().requires_grad_()
+    upstream = torch.ones_like(function(leaf))
+    return lambda: torch.autograd.grad(function(leaf), leaf, upstream)
+
+
+def _regions(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor, int]]:
     for note, maps, count, side in _maps() if device.type == "cpu" else ():
         corners = torch.rand(count, 2, 2).sort(1).values * torch.tensor(maps.shape[2:]).flip(0)
         boxes = torch.cat([torch.randint(len(maps), (count, 1)), corners.flatten(1)], 1).to(maps)
         sizes = " x ".join(f"{size:,}" for size in maps.shape)
+        yield f"{count:,} of {sizes}, {side}x{side}{note}", maps, boxes, side
+
+
+def region_corners(device: torch.device) -> Iterator[Case]:
+    for shape, maps, boxes, side in _regions(device):
         yield Case(
-            f"{count:,} of {sizes}, {side}x{side}{note}",
+            shape,
             lambda: ops.region_pool(maps, boxes, side),
             over_boxes(lambda some: torchvision.ops.roi_pool(maps, some, side), boxes),
-            count * maps.shape[1] * side**2 * maps.itemsize,
+            len(boxes) * maps.shape[1] * side**2 * maps.itemsize,
             in_mean=False,
         )
+
+
+def backward_corners(device: torch.device) -> Iterator[Case]:
+    """Forwards and backwards."""
+    for shape, maps, boxes, side in _regions(device):
+        ours = _both_passes(lambda leaf: ops.region_pool(leaf, boxes, side), maps)
+        peer = _both_passes(lambda leaf: torchvision.ops.roi_pool(leaf, boxes, side), maps)
+        yield Case(f"region_pool, {shape}", ours, {"torchvision": peer}, maps.nbytes, in_mean=False)
+    for rows, columns, k in BACKWARD_TABLES if device.type == "cpu" else ():
+        scores = torch.rand(rows, columns)
+        ours = _both_passes(lambda leaf: ops.topk(leaf, k)[0], scores)
+        peer = _both_passes(lambda leaf: leaf.topk(k).values, scores)
+        shape = f"topk, {rows:,} x {columns:,}, k {k}"
+        yield Case(shape, ours, {"torch": peer}, 2 * scores.nbytes, in_mean=False)

@@ -19,6 +19,7 @@ from benchmarks.harness import Case
 from benchmarks.photos import crops
 
 DESCRIPTORS, COMPONENTS, ITERATIONS = 200_000, 256, 10
+SMALL_MIXTURES = [(200, 2, 3), (2000, 512, 8), (100_000, 3, 16)]  # (rows, features, components)
 # (rows, features, classes)
 SVM_SHAPES = [(1000, 512, 10), (20_000, 512, 10), (5000, 512, 100), (1000, 32_768, 10)]
 CV_SHAPES = [
@@ -98,6 +99,18 @@ def gaussian_mixture(device: torch.device) -> Iterator[Case]:
             LIKELIHOOD_MARGIN if start else SEED_MARGIN,
             ITERATIONS * 4 * X.size * COMPONENTS,
         )
+
+
+def gaussian_mixture_corners(device: torch.device) -> Iterator[Case]:
+    """Plain clusters in float64, which both sides fit in a step or two."""
+    for count, dim, size in SMALL_MIXTURES if device.type == "cpu" else ():
+        X, _ = datasets.make_blobs(count, dim, centers=size, random_state=0)
+        ours = uf.GaussianMixture(size, random_state=0).fit(X)
+        peer = mixture.GaussianMixture(size, covariance_type="diag", random_state=0).fit(X)
+        for method in "fit", "predict_proba":
+            own, other = (functools.partial(getattr(side, method), X) for side in (ours, peer))
+            shape = f"{method}, {count:,} x {dim}, K {size}"
+            yield Case(shape, own, {"scikit-learn": other}, X.nbytes, in_mean=False)
 
 
 def _race_svms(shape: str, X: np.ndarray, y: np.ndarray) -> Iterator[Case]:

@@ -54,7 +54,9 @@ BENCHMARKS = {
         corners.topk_corners,
         corners.sparsity_corners,
         corners.region_corners,
+        corners.backward_corners,
         estimators.svm_corners,
+        estimators.gaussian_mixture_corners,
         utilities.utilities,
     )
 }

@@ -4,6 +4,7 @@
 #include "kernels.h"
 #include "regions/cpu_inside.h"
 #include "regions/cpu_outside.h"
+#include "regions/cpu_planes.h"
 #include "regions/cpu_spreaders.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -45,12 +46,70 @@ void run_tasks(int threads, const Array& features, const Boxes& boxes, const Arr
   });
 }
 
+// The gradient of region_pool's maxima, a plane to a task. Returns false where that would not pay.
+template <class T, class R = Real<T>>
+bool spread_by_planes(int threads, const Array& features, const Boxes& boxes,
+                      const Array& grad_pooled, const Array& grad_features) {
+  const int64_t images = features.shape[0], channels = features.shape[1], width = features.shape[3];
+  const int64_t count = grad_pooled.shape[0], rows = grad_pooled.shape[2],
+                columns = grad_pooled.shape[3];
+  const int64_t cells = features.shape[2] * width;
+  const double bins = double(count) * rows * columns / images;
+  if (!planes_pay<R>(features, bins, 0)) return false;
+  const std::vector<BoxGroup> groups = boxes.groups(count);
+  std::vector<Span> spans(count * (rows + columns));
+  double area = 0;
+  for (const BoxGroup& group : groups) {
+    if (group.image < 0) continue;  // bad boxes
+    for (const int64_t box : group.rows) {
+      Span* own = &spans[box * (rows + columns)];
+      boxes.find_bins(box, rows, columns, own);
+      area += double(own[rows - 1].end - own[0].begin) *
+              (own[rows + columns - 1].end - own[rows].begin);
+    }
+  }
+  if (!planes_pay<R>(features, bins, area / images)) return false;
+
+  const std::vector<int64_t>&from = grad_pooled.strides, &to = grad_features.strides;
+  const bool in_place = std::is_same_v<T, R> && grad_features.strides[1] == cells;
+  share_tasks(threads, images * channels, [&](Tasks& tasks) {
+    const Buffer<R> apart(in_place ? 0 : cells);
+    for (int64_t task; tasks.next(task);) {
+      const int64_t image = task / channels, channel = task % channels;
+      const Plane<T> plane(features, image, channel);
+      T* const target = grad_features.data<T>() + image * to[0] + channel * to[1];
+      R* const sums = in_place ? reinterpret_cast<R*>(target) : apart.data();
+      std::fill_n(sums, cells, R(0));
+      for (const BoxGroup& group : std::ranges::equal_range(groups, image, {}, &BoxGroup::image)) {
+        for (const int64_t box : group.rows) {
+          const Span* own = &spans[box * (rows + columns)];
+          const T* grads = grad_pooled.data<T>() + box * from[0] + channel * from[1];
+          for (int64_t i = 0; i < rows; ++i) {
+            for (int64_t j = 0; j < columns; ++j) {
+              const auto best = plane.maximum_in(own[i], own[rows + j]);
+              if (best.y >= 0)
+                sums[best.y * width + best.x] += widen(grads[i * from[2] + j * from[3]]);
+            }
+          }
+        }
+      }
+      for (int64_t i = 0; !in_place && i < cells; ++i) target[i * to[3]] = narrow<T>(sums[i]);
+    }
+  });
+  return true;
+}
+
 template <template <class> class Pooler, template <class> class MeanSpreader>
 void backpropagate(Context& context, const Array& features, const Array& table, double scale,
                    bool average, const Array& grad_pooled, const Array& grad_features) {
   const Boxes boxes(table, scale, features);
   dispatch(features.dtype, [&]<class T, class R = Real<T>>() {
     prepare_output<T>(grad_features);
+    const bool has_grid = grad_pooled.shape.size() == 4;
+    if (has_grid && !average &&
+        spread_by_planes<T>(context.threads, features, boxes, grad_pooled, grad_features)) {
+      return;
+    }
     const auto run =
         average ? run_tasks<R, MeanSpreader<R>> : run_tasks<R, MaximumSpreader<R, Pooler>>;
     run(context.threads, features, boxes, grad_pooled, grad_features);

@@ -1,10 +1,9 @@
 // The maxima of a pyramid over whole maps. Its bins are few beside the cells, so noting where each
 // maximum lies costs far less than finding it again in the backward pass.
-#include <numeric>
-
 #include "common/lanes.h"
 #include "common/threads.h"
 #include "kernels.h"
+#include "regions/cpu_planes.h"
 #include "regions/cpu_spreaders.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -14,7 +13,7 @@ Span adaptive_bin(int64_t index, int64_t bins, int64_t size) {
   return {index * size / bins, ceil_div((index + 1) * size, bins)};
 }
 
-// A task is one block of channels of one image.
+// A task is one block of channels of one image, or else one plane.
 template <class T, class R = Real<T>>
 void find_maxima(int threads, const Array& features, const Array& levels, bool channels_last,
                  const Array& pooled, const Array& places) {
@@ -32,6 +31,26 @@ void find_maxima(int threads, const Array& features, const Array& levels, bool c
     }
   }
 
+  if (planes_pay<R>(features, pooled.columns() / channels, sides.size() * height * width)) {
+    return parallel_for(threads, features.shape[0] * channels, [&](int64_t task) {
+      const int64_t image = task / channels, channel = task % channels;
+      const Plane<T> plane(features, image, channel);
+      const Span* span = spans.data();
+      int64_t level_start = image * pooled.columns();
+      for (const int64_t side : sides) {
+        int64_t at = level_start + channel * side * side;
+        for (const Span down : std::span(span, side)) {
+          for (const Span across : std::span(span + side, side)) {
+            const auto [value, y, x] = plane.maximum_in(down, across);
+            pooled.data<T>()[at] = narrow<T>(value);
+            places.data<int64_t>()[at++] =
+                y < 0 ? -1 : (y * width + x) * cell_step + channel * channel_step;
+          }
+        }
+        span += 2 * side, level_start += channels * side * side;
+      }
+    });
+  }
   share_tasks(threads, features.shape[0] * blocks, [&](Tasks& tasks) {
     const WholeMaps<R, false> maps(features);
     const Buffer<PlacedCell<R>> columns(width);

@@ -18,8 +18,9 @@ LAYOUTS = {
 @pytest.mark.kernels
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
-def test_the_pyramid_equals_its_bins_as_boxes(device, monkeypatch, dtype, layout):
-    maps = torch.randn(3, 37, 7, 19).round()
+@pytest.mark.parametrize("shape", [(37, 7, 19), (6, 70, 150)], ids=["by cells", "by planes"])
+def test_the_pyramid_equals_its_bins_as_boxes(device, monkeypatch, dtype, layout, shape):
+    maps = torch.randn(3, *shape).round()
     maps[maps == -1] = torch.nan
     maps[0, 1], maps[1, 3], maps[2, 5, 3] = torch.nan, -torch.inf, torch.inf
     maps = LAYOUTS[layout](maps.to(device, dtype)).requires_grad_()

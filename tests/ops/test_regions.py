@@ -179,6 +179,20 @@ class TestRegionPool:
             torch.autograd.grad(roi_pool(maps, boxes, 2), maps, upstream),
         )
 
+    @pytest.mark.parametrize("layout", FORMATS)
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    @pytest.mark.parametrize(
+        ("shape", "count"), [((3, 40, 70), 6), ((32, 6, 7), 60)], ids=["by planes", "by cells"]
+    )
+    def test_tied_gradients_go_where_torchvisions_do(self, device, shape, count, dtype, layout):
+        exact = torch.randn(2, *shape).round().requires_grad_()
+        boxes, upstream = random_boxes(count, exact), torch.randint(-2, 3, (count, shape[0], 2, 3))
+        maps = exact.to(device, dtype, memory_format=FORMATS[layout])
+        pooled = region_pool(maps, boxes.to(device), (2, 3))
+        [ours] = torch.autograd.grad(pooled, exact, upstream.to(pooled))
+        [theirs] = torch.autograd.grad(roi_pool(exact, boxes, (2, 3)), exact, upstream.float())
+        assert torch.equal(ours, theirs)
+
     @pytest.mark.large
     def test_more_than_two_billion_outputs(self, backend, device):
         if backend == "reference":

@@ -13,7 +13,7 @@ from univfast.ops.reference import real_type
 
 _CHUNK_ELEMENTS = 1 << 25  # of the rows, on the device at a time
 _CHUNK_PRODUCTS = 1 << 34  # multiplications; Ctrl-C gets through between chunks
-_TABLE_ELEMENTS = {"cpu": 1 << 18, "other": 1 << 24}  # rows times components
+_TABLE_ELEMENTS = {"cpu": 1 << 16, "other": 1 << 24}  # rows times components
 _MAX_COST_ERROR = 1e-3
 _STARVED = 1e-3  # rows; a component that explains fewer has nothing to estimate itself from
 
@@ -83,7 +83,7 @@ def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator
     offsets = means - center
     distances = (offsets.square() / variances).sum(1)
     bases = weights.log() - (distances + (2 * math.pi * variances).log().sum(1)) / 2
-    slopes = torch.cat([offsets / variances, -0.5 / variances], dim=1)
+    slopes = torch.stack([offsets / variances, -0.5 / variances])
 
     # Expanded squares cancel where components lie far apart for their width.
     is_safe = distances.max() * torch.finfo(center.dtype).eps < _MAX_COST_ERROR
@@ -93,4 +93,4 @@ def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator
     for chunk in chunks(rows, size, device):
         x = chunk - center
         # In place, which autocast leaves alone.
-        yield bases.repeat(len(x), 1).addmm_(torch.cat([x, x.square()], dim=1), slopes.T)
+        yield bases.repeat(len(x), 1).addmm_(x, slopes[0].T).addmm_(x.square_(), slopes[1].T)

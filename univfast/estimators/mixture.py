@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from univfast import ops
 from univfast.estimators._em import Mixture, divergence, em_step, log_joints, restart_starved
 from univfast.estimators._kmeans import kmeans_mixture, nearest_mixture
 from univfast.estimators.samples import as_rows, choose_device, like, on_host
@@ -104,7 +105,7 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
 
     def predict(self, X: Array) -> Array:
         """Each row's most probable component."""
-        return like(X, self._reduce(self._rows(X), lambda joints: joints.argmax(1)))
+        return like(X, self._reduce(self._rows(X), lambda joints: ops.topk(joints, 1)[1][:, 0]))
 
     def predict_proba(self, X: Array) -> Array:
         """The posteriors [rows, K]."""
