@@ -4,10 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from univfast.data import WordVectors, word_files
+from univfast.data.decimals import parse_decimals
 
 WORDS = ["the", '"', "nan", "null", ". . .", "at a@b.com", "1.5", "#", "\x85", "a\xa0b", "route 66"]
 VECTORS = np.random.default_rng(0).normal(size=(len(WORDS), 4)).astype(np.float32)
 VECTORS[0, 0] = 1e-7
+NUMBER = r"-?[0-9]{1,2}(\.[0-9]{0,8})?(e-0[0-9])?"
 CLEAN = "".join(f"{w} {' '.join(map(str, v))}\n" for w, v in zip(WORDS, VECTORS, strict=True))
 
 
@@ -26,13 +28,14 @@ def read(folder, content, **options):
         "\ufeff" + CLEAN.replace("\n", "\r\n") + "\r\n\r\n",
         CLEAN.rstrip(),
         CLEAN.replace("nan ", "nan\t").replace("null ", "null   "),
-        CLEAN + "the 9 9 9 9\n",
+        CLEAN.replace("null ", "the 9 9 9 9\nnull "),
+        "\n\n " + CLEAN.replace("\n", "\n \n "),
     ],
-    ids=["glove", "word2vec", "bom", "windows", "no last newline", "tabs", "repeated word"],
+    ids=["glove", "word2vec", "bom", "windows", "no last newline", "tabs", "repeat", "gaps"],
 )
 @pytest.mark.parametrize("block", [4, 1000])
 def test_files_as_they_come(tmp_path, monkeypatch, text, block):
-    monkeypatch.setattr(word_files, "_BLOCK_VALUES", block)
+    monkeypatch.setattr(word_files, "_BLOCK_BYTES", block)
     words = read(tmp_path, text)
     assert list(words) == WORDS
     np.testing.assert_array_equal(words.vectors, VECTORS)
@@ -70,9 +73,43 @@ def test_any_words_come_back(tmp_path_factory, words, dim):
         (CLEAN.encode("utf-16"), "UTF-8"),
     ],
 )
-def test_bad_files_name_the_cause(tmp_path, content, message):
+@pytest.mark.parametrize("block", [4, 1000])
+def test_bad_files_name_the_cause(tmp_path, monkeypatch, content, message, block):
+    monkeypatch.setattr(word_files, "_BLOCK_BYTES", block)
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+def test_a_limit_stops_before_a_broken_line(tmp_path):
+    assert read(tmp_path, "9 2\na 1 2\n\nb 3 4\nc 5", limit=2).words == ("a", "b")
+
+
+def parse(fields):
+    ends = np.cumsum([len(field) + 1 for field in fields]) - 1
+    return parse_decimals(" ".join(fields).encode(), ends - [len(f) for f in fields], ends)
+
+
+@given(
+    st.lists(st.from_regex(r"-?[0-9]{1,2}(\.[0-9]{0,8})?(e-0[0-9])?", fullmatch=True), min_size=1)
+)
+def test_numbers_are_pythons_to_the_bit(fields):
+    assert parse(fields).tobytes() == np.float32([*map(float, fields)]).tobytes()
+
+
+def test_six_decimals_are_rounded_correctly():
+    millionths = np.random.default_rng(0).integers(-(10**7) + 1, 10**7, 20_000)
+    found = parse([f"{value / 1e6:.6f}" for value in millionths])
+    np.testing.assert_array_equal(found, np.float32(millionths / 1e6))
+
+
+@pytest.mark.parametrize("field", ["-", ".", "1,5", "1/5", "1.2.3", "1.:", "--1", "x.5", "1.5x"])
+def test_what_only_looks_like_a_number_is_refused(field):
+    with pytest.raises(ValueError, match="parse"):
+        parse(["0.5", field])
+
+
+def test_a_name_from_a_macos_folder_finds_its_word():
+    assert WordVectors(["tea", "caf\xe9"], np.eye(2)).find("Cafe\u0301") == 1
 
 
 def test_lookup_prefers_the_whole_name_and_names_what_is_missing():

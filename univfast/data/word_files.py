@@ -1,22 +1,33 @@
-"""The text format of GloVe, word2vec and fastText. Words are cut off here; Arrow parses numbers."""
+"""The text format of GloVe, word2vec and fastText, parsed in blocks on several threads.
+
+Fields lie between white space. The last `dim` of a line are its numbers, and the rest is its word.
+"""
 
 import codecs
-import io
 import itertools
 import numbers
 import os
+import sys
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-_BUFFER_BYTES = 1 << 20
-_BLOCK_VALUES = 1 << 17
-_MOST_THREADS = 4  # One thread cuts off the words, and keeps no more than these busy.
+from univfast.data.decimals import parse_decimals
 
-Line = tuple[int, bytes]  # its number, and its text
+_BLOCK_BYTES = 1 << 20
+_MOST_THREADS = 8  # One thread reads and gathers, and keeps no more than these busy.
+
+
+class _Entries(NamedTuple):
+    words: list[str]
+    vectors: NDArray[np.float32]
+    lines: int  # with the blank ones
 
 
 def read_word_file(
@@ -24,84 +35,123 @@ def read_word_file(
 ) -> tuple[list[str], NDArray[np.float32]]:
     if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 1):
         raise ValueError(f"limit must be a positive integer or None, got {limit!r}")
-    with io.BufferedReader(io.FileIO(path), _BUFFER_BYTES) as file:
-        if file.peek().startswith(codecs.BOM_UTF8):
-            file.read(len(codecs.BOM_UTF8))
-        lines = ((n, text) for n, line in enumerate(file, 1) if (text := line.rstrip()))
+    with Path(path).open("rb") as file:
         try:
-            return _read_lines(lines, limit)
+            return _read(file, limit or sys.maxsize)
         except ValueError as error:
             raise ValueError(
                 f"{path} is not a GloVe or word2vec text file in UTF-8: {error}"
             ) from None
 
 
-def _read_lines(lines: Iterator[Line], limit: int | None) -> tuple[list[str], NDArray[np.float32]]:
-    import pyarrow as pa
+def _read(file: BinaryIO, limit: int) -> tuple[list[str], NDArray[np.float32]]:
+    first, line = file.readline().removeprefix(codecs.BOM_UTF8), 1
+    while first.isspace():
+        first, line = file.readline(), line + 1
+    promised, dim = _layout(first)
+    if promised is not None:
+        first, line = b"", line + 1
 
-    if not (start := list(itertools.islice(lines, 2))):
+    words: list[str] = []
+    values = bytearray()  # It grows in place, where joining blocks would hold all twice.
+    for block, parsing in _parsed_ahead(first, file, dim):
+        wanted = limit - len(words)
+        # Only now is it known which lines count, and what their numbers are.
+        entries = _parse(block, dim, wanted, line) if parsing.exception() else parsing.result()
+        words += entries.words[:wanted]
+        values += entries.vectors[:wanted].data
+        line += entries.lines
+        if len(words) == limit:
+            break
+    if promised is not None and len(words) != min(promised, limit):
+        raise ValueError(f"its first line promises {promised} words, but {len(words)} follow")
+    return _without_repeats(words, np.frombuffer(values, np.float32).reshape(-1, dim))
+
+
+def _layout(first: bytes) -> tuple[int | None, int]:
+    """How many words the first line promises, if it is a header, and the vectors' length."""
+    if not (fields := first.split()):
         raise ValueError("it is empty")
-    if b"\r" in start[0][1]:
+    if b"\r" in first.strip():
         raise ValueError("it is binary, or its lines end in CR alone")
-    fields, promised = start[0][1].split(), None
     if len(fields) == 2 and all(map(bytes.isdigit, fields)):
         promised, dim = map(int, fields)
-        del start[0]
     else:
-        dim = len(list(itertools.takewhile(_is_number, fields[:0:-1])))
+        promised, dim = None, len(list(itertools.takewhile(_is_number, fields[:0:-1])))
     if not dim:
         raise ValueError("its first line must be a word and numbers, or two counts")
-
-    entries = itertools.islice(itertools.chain(start, lines), limit)
-    words: dict[str, None] = {}
-    values, count = bytearray(), 0  # It grows in place, where joining blocks would hold all twice.
-    parsing: deque[Future[NDArray[np.float32]]] = deque()
-    with ThreadPoolExecutor(threads := min(pa.cpu_count(), _MOST_THREADS)) as pool:
-        while block := list(itertools.islice(entries, max(1, _BLOCK_VALUES // dim))):
-            texts, count = [], count + len(block)
-            for number, line in block:
-                word, text = _split(number, line, dim)
-                if word not in words:
-                    words[word] = None
-                    texts.append((number, text))
-            parsing.append(pool.submit(_parse, texts, dim))
-            if len(parsing) > threads:
-                values += parsing.popleft().result().data
-    for parsed in parsing:
-        values += parsed.result().data
-    if promised is not None and count != min(promised, limit or promised):
-        raise ValueError(f"its first line promises {promised} words, but {count} follow")
-    return list(words), np.frombuffer(values, np.float32).reshape(-1, dim)
+    return promised, dim
 
 
-def _split(number: int, line: bytes, dim: int) -> tuple[str, bytes]:
-    """The word, and the text of its numbers with one space between them."""
-    word, _, text = line.partition(b" ")
-    if text.count(b" ") != dim - 1 or b"\t" in line:
-        word, *values = line.rsplit(None, dim)
-        if len(values) < dim:
-            raise ValueError(f"line {number} has {len(values)} numbers, expected {dim}")
-        if len(parts := word.split()) > 1 and b"." in parts[-1] and _is_number(parts[-1]):
-            raise ValueError(f"line {number} has more than {dim} numbers")
-        word, text = word.strip(), b" ".join(values)
-    try:
-        return word.decode(), text
-    except UnicodeDecodeError:
-        raise ValueError(f"line {number} starts with {word[:20]!r}") from None
-
-
-def _parse(lines: list[Line], dim: int) -> NDArray[np.float32]:
+def _parsed_ahead(
+    start: bytes, file: BinaryIO, dim: int
+) -> Iterator[tuple[bytes, Future[_Entries]]]:
     import pyarrow as pa
-    import pyarrow.compute as pc
 
-    texts = pa.array([text for _, text in lines], pa.large_binary())
+    pending: deque[tuple[bytes, Future[_Entries]]] = deque()
+    with ThreadPoolExecutor(threads := min(pa.cpu_count(), _MOST_THREADS)) as pool:
+        while block := b"".join([start, file.read(_BLOCK_BYTES), file.readline()]):
+            start, block = b"", block if block.endswith(b"\n") else block + b"\n"
+            pending.append((block, pool.submit(_parse, block, dim)))
+            if len(pending) > 2 * threads:
+                yield pending.popleft()
+        yield from pending
+
+
+def _parse(block: bytes, dim: int, limit: int | None = None, first_line: int = 1) -> _Entries:
+    """The first `limit` entries of some whole lines."""
+    text = np.frombuffer(block, np.uint8)
+    blank = (text == ord(" ")) | (text - ord("\t") <= ord("\r") - ord("\t"))
+    edges = np.flatnonzero(np.diff(blank, prepend=True))  # Where each field starts, and ends.
+    ends = edges.searchsorted(np.flatnonzero(text == ord("\n")), "right") // 2
+    counts = np.diff(ends, prepend=0)
+    lines = np.flatnonzero(counts)[:limit]
+    if not len(lines):
+        return _Entries([], np.empty((0, dim), np.float32), len(ends))
+    sizes, splits = counts[lines] - dim, ends[lines] - dim  # In fields: a word's length and end.
+
+    def fault(entry: int, what: str) -> ValueError:
+        return ValueError(f"line {first_line + lines[entry]} {what}")
+
+    def fields(start: int, count: int) -> list[bytes]:
+        return block[edges[2 * start] : edges[2 * (start + count) - 1]].split()
+
+    if sizes[entry := int(np.argmax(sizes < 1))] < 1:
+        raise fault(entry, f"has {sizes[entry] + dim - 1} numbers, expected {dim}")
+    for entry in np.flatnonzero(sizes > 1).tolist():
+        if b"." in (last := fields(splits[entry] - 1, 1)[0]) and _is_number(last):
+            raise fault(entry, f"has more than {dim} numbers")
+
+    words: list[str] = []
+    slices = map(slice, edges[2 * (splits - sizes)].tolist(), edges[2 * splits - 1].tolist())
     try:
-        return pc.split_pattern(texts, " ").flatten().cast(pa.float32()).to_numpy()
-    except pa.ArrowInvalid as error:
-        for number, text in lines:
-            if not all(map(_is_number, text.split(b" "))):
-                raise ValueError(f"line {number} does not end in {dim} numbers") from None
-        raise ValueError(str(error)) from None
+        words.extend(map(bytes.decode, map(block.__getitem__, slices)))
+    except UnicodeDecodeError as error:
+        raise fault(len(words), f"starts with {error.object[:20]!r}") from None
+    spans = (sliding_window_view(side, dim)[splits].ravel() for side in edges.reshape(-1, 2).T)
+    try:
+        return _Entries(words, parse_decimals(block, *spans).reshape(-1, dim), len(ends))
+    except ValueError:
+        for entry, split in enumerate(splits):
+            if not all(map(_is_number, fields(split, dim))):
+                raise fault(entry, f"does not end in {dim} numbers") from None
+        raise
+
+
+def _without_repeats(
+    words: list[str], vectors: NDArray[np.float32]
+) -> tuple[list[str], NDArray[np.float32]]:
+    """Keeps each word's first vector, and moves the rows up in place."""
+    if len(set(words)) == len(words):
+        return words, vectors
+    rows: dict[str, int] = {}
+    for row, word in enumerate(words):
+        rows.setdefault(word, row)
+    kept, step = list(rows.values()), max(1, _BLOCK_BYTES // vectors[0].nbytes)
+    for start in range(0, len(kept), step):
+        moved = vectors[kept[start : start + step]]
+        vectors[start : start + len(moved)] = moved
+    return list(rows), vectors[: len(kept)]
 
 
 def _is_number(text: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Self
@@ -24,9 +25,10 @@ class WordVectors:
                 f"vectors must have a row for each word, shape [{len(self.words)}, d], "
                 f"got {list(shape)}"
             )
-        if (broken := ~np.isfinite(self.vectors.sum(1, dtype=np.float64))).any():
+        if not np.isfinite([self.vectors.min(initial=0), self.vectors.max(initial=0)]).all():
+            broken = ~np.isfinite(self.vectors).all(1)
             raise ValueError(f"the vector of {self.words[broken.argmax()]!r} is not finite")
-        self._rows = {word: row for row, word in enumerate(self.words)}
+        self._rows = dict(zip(self.words, range(len(self.words)), strict=True))
         if len(self._rows) < len(self.words):
             raise ValueError(f"words has {Counter(self.words).most_common(1)[0][0]!r} twice")
 
@@ -57,7 +59,8 @@ class WordVectors:
 
     def find(self, name: str) -> int | None:
         """The row of `name`: as written, else joined by "_", " " or "-", else in lower case."""
-        for spelling in (name, name.lower()):
+        composed = unicodedata.normalize("NFC", name)  # macOS takes a file name's accents apart.
+        for spelling in (name, composed, composed.lower()):
             for word in (spelling, *(joint.join(_parts(spelling)) for joint in "_ -")):
                 if word in self._rows:
                     return self._rows[word]
@@ -87,6 +90,8 @@ def _as_words(name: str, words: Iterable[str]) -> tuple[str, ...]:
     if isinstance(words, str):
         raise TypeError(f"{name} must be a list of strings, got the one string {words!r}")
     words = tuple(words)
+    if set(map(type, words)) == {str}:
+        return words
     for word in words:
         if not isinstance(word, str):
             raise TypeError(f"{name} must be strings, got {word!r}")
