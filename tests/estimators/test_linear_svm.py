@@ -17,10 +17,10 @@ from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
 from univfast import AveragedLinearSVM, LinearSVM, LinearSVMCV, ops
-from univfast.estimators import _rows, _solver
+from univfast.estimators import _solver
 from univfast.estimators.folds import stratified_folds
 from univfast.estimators.svm import _thin_negatives
-from univfast.ops import _native
+from univfast.ops import _native, products
 
 pytestmark = pytest.mark.filterwarnings(
     "error::sklearn.exceptions.ConvergenceWarning", "error::RuntimeWarning"
@@ -76,11 +76,11 @@ def test_reaches_liblinears_objective(loss, form, dtype):
 @pytest.mark.parametrize("shape", [(1, 1), (7, 5), (101, 530), (200, 1100)])
 @pytest.mark.parametrize("products_per_call", [1 << 21, 1 << 36])
 def test_row_products(shape, dtype, products_per_call, monkeypatch):
-    monkeypatch.setattr(_rows, "_PRODUCTS_PER_CALL", products_per_call)
+    monkeypatch.setattr(products, "_PRODUCTS_PER_CALL", products_per_call)
     # Small integers, whose sums are exact in any order.
     left, right = torch.randint(-9, 9, (2, *shape), generator=torch.manual_seed(0)).to(dtype)
-    assert torch.equal(_rows._row_products(left[:13], right), left[:13] @ right.T)
-    assert torch.equal(_rows._row_products(left, left), left @ left.T)
+    assert torch.equal(products.row_products(left[:13], right), left[:13] @ right.T)
+    assert torch.equal(products.row_products(left, left), left @ left.T)
 
 
 @pytest.mark.parametrize("C", [0.1, 0.4, 3])

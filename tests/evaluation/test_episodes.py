@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -72,6 +73,32 @@ def test_errors_name_the_class():
         fewshot.draw_episodes(labels, 5)
 
 
+@pytest.mark.parametrize(
+    "container",
+    [list, iter, pd.Series, pd.Categorical, lambda names: np.array(names, object)],
+)
+def test_labels_may_come_in_any_container(container):
+    names = ["ant", "abeille à miel", "猫"] * 3
+    found, wanted = (fewshot.draw_episodes(y, 4, 2, 1, 2) for y in (container(names), names))
+    assert found.classes.tolist() == wanted.classes.tolist()
+    assert (found.queries == wanted.queries).all()
+    for gap in (None, np.nan):
+        with pytest.raises(ValueError, match="the label of item 9 is missing"):
+            fewshot.draw_episodes(container([*names, *[gap] * 3]), 4, 2, 1, 2)
+
+
+def test_a_list_of_tensors_holds_their_numbers():
+    episodes = fewshot.draw_episodes(list(torch.tensor([4, 4, 7, 7])), 1, 2, 1, 1)
+    assert sorted(episodes.classes[0].tolist()) == [4, 7]
+
+
+@pytest.mark.parametrize("classes", [["ant", "bee"], [10, 11]])
+def test_the_classes_own_names_are_not_scored_as_all_wrong(classes):
+    episodes = fewshot.draw_episodes(classes * 2, 3, 2, 1, 1)
+    with pytest.raises(ValueError, match="number an episode's classes from 0 to 1"):
+        episodes.accuracy(episodes.classes[:, episodes.query_labels])
+
+
 def predictions_of(peer, features, episodes):
     features, pairs = features.astype(float), zip(episodes.support, episodes.queries, strict=True)
     return [peer.fit(features[s], episodes.support_labels).predict(features[q]) for s, q in pairs]
@@ -133,7 +160,7 @@ def test_each_episode_may_have_its_own_labels(classifier, options, peer, monkeyp
 def test_bad_arguments_to_the_classifiers():
     features, labels = clusters()
     episodes, items = fewshot.draw_episodes(labels, 50), np.ones((2, 3, 4))
-    with pytest.raises(ValueError, match="but features has 100"):
+    with pytest.raises(ValueError, match="but there are 100 items"):
         fewshot.classify_episodes(features[:100], episodes)
     with pytest.raises(ValueError, match="must be finite"):
         fewshot.classify_episodes(np.where(features > 2, np.nan, features), episodes)

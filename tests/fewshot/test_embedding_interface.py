@@ -115,7 +115,7 @@ def test_other_bad_input(model):
         model.search(SEEN[0], CODES[:, 1:])
     with pytest.raises(TypeError, match="names in the index"):
         model.search(SEEN[0], TABLE.reset_index())
-    with pytest.raises(ValueError, match=r"y must have shape \[112\]"):
+    with pytest.raises(ValueError, match=r"y must hold one class for each of 112 items"):
         clone(model).fit(TRAIN[0], TRAIN[1][1:], TABLE)
     with pytest.raises(ValueError, match="the label of item 0 is missing"):
         clone(model).fit(TRAIN[0], [np.nan, *TRAIN[1][1:]], TABLE)

@@ -7,8 +7,7 @@ import torch
 from sklearn.utils import column_or_1d
 from torch import Tensor
 
-from univfast.estimators.samples import is_device_array, on_host
-from univfast.ops.arrays import Array, as_tensor
+from univfast.ops.arrays import Array, as_tensor, is_device_array, on_host
 from univfast.ops.checks import check_shape, check_values
 from univfast.ops.reference import real_type
 

@@ -8,10 +8,9 @@ import torch
 from sklearn.utils import assert_all_finite
 from torch import Tensor
 
-from univfast.ops import _native
 from univfast.ops.arrays import Array, as_tensor
+from univfast.ops.products import row_products
 
-_PRODUCTS_PER_CALL = 1 << 36  # multiplications; Ctrl-C gets through between calls
 _SAMPLED_ROWS = 16
 _GRAM_BYTES = 1 << 28  # allowed even if the rows themselves take less
 # Working on the rows costs a problem about as much as this many rows of the Gram matrix.
@@ -49,7 +48,7 @@ class Rows:
 
     def products(self, weights: Tensor) -> Tensor:
         """[problems, count]: the products with all rows, leaving out the constant feature."""
-        return _row_products(weights, self.values)
+        return row_products(weights, self.values)
 
     def coefficients(self, duals: Tensor, weights: Tensor) -> Tensor:
         """[problems, features]: the duals times the rows."""
@@ -80,7 +79,7 @@ class GramRows(Rows):
     def _hold(self, X: Array) -> None:
         self.dense = as_tensor("X", X)
         self.width = self.count
-        self.values = _row_products(self.dense, self.dense)
+        self.values = row_products(self.dense, self.dense)
 
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.dense.mean(0), self.values.mean(1), self.values.diagonal()
@@ -106,15 +105,6 @@ class SparseRows(Rows):
         mean = X.mean(axis=0)
         squares = X.power(2).sum(axis=1)
         return torch.from_numpy(mean), torch.from_numpy(X @ mean), torch.from_numpy(squares)
-
-
-def _row_products(left: Tensor, right: Tensor) -> Tensor:
-    products = left.new_empty((len(left), len(right)))
-    step = max(1, _PRODUCTS_PER_CALL // right.numel())
-    for first in range(0, len(left), step):
-        end = min(first + step, len(left))
-        _native.run_on_cpu("row_products", left, right, first, end, products)
-    return products
 
 
 @np.errstate(over="ignore")  # Rows reports it

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from univfast.estimators.samples import on_host
-from univfast.ops.arrays import Array, as_floats
+from univfast.ops.arrays import Array, as_floats, on_host
 from univfast.ops.checks import check_shape
 
 

@@ -17,12 +17,11 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from univfast.estimators._scenes import Candidates, Scene, as_candidates
-from univfast.estimators.samples import on_host
 from univfast.estimators.settings import check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.estimators.targets import Targets
 from univfast.nn import ObjectCentricPool
-from univfast.ops.arrays import Array
+from univfast.ops.arrays import Array, on_host
 from univfast.ops.checks import check_integer
 
 _FIRST_STEP, _DECAY = 0.5, 0.75

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from univfast import ops
 from univfast.estimators._predictions import as_columns, as_predictions
-from univfast.estimators.samples import like, on_host
+from univfast.estimators.samples import like
 from univfast.estimators.storage import Stored
 from univfast.nn.rectifier import AdaptiveRectification, keys_of
-from univfast.ops.arrays import Array, as_tensor
+from univfast.ops.arrays import Array, as_tensor, on_host
 from univfast.ops.checks import check_integer, check_number
 from univfast.ops.reference.neighbors import vote_weights
 

@@ -4,20 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from sklearn.utils import check_array
 from torch import Tensor
 
-from univfast.ops.arrays import Array, as_tensor, is_array, keeps_array_kind
-from univfast.ops.reference import real_type
+from univfast.ops.arrays import Array, as_tensor, is_device_array, keeps_array_kind
 
 FLOATS = (np.float64, np.float32)
-
-
-def is_device_array(X: Any) -> bool:
-    """Whether it is a torch tensor or a CuPy array, which scikit-learn cannot check for us."""
-    return is_array(X) and not isinstance(X, np.ndarray)
 
 
 def as_rows(name: str, X: Any, min_rows: int = 1) -> Tensor:
@@ -36,17 +29,6 @@ def as_rows(name: str, X: Any, min_rows: int = 1) -> Tensor:
     if len(rows) and not torch.stack(rows.aminmax()).isfinite().all():
         raise ValueError(f"{name} contains NaN or infinity")
     return rows if rows.is_floating_point() else rows.float()
-
-
-def on_host(X: Any) -> Any:
-    """A tensor or CuPy array as a NumPy or SciPy array, and anything else as it is."""
-    if not is_device_array(X):
-        return X
-    if isinstance(X, Tensor) and X.layout == torch.sparse_csr:
-        parts = X.values(), X.col_indices(), X.crow_indices()
-        return scipy.sparse.csr_array(tuple(map(on_host, parts)), shape=X.shape)
-    tensor = as_tensor("X", X).detach().cpu()
-    return (tensor.to(real_type(tensor.dtype)) if tensor.is_floating_point() else tensor).numpy()
 
 
 def choose_device(device: Any, rows: Tensor) -> torch.device:

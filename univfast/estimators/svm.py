@@ -20,11 +20,11 @@ from torch import Tensor
 from univfast.estimators._rows import Rows, hold_rows, typical_square
 from univfast.estimators._solver import Batch, batches
 from univfast.estimators.folds import Fold, Tally, make_folds
-from univfast.estimators.samples import FLOATS, on_host
+from univfast.estimators.samples import FLOATS
 from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.estimators.targets import Targets
-from univfast.ops.arrays import Array
+from univfast.ops.arrays import Array, on_host
 from univfast.ops.checks import check_integer, check_number
 
 _MAX_FLOAT32_STIFFNESS = 1e4  # C times a row's squared length

@@ -5,7 +5,8 @@ would take longer than all the rest. So they are imported where they are used.
 """
 
 from univfast.evaluation.episode_classifiers import classify, classify_episodes, prototype_logits
-from univfast.evaluation.episodes import Episodes, check_disjoint, draw_episodes
+from univfast.evaluation.episodes import Episodes, draw_episodes
+from univfast.evaluation.labels import check_disjoint
 from univfast.evaluation.predictor import Predictor
 from univfast.evaluation.protocol import evaluate
 from univfast.evaluation.results import Evaluation, load_predictor

@@ -1,15 +1,14 @@
 """Seeded N-way K-shot episodes, as arrays of row numbers."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
-from univfast.ops.arrays import Array
+from univfast.evaluation.labels import as_labels, check_disjoint
+from univfast.ops.arrays import Array, on_host
 from univfast.ops.checks import check_integer
 
 _Rows = NDArray[np.int64]
@@ -52,13 +51,25 @@ class Episodes:
         """`[ways * queries]`, the same in every episode."""
         return np.arange(self.ways).repeat(self.sizes["queries"])
 
+    def check_rows(self, count: int) -> None:
+        """Refuse episodes that were drawn from more than `count` items."""
+        for rows in (self.support, self.queries):
+            if rows.size and not 0 <= rows.min() <= rows.max() < count:
+                wrong = rows.min() if rows.min() < 0 else rows.max()
+                raise ValueError(f"the episodes name row {wrong}, but there are {count} items")
+
     def accuracy(self, predictions: Array) -> NDArray[np.float64]:
         """Each episode's accuracy in percent, from the labels predicted for its queries."""
-        predictions = _on_host(predictions)
+        predictions = np.asarray(on_host(predictions))
         if predictions.shape != self.queries.shape:
             raise ValueError(
                 f"predictions must have shape {list(self.queries.shape)}, "
                 f"got {list(predictions.shape)}"
+            )
+        if predictions.dtype.kind not in "iuf" or (predictions >= self.ways).any():
+            raise ValueError(
+                f"predictions must number an episode's classes from 0 to {self.ways - 1}, "
+                "as `support_labels` does"
             )
         return 100 * (predictions == self.query_labels).mean(axis=1)
 
@@ -85,10 +96,10 @@ def draw_episodes(
     """
     count, ways = check_integer("the number of episodes", count, 1), check_integer("ways", ways, 2)
     shots, queries = check_integer("shots", shots, 1), check_integer("queries", queries, 1)
-    labels = _as_labels("labels", labels)
+    labels = as_labels("labels", labels)
     if base is not None:
         check_disjoint(base=base, novel=labels)
-    second = labels[:0] if query_labels is None else _as_labels("query_labels", query_labels)
+    second = labels[:0] if query_labels is None else as_labels("query_labels", query_labels)
     classes = np.union1d(labels, second)
     if len(classes) < ways:
         raise ValueError(f"{ways}-way episodes need {ways} classes, got {len(classes)}")
@@ -102,15 +113,6 @@ def draw_episodes(
         support = _draw_items(labels, classes, chosen, chances[..., 1 : 1 + shots], "shots")
         asked = _draw_items(second, classes, chosen, chances[..., 1 + shots :], "queries")
     return Episodes(classes[chosen], support.reshape(count, -1), asked.reshape(count, -1))
-
-
-def check_disjoint(**groups: Array) -> None:
-    """Refuse a class that is in two groups, as in `check_disjoint(base=..., novel=...)`."""
-    classes = {name: set(np.unique(_as_labels(name, own)).tolist()) for name, own in groups.items()}
-    for first, second in itertools.combinations(classes, 2):
-        if shared := sorted(classes[first] & classes[second]):
-            more = f", as are {len(shared) - 1} more" if len(shared) > 1 else ""
-            raise ValueError(f"the class {shared[0]!r} is both {first} and {second}{more}")
 
 
 def _draw_items(
@@ -138,14 +140,3 @@ def _distinct(chances: NDArray[Any], sizes: _Rows) -> NDArray[Any]:
     for earlier in reversed(range(len(picks) - 1)):
         picks[earlier + 1 :] += picks[earlier + 1 :] >= picks[earlier]
     return np.moveaxis(picks, 0, -1)
-
-
-def _as_labels(name: str, labels: Array) -> NDArray[Any]:
-    labels = _on_host(list(labels) if isinstance(labels, set | frozenset) else labels)
-    if labels.ndim != 1:
-        raise ValueError(f"{name} must hold one class an item, got shape {list(labels.shape)}")
-    return labels
-
-
-def _on_host(values: Array) -> NDArray[Any]:
-    return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)

@@ -23,6 +23,21 @@ def is_array(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray) or _is_cupy(value)
 
 
+def is_device_array(value: object) -> bool:
+    """Whether it is a torch tensor or a CuPy array."""
+    return isinstance(value, Tensor) or _is_cupy(value)
+
+
+def on_host(value: Any) -> Any:
+    """A tensor or CuPy array as a NumPy or SciPy array, and anything else as it is."""
+    if not is_device_array(value):
+        return value
+    if isinstance(value, Tensor) and value.layout == torch.sparse_csr:
+        return _to_numpy(value.detach().cpu())
+    tensor = as_tensor("an array", value).detach().cpu()
+    return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).numpy()
+
+
 def _is_cupy(value: object) -> bool:
     return "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray)
 

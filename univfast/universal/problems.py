@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from univfast.common.devices import choose_device
 from univfast.data import Task, load_task
-from univfast.estimators.samples import as_rows, on_host
+from univfast.estimators.samples import as_rows
 from univfast.evaluation.models import as_backbone
 from univfast.features import Backbone
+from univfast.ops.arrays import on_host
 from univfast.training.images import Images, prepare
 
 _BATCH_SIZE = 64

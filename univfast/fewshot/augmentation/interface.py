@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from univfast.common.devices import choose_device
 from univfast.evaluation import Episodes, check_disjoint, classify
+from univfast.evaluation.labels import as_labels
 from univfast.features import Backbone, Embedder, StoredModule
 from univfast.fewshot.augmentation.course import Course, enlarged
 from univfast.fewshot.augmentation.items import Items
@@ -51,7 +52,7 @@ class Augmenter(StoredModule):
         super().__init__()
         self.embedder = None if backbone is None else Embedder.of(backbone)
         self.preprocessing = None if self.embedder is None else self.embedder.preprocessing
-        self.base_classes: list[Any] = np.unique(_as_labels(base_classes)).tolist()
+        self.base_classes: list[Any] = np.unique(as_labels("base_classes", base_classes)).tolist()
         self.histories: dict[str, History] = {}
         self.register_buffer("ready", torch.tensor(False))
 
@@ -167,16 +168,12 @@ class Augmenter(StoredModule):
 
     def _items(self, source: Any, episodes: Episodes | None = None) -> Items:
         items = Items(source, self.preprocessing, self._takes_clips, self.device)
-        if episodes and (last := max(episodes.support.max(), episodes.queries.max())) >= len(items):
-            raise ValueError(f"the episodes name row {last}, but there are {len(items)} items")
+        if episodes is not None:
+            episodes.check_rows(len(items))
         return items
 
     def _coded(self, labels: Array, items: Items) -> tuple[NDArray[Any], Tensor]:
-        if (labels := _as_labels(labels)).shape != (len(items),):
-            raise ValueError(
-                f"labels must hold one class for each of {len(items)} items, "
-                f"got shape {list(labels.shape)}"
-            )
+        labels = as_labels("labels", labels, len(items))
         classes, codes = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"labels must have two classes or more, got {classes.tolist()[0]!r}")
@@ -223,9 +220,3 @@ class Augmenter(StoredModule):
         if (held_out := course.validation) is None:
             return None
         return lambda: self._score(*held_out, notes(*held_out) if notes else None).mean()
-
-
-def _as_labels(labels: Any) -> NDArray[Any]:
-    if isinstance(labels, Tensor):
-        return labels.numpy(force=True)
-    return np.asarray(labels if isinstance(labels, np.ndarray | str) else list(labels))

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from univfast.data import WordVectors
-from univfast.estimators.samples import on_host
 from univfast.ops import knn, topk
-from univfast.ops.arrays import as_tensor
+from univfast.ops.arrays import as_tensor, on_host
 
 _BLOCK_VALUES = 1 << 21
 

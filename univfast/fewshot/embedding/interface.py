@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from univfast.estimators.samples import as_rows, like, on_host
+from univfast.estimators.samples import as_rows, like
 from univfast.estimators.settings import check_choice
 from univfast.estimators.storage import Stored
-from univfast.evaluation import check_disjoint
+from univfast.evaluation.labels import as_labels, check_disjoint
 from univfast.fewshot.embedding.descriptions import Descriptions, refuse_classes
-from univfast.ops.arrays import Array
+from univfast.ops.arrays import Array, on_host
 from univfast.ops.checks import check_integer, check_shape
 
 
@@ -68,14 +67,14 @@ class SemanticEmbedding(Stored, BaseEstimator, ABC):
             shots: Features and labels of a few items of novel classes.
         """
         features = as_rows("X", X).float()
-        labels, novel = _as_labels("y", y, len(features)), _as_labels("novel", novel)
+        labels, novel = as_labels("y", y, len(features)), as_labels("novel", novel)
         check_disjoint(base=labels, novel=novel)
         if len(base := np.unique(labels).tolist()) < 2:
             raise ValueError(f"y must have at least two classes, got only {base[0]!r}")
         if shots is not None:
             more = as_rows("shots", shots[0]).to(features)
             check_shape("the features in shots", more, "n", features.shape[1])
-            named = _as_labels("the labels in shots", shots[1], len(more))
+            named = as_labels("the labels in shots", shots[1], len(more))
             refuse_classes(named, ~np.isin(named, novel), "is in shots, but not in novel")
             features, labels = torch.cat([features, more]), np.concatenate([labels, named])
         rows = {name: row for row, name in enumerate(dict.fromkeys(base + novel.tolist()))}
@@ -150,16 +149,3 @@ class SemanticEmbedding(Stored, BaseEstimator, ABC):
         if among == "novel" and self.n_base_ == len(self.classes_):
             raise ValueError("there are no novel classes: name them in fit(..., novel=[...])")
         return groups.get(among, slice(None))
-
-
-def _as_labels(name: str, labels: Any, count: int | None = None) -> NDArray[Any]:
-    if isinstance(labels, str):
-        raise TypeError(f"{name} must be a list of classes, got the one string {labels!r}")
-    labels = on_host(labels)
-    given = sorted(labels) if isinstance(labels, set | frozenset) else list(labels)
-    labels = np.array(given)
-    if labels.ndim != 1 or count not in (None, len(labels)):
-        raise ValueError(f"{name} must have shape [{count or 'n'}], got {list(labels.shape)}")
-    if (missing := pd.isna(np.array(given, object))).any():
-        raise ValueError(f"in {name}, the label of item {missing.argmax()} is missing")
-    return labels
