@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from functools import cache
 
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -15,8 +16,9 @@ import torchvision
 from torch import nn
 
 import univfast as uf
-from univfast.data import Hierarchy
+from univfast.data import Hierarchy, load_task
 from univfast.data.samples import write_sample_tasks
+from univfast.data.spool import Spool
 from univfast.features import Backbone, Embedder, Preprocessing
 from univfast.training import Training, seeded
 from univfast.training.images import prepare
@@ -221,6 +223,15 @@ def test_a_run_stopped_in_a_later_stage_ends_on_the_same_bits(tmp_path, monkeypa
         SourceTrainer(
             backbone, replace(QUIET, epochs=3, checkpoints=tmp_path), pretrained=False
         ).network(other)
+
+
+def test_workers_train_on_the_same_images_from_parquet(tmp_path, monkeypatch):
+    task, spool = load_task(write_sample_tasks(tmp_path)[1]), Spool()
+    images = pd.Series([spool.add(file.name, file.read_bytes()) for file in task.train.images])
+    problem = SourceProblem.of(images, task.train.labels)
+    kept = trainer_with(epochs=1).network(problem)
+    monkeypatch.setattr("univfast.training.images._MAX_KEPT_BYTES", 0)
+    assert same_weights(trainer_with(epochs=1, workers=2).network(problem), kept)
 
 
 def test_processes_under_torchrun_agree_on_the_first_ones_groups(tmp_path):

@@ -1,7 +1,8 @@
 """Decode an image file to what a viewer shows: upright 8-bit sRGB."""
 
 import io
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -25,6 +26,18 @@ _UNDECODED_SUFFIXES = ".heic .heif .jxl"
 IMAGE_SUFFIXES = frozenset(f"{_DECODED_SUFFIXES} {_UNDECODED_SUFFIXES}".split())
 
 ImageSource = Path | SpooledImage
+ImageFiles = Iterable[str | os.PathLike[str] | SpooledImage]
+
+
+def as_sources(images: ImageFiles) -> list[ImageSource]:
+    """Check what a caller gives as a list of image files."""
+    if isinstance(images, str | os.PathLike):
+        raise TypeError(f"images must be a list of files, got a single one: {str(images)!r}")
+    files = list(images)
+    for file in files:
+        if not isinstance(file, str | os.PathLike | SpooledImage):
+            raise TypeError(f"images must be a list of files, got a {type(file).__name__} in it")
+    return [file if isinstance(file, SpooledImage) else Path(file) for file in files]
 
 
 def read_image(source: ImageSource) -> Image.Image:

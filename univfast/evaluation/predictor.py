@@ -1,8 +1,6 @@
 """A model, its fitted encoder and its probe for one task, as one module."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,15 +8,13 @@ from torch import Tensor, nn
 
 from univfast.common.records import Record
 from univfast.data import ImageSource
-from univfast.data.spool import SpooledImage
+from univfast.data.images import ImageFiles, as_sources
 from univfast.evaluation.encoders import REGION_ENCODER, concatenate, encode
 from univfast.evaluation.extraction import CHUNK_IMAGES
 from univfast.evaluation.heads import load_head
 from univfast.evaluation.settings import default_batch_size
 from univfast.evaluation.vocabulary import Vocabulary
 from univfast.features import Backbone, Outputs
-
-Images = Iterable[str | os.PathLike[str] | ImageSource]
 
 
 class Predictor(nn.Module):
@@ -58,17 +54,17 @@ class Predictor(nn.Module):
         return self.head(concatenate(features))
 
     def batches(
-        self, images: Images, batch_size: int | None = None
+        self, images: ImageFiles, batch_size: int | None = None
     ) -> Iterator[tuple[Tensor, ...]]:
         """Decode and preprocess image files, and yield the arguments of `forward`."""
-        sources, device = _sources(images), next(self.head.buffers()).device
+        sources, device = as_sources(images), next(self.head.buffers()).device
         batch_size = batch_size or default_batch_size(device)
         preprocessings = [part.backbone.preprocessing for part in self._image_parts()]
         return zip(*(p.batches(sources, batch_size, device) for p in preprocessings), strict=True)
 
-    def predict(self, images: Images) -> list[str] | list[list[str]]:
+    def predict(self, images: ImageFiles) -> list[str] | list[list[str]]:
         """Return each file's class, or its list of labels in a multi-label task."""
-        sources, device = _sources(images), next(self.head.buffers()).device
+        sources, device = as_sources(images), next(self.head.buffers()).device
         rows: list[Tensor] = []
         for start in range(0, len(sources), CHUNK_IMAGES):
             chunk = sources[start : start + CHUNK_IMAGES]
@@ -83,12 +79,6 @@ class Predictor(nn.Module):
         if not parts:
             raise ValueError("this model was fitted to ready features, and cannot read images")
         return parts
-
-
-def _sources(images: Images) -> list[ImageSource]:
-    if isinstance(images, str | os.PathLike):
-        raise TypeError("images must be a list of files, got a single one")
-    return [image if isinstance(image, SpooledImage) else Path(image) for image in images]
 
 
 class _Encoded(nn.Module):

@@ -1,14 +1,12 @@
 """A network's pooled features for a list of image files."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from univfast.common.devices import choose_device
-from univfast.data import ImageSource
+from univfast.data.images import ImageFiles, as_sources
 from univfast.features.backbone import Backbone
 from univfast.features.embedder import Embedder
 
@@ -17,7 +15,7 @@ _BATCH = 32
 
 def embed_images(
     model: str | nn.Module | Backbone,
-    images: Sequence[ImageSource | str],
+    images: ImageFiles,
     regions: bool = False,
     device: str | torch.device | None = None,
 ) -> Tensor:
@@ -25,10 +23,7 @@ def embed_images(
 
     `model` is as for `Embedder.of`. It runs in float32 on `device`, by default CUDA if available.
     """
-    if isinstance(images, str | Path):
-        raise TypeError(f"images must be a list of files, got the one path {str(images)!r}")
-    files = [Path(image) if isinstance(image, str) else image for image in images]
-    if not files:
+    if not (files := as_sources(images)):
         raise ValueError("images must list at least one file, got none")
     where = choose_device(device)
     embedder = model if isinstance(model, Embedder) else Embedder.of(model)

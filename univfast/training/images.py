@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from univfast.data import ImageSource
+from univfast.data.images import as_sources
 from univfast.features import Preprocessing
 from univfast.features.preprocessing import decoding_threads
 from univfast.ops.checks import check_number
@@ -60,34 +60,26 @@ class Images:
     """
 
     def __init__(self, images: Any) -> None:
-        self._files: tuple[ImageSource, ...] = ()
+        self._files: list[ImageSource] = []
         self._array: Any = None
         self._kept: dict[Preprocessing, Tensor] = {}
         if isinstance(images, Tensor | np.ndarray):
             if images.ndim != 4 or images.shape[1] != 3:
                 raise ValueError(f"images must have shape [N, 3, H, W], got {list(images.shape)}")
             self._array = images
-        elif isinstance(images, list | tuple) and all(
-            isinstance(image, str | ImageSource) for image in images
-        ):
-            self._files = tuple(Path(i) if isinstance(i, str) else i for i in images)
         else:
-            raise TypeError(
-                f"images must be a list of files, a tensor or an array, got {images!r:.60}"
-            )
+            self._files = as_sources(images)
 
     def __len__(self) -> int:
         return len(self._files if self._array is None else self._array)
 
-    @property
-    def suits_workers(self) -> bool:
-        """Whether other processes can read them. Those from Parquet share one open file."""
-        on_device = isinstance(self._array, Tensor) and not self._array.is_cpu
-        return not on_device and all(isinstance(file, Path) for file in self._files)
+    def decodes_each_batch(self, preprocessing: Preprocessing) -> bool:
+        """Whether they are files too many to keep. Only then do workers have anything to do."""
+        return len(self._files) * 3 * math.prod(_uncropped(preprocessing)) > _MAX_KEPT_BYTES
 
     def with_labels(self, labels: Tensor, preprocessing: Preprocessing) -> Dataset[Any]:
         """Pairs for `train`. Give each batch of their pixels to `prepare`."""
-        self.read([0], preprocessing)  # Workers then inherit whatever is kept.
+        self.read([0], preprocessing)  # Bad pixels are then reported before training starts.
         return _Labelled(self, labels, preprocessing)
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
@@ -95,7 +87,7 @@ class Images:
         if self._array is not None:
             return _checked_pixels(torch.as_tensor(self._array[list(rows)]).detach())
         whole = replace(preprocessing, input_size=(3, *_uncropped(preprocessing)), crop_pct=1.0)
-        if len(self) * math.prod(whole.input_size) > _MAX_KEPT_BYTES:
+        if self.decodes_each_batch(preprocessing):
             return _decode([self._files[row] for row in rows], whole)
         if whole not in self._kept:
             self._kept = {whole: _decode(self._files, whole)}

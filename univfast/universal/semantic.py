@@ -3,14 +3,15 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from univfast import ops
-from univfast.data import Hierarchy, ImageSource
+from univfast.data import Hierarchy
+from univfast.data.images import ImageFiles
 from univfast.features import Backbone, Embedder, StoredModule, embed_images
 from univfast.features.semantic import (
     content_k_max,
@@ -194,13 +195,11 @@ class SemanticFeatures(StoredModule):
         views = [self.embedder(images), *map(self.embedder, region_crops(images))]
         return self.code(torch.stack(views, dim=1))
 
-    def transform(self, images: Sequence[ImageSource | str]) -> Tensor:
+    def transform(self, images: ImageFiles) -> Tensor:
         """The codes of image files, as CSR."""
         return self.code.transform(embed_images(self.embedder, images, self.regions))
 
-    def top_concepts(
-        self, images: Sequence[ImageSource | str], count: int = 5
-    ) -> list[dict[str, float]]:
+    def top_concepts(self, images: ImageFiles, count: int = 5) -> list[dict[str, float]]:
         """`SemanticCode.top_concepts` for image files."""
         return self.code.top_concepts(embed_images(self.embedder, images, self.regions), count)
 

@@ -187,7 +187,7 @@ class SourceTrainer:
             logits = network.logits(prepare(pixels, preprocessing, self.augmentation))
             return loss(logits.float().split(sizes, 1), labels)
 
-        workers = self.training.workers if images.suits_workers else 0
+        workers = self.training.workers if images.decodes_each_batch(preprocessing) else 0
         train(
             network,
             images.with_labels(labels, preprocessing),
