@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from univfast import ops
+from univfast.common.devices import choose_device
 from univfast.estimators.mixture import GaussianMixture
-from univfast.estimators.samples import as_rows, choose_device, like
+from univfast.estimators.samples import as_rows, like
 from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.ops.arrays import Array
@@ -85,7 +86,7 @@ class MixtureEncoder(TransformerMixin, Stored, BaseEstimator):
         )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "GaussianMixture did not", ConvergenceWarning)
-            self.mixture_ = mixture.fit(sample.to(choose_device(self.device, sample)))
+            self.mixture_ = mixture.fit(sample.to(choose_device(self.device or sample.device)))
         self.n_features_in_ = sample.shape[1]
         return self
 
@@ -93,7 +94,7 @@ class MixtureEncoder(TransformerMixin, Stored, BaseEstimator):
         """One row per set, in the kind of array that the first set is. An empty set gives zeros."""
         check_is_fitted(self)
         encode, sets = self._op(), _as_sets(X, self.n_features_in_)
-        device = choose_device(self.device, sets[0])
+        device = choose_device(self.device or sets[0].device)
         fitted = self.mixture_.weights_, self.mixture_.means_, self.mixture_.covariances_
         mixture = [torch.tensor(part, device=device) for part in fitted]
         codes = sets[0].new_empty((len(sets), 2 * self.mixture_.means_.size))

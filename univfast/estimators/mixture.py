@@ -13,9 +13,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from univfast import ops
+from univfast.common.devices import choose_device
 from univfast.estimators._em import Mixture, divergence, em_step, log_joints, restart_starved
 from univfast.estimators._kmeans import kmeans_mixture, nearest_mixture
-from univfast.estimators.samples import as_rows, choose_device, like
+from univfast.estimators.samples import as_rows, like
 from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
 from univfast.ops.arrays import Array, on_host
@@ -79,7 +80,7 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         rows = self._rows(X, reset=True)
         if len(rows) < count:
             raise ValueError(f"n_components={count} needs as many rows, got n_samples={len(rows)}")
-        device = choose_device(self.device, rows)
+        device = choose_device(self.device or rows.device)
 
         mixture = self._start(rows, device)
         self.n_iter_, self.converged_ = 0, False
@@ -188,7 +189,7 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
     def _reduce(self, rows: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         parts = self.weights_, self.means_, self.covariances_
         mixture = Mixture._make(torch.from_numpy(part.astype(float)) for part in parts)
-        tables = log_joints(rows, mixture, choose_device(self.device, rows))
+        tables = log_joints(rows, mixture, choose_device(self.device or rows.device))
         result = torch.cat([reduce(table).to(rows.device) for table in tables])
         return result.to(real_type(rows.dtype)) if result.is_floating_point() else result
 

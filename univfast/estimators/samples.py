@@ -31,10 +31,6 @@ def as_rows(name: str, X: Any, min_rows: int = 1) -> Tensor:
     return rows if rows.is_floating_point() else rows.float()
 
 
-def choose_device(device: Any, rows: Tensor) -> torch.device:
-    return rows.device if device is None else torch.device(device)
-
-
 def chunks(rows: Tensor, size: int, device: torch.device) -> Iterator[Tensor]:
     return (chunk.to(device) for chunk in rows.split(max(1, size)))
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-from torch import Tensor, nn
+from torch import Tensor
 
 from univfast.data import WordVectors
 from univfast.estimators.samples import as_rows
@@ -19,8 +19,8 @@ from univfast.ops import knn
 from univfast.ops.arrays import Array
 from univfast.ops.checks import check_integer
 from univfast.training import Training, seeded, train
-from univfast.universal.grouping import cluster
-from univfast.universal.image_text import UnitLength, embed
+from univfast.universal.clustering import cluster
+from univfast.universal.image_text import embed, perceptron
 
 TRAINING = Training(epochs=15, batch_size=64, learning_rate=1e-3, weight_decay=0, optimizer="adam")
 _MOST_CONCEPTS = 1000
@@ -38,14 +38,7 @@ class Amecon(StoredModule):
         super().__init__()
         self.image_dim, self.hidden = image_dim, check_integer("hidden", hidden, 1)
         self.register_buffer("centres", torch.zeros(concepts, word_dim))
-        self.logits = nn.Sequential(
-            UnitLength(),
-            nn.Linear(image_dim, hidden, bias=False),
-            nn.BatchNorm1d(hidden),
-            nn.ReLU(),
-            nn.Dropout(),
-            nn.Linear(hidden, concepts),
-        )
+        self.logits = perceptron(image_dim, hidden, concepts)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.logits(images).sigmoid()

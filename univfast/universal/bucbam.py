@@ -16,7 +16,7 @@ from torch import Tensor
 from univfast.estimators.settings import check_choice
 from univfast.ops import knn
 from univfast.ops.checks import check_integer, check_number
-from univfast.universal.grouping import cluster
+from univfast.universal.clustering import cluster
 from univfast.universal.problems import SourceProblem, check_problem
 
 _NEGATIVES = 1000

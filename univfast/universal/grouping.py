@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from univfast.data import Hierarchy
-from univfast.estimators import GaussianMixture
-from univfast.ops import knn
 from univfast.ops.checks import check_integer
+from univfast.universal.clustering import cluster
 from univfast.universal.problems import SourceProblem, check_problem
 
 
@@ -57,14 +54,6 @@ def group_by_level(
 ) -> SourceProblem:
     """Name each class at the "basic" level (dog) or the "superordinate" one (animal)."""
     return _group_by(problem, lambda name: hierarchy.at_level(name, level), level)
-
-
-def cluster(rows: Tensor, count: int, seed: int) -> NDArray[np.int64]:
-    """Each row's k-means cluster. There are no more clusters than distinct rows."""
-    if (count := min(count, len(rows.unique(dim=0)))) == 1:
-        return np.zeros(len(rows), np.int64)
-    centres = GaussianMixture(count, max_iter=0, random_state=seed).fit(rows).means_
-    return knn(rows, torch.as_tensor(centres).to(rows), 1)[1][:, 0].numpy()
 
 
 def _group_by(problem: SourceProblem, group_of: Callable[[str], str], name: str) -> SourceProblem:

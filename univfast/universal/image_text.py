@@ -24,6 +24,18 @@ def embed(network: nn.Module, name: str, features: Array, width: int) -> Array:
     return like(features, torch.cat(blocks))
 
 
+def perceptron(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    """One hidden layer, on features scaled to unit length."""
+    return nn.Sequential(
+        UnitLength(),
+        nn.Linear(inputs, hidden, bias=False),
+        nn.BatchNorm1d(hidden),
+        nn.ReLU(),
+        nn.Dropout(),
+        nn.Linear(hidden, outputs),
+    )
+
+
 class UnitLength(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         return nn.functional.normalize(rows)

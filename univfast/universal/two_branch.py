@@ -12,8 +12,8 @@ from univfast.metrics.retrieval import as_owners
 from univfast.ops.arrays import Array
 from univfast.ops.checks import check_integer, check_number
 from univfast.training import Training, seeded, train
-from univfast.universal.grouping import cluster
-from univfast.universal.image_text import UnitLength, embed
+from univfast.universal.clustering import cluster
+from univfast.universal.image_text import UnitLength, embed, perceptron
 
 TRAINING = Training(epochs=15, batch_size=128, learning_rate=1e-3, weight_decay=0, optimizer="adam")
 _HARDEST = 10
@@ -27,7 +27,8 @@ class TwoBranch(StoredModule):
         super().__init__()
         self.image_dim, self.text_dim = image_dim, text_dim
         self.hidden, self.dim = check_integer("hidden", hidden, 1), check_integer("dim", dim, 1)
-        self.image_branch, self.text_branch = self._branch(image_dim), self._branch(text_dim)
+        self.image_branch = perceptron(image_dim, hidden, dim).append(UnitLength())
+        self.text_branch = perceptron(text_dim, hidden, dim).append(UnitLength())
 
     def forward(self, images: Tensor) -> Tensor:
         return self.image_branch(images)
@@ -40,17 +41,6 @@ class TwoBranch(StoredModule):
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("image_dim", "text_dim", "hidden", "dim")}
-
-    def _branch(self, width: int) -> nn.Sequential:
-        return nn.Sequential(
-            UnitLength(),
-            nn.Linear(width, self.hidden, bias=False),
-            nn.BatchNorm1d(self.hidden),
-            nn.ReLU(),
-            nn.Dropout(),
-            nn.Linear(self.hidden, self.dim),
-            UnitLength(),
-        )
 
 
 def train_two_branch(
