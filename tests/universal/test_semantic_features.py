@@ -258,6 +258,8 @@ def test_from_files_to_a_saved_module_that_the_evaluation_takes(backbone, tmp_pa
     loaded = uf.universal.load(tmp_path / "model")
     assert (loaded.names, loaded.preprocessing) == (model.names, backbone.preprocessing)
 
+    assert Backbone("cle", loaded).map_layer is None
+
     files = task.test.images[::12]
     images = next(backbone.preprocessing.batches(files, 6, CPU))
     assert torch.equal(loaded(images), model(images))

@@ -199,6 +199,14 @@ def test_a_saved_network_goes_straight_to_the_evaluation(tmp_path):
     assert result.scores.iloc[0, 0] > 50  # Chance is 17.
 
 
+def test_no_encoder_reads_the_map_of_just_one_network(tmp_path):
+    task, joined = write_sample_tasks(tmp_path)[1], MulDiPNet([trained(), backbone()])
+    models = {"whole": nn.Sequential(joined), "parts": tuple(joined.networks)}
+    with pytest.warns(UserWarning, match="skipping whole:spm: whole has no feature map"):
+        result = uf.evaluate(task, models, ["avg", "spm"], progress=False, precision="float32")
+    assert sorted(result.scores.index) == ["parts:avg", "parts:spm", "whole:avg"]
+
+
 def test_a_run_stopped_in_a_later_stage_ends_on_the_same_bits(tmp_path, monkeypatch):
     def run(folder):
         trainer = SourceTrainer(

@@ -187,7 +187,8 @@ class Backbone:
     def _inspect(self, images: Tensor) -> None:
         if self.layer is None:
             self.has_classifier = self(images).logits is not None
-            self.map_layer = find_map_layer(self.network, self, images)
+            if all(m.has_map for m in self.network.modules() if isinstance(m, StoredModule)):
+                self.map_layer = find_map_layer(self.network, self, images)
         else:
             output = output_of(self.network, self.layer, self._as_input(images))
             self.map_layer = as_grid(self.layer, output, images)

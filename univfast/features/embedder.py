@@ -12,6 +12,8 @@ from univfast.features.pretrained import load_backbone
 from univfast.features.storage import StoredModule
 from univfast.ops.checks import check_integer
 
+ImageModel = str | nn.Module | Backbone
+
 
 class Embedder(StoredModule):
     """Maps `[B, 3, H, W]` to the `[B, dim]` that the evaluation reads from `network`.
@@ -36,12 +38,12 @@ class Embedder(StoredModule):
             self.dim: int = self(images).shape[1]
 
     @classmethod
-    def of(cls, model: str | nn.Module | Backbone, size: int | None = None) -> Self:
+    def of(cls, model: ImageModel, size: int | None = None) -> Self:
         """From a name as in `univfast evaluate`, or from a copy of a module or a `Backbone`.
 
         `size` is the side of its input, if that is not to be the model's own.
         """
-        if not isinstance(model, str | nn.Module | Backbone):
+        if not isinstance(model, ImageModel):
             raise TypeError(
                 f"a model must be a name, an nn.Module or a Backbone, got {type(model).__name__}"
             )

@@ -3,18 +3,17 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from univfast.common.devices import choose_device
 from univfast.data.images import ImageFiles, as_sources
-from univfast.features.backbone import Backbone
-from univfast.features.embedder import Embedder
+from univfast.features.embedder import Embedder, ImageModel
 
 _BATCH = 32
 
 
 def embed_images(
-    model: str | nn.Module | Backbone,
+    model: ImageModel,
     images: ImageFiles,
     regions: bool = False,
     device: str | torch.device | None = None,

@@ -31,9 +31,12 @@ class StoredModule(nn.Module):
     Attributes:
         preprocessing: How images are prepared for it, which the evaluation follows. None if it
             takes features.
+        has_map: False if no layer's feature map stands for its output, so that encoders which
+            need one are skipped.
     """
 
     preprocessing: Preprocessing | None = None
+    has_map = True
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

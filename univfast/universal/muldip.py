@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from univfast.estimators.settings import check_choice
 from univfast.features import Embedder, Preprocessing, StoredModule
 from univfast.features.backbone import has_only_known_layers
+from univfast.features.embedder import ImageModel
 from univfast.ops.checks import check_integer
 from univfast.universal.surgery import narrowed
 
@@ -56,14 +57,16 @@ class MulDiPNet(StoredModule):
     """Concatenates the features of several networks, each scaled per image to a norm of one.
 
     Args:
-        networks: Each maps the same batch of images to `[B, D]`. They are held, not copied.
+        networks: Models that take the same images. Modules from a recipe are held, not copied.
         norm: "max" for the largest magnitude, or "l2". Features that are all zero stay so.
     """
 
-    def __init__(self, networks: Iterable[nn.Module], norm: str = "max") -> None:
+    has_map = False  # Each network has its own.
+
+    def __init__(self, networks: Iterable[ImageModel], norm: str = "max") -> None:
         super().__init__()
         self.norm = check_choice("norm", norm, _NORMS)
-        parts = [n if isinstance(n, StoredModule) else Embedder(n) for n in networks]
+        parts = [n if isinstance(n, StoredModule) else Embedder.of(n) for n in networks]
         if not parts:
             raise ValueError("networks must hold at least one network, got none")
         first, *others = (part.preprocessing for part in parts)

@@ -8,13 +8,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from univfast.common.devices import choose_device
 from univfast.data import Task, load_task
 from univfast.estimators.samples import as_rows
 from univfast.evaluation.models import as_backbone
-from univfast.features import Backbone
+from univfast.features.embedder import ImageModel
 from univfast.ops.arrays import on_host
 from univfast.training.images import Images, prepare
 
@@ -94,7 +94,7 @@ class SourceProblem:
 
     def features(self, model: Any, device: str | torch.device | None = None) -> Tensor:
         """`[images, D]` on the CPU, from a model or its name. Ready features are only checked."""
-        if not isinstance(model, str | nn.Module | Backbone):
+        if not isinstance(model, ImageModel):
             rows = as_rows("features", model).cpu().float()
             if len(rows) != len(self.images):
                 raise ValueError(

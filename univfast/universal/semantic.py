@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from univfast import ops
 from univfast.data import Hierarchy
 from univfast.data.images import ImageFiles
-from univfast.features import Backbone, Embedder, StoredModule, embed_images
+from univfast.features import Embedder, StoredModule, embed_images
+from univfast.features.embedder import ImageModel
 from univfast.features.semantic import (
     content_k_max,
     fit_content_sparsity,
@@ -175,9 +176,9 @@ class SemanticFeatures(StoredModule):
         regions: CLE: also look at the four corners and the centre, at 2/3 of each side.
     """
 
-    def __init__(
-        self, model: str | nn.Module | Backbone, code: SemanticCode, regions: bool = False
-    ) -> None:
+    has_map = False  # The network's would leave out the concepts.
+
+    def __init__(self, model: ImageModel, code: SemanticCode, regions: bool = False) -> None:
         super().__init__()
         if not isinstance(code, SemanticCode):
             raise TypeError(f"code must be a SemanticCode, got {type(code).__name__}")

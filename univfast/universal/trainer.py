@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from univfast.common.devices import choose_device
 from univfast.common.records import Record
 from univfast.data import Hierarchy
-from univfast.features import Backbone, Embedder, load_backbone
+from univfast.features import Embedder, load_backbone
+from univfast.features.embedder import ImageModel
 from univfast.ops.checks import check_integer, check_number
 from univfast.training import Augmentation, Training, seeded, train
 from univfast.training.images import prepare
@@ -27,7 +28,6 @@ from univfast.universal.muldip import MulDiPNet, SourceNetwork
 from univfast.universal.problems import SourceProblem, check_problem
 from univfast.universal.surgery import last_layers, reinitialize, without_classifier
 
-Model = str | nn.Module | Backbone
 Layers = int | str | Sequence[str]
 _Loss = Callable[[Sequence[Tensor], Tensor], Tensor]  # Each problem's logits; labels [B, problems].
 
@@ -48,7 +48,7 @@ class SourceTrainer:
         augmentation: None trains on the central crops that the evaluation takes.
     """
 
-    backbone: Model | Callable[[], Model]
+    backbone: ImageModel | Callable[[], ImageModel]
     training: Training = field(default_factory=Training)
     _: KW_ONLY
     pretrained: bool
@@ -70,7 +70,7 @@ class SourceTrainer:
 
     def fsft(
         self,
-        network: Model,
+        network: ImageModel,
         problem: SourceProblem,
         alpha: float = 0.1,
         *,
@@ -153,7 +153,7 @@ class SourceTrainer:
         """The backbone with the weights that a stage starts from."""
         model: Any = self.backbone
         with self._seeded(stage):
-            if made := callable(model) and not isinstance(model, Model):
+            if made := callable(model) and not isinstance(model, ImageModel):
                 model = model()
             if isinstance(model, str):
                 model, made = load_backbone(model, self.pretrained), True
