@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import timm
 import torch
 import torchvision
@@ -12,8 +13,9 @@ import univfast as uf
 from univfast.cli import main
 from univfast.common.records import Record
 from univfast.data.samples import write_sample_tasks
+from univfast.evaluation.models import name_models
 from univfast.features import Backbone, Embedder, Preprocessing, StoredModule, storage
-from univfast.universal import load
+from univfast.universal import MulDiPNet, load
 
 SMALL = Preprocessing((3, 32, 32), 1.0, mean=(0.1, 0.2, 0.3), std=(0.5, 0.6, 0.7))
 
@@ -65,6 +67,7 @@ def reloaded(module, tmp_path, *instances):
         (with_new_head, None),
         (lambda: timm.create_model("test_resnet", num_classes=0), None),
         (lambda: timm.create_model("test_resnet.r160_in1k"), "layer2"),
+        (lambda: timm.create_model("test_vit2", img_size=32), None),
     ],
 )
 def test_a_saved_backbone_gives_the_same_features(make, layer, tmp_path):
@@ -121,6 +124,27 @@ def test_the_command_line_evaluates_a_saved_module_and_predicts_with_it(
         uf.evaluate(task, "a=b@c.safetensors")
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["timm/resnet18.a1_in1k@layer3", "runs/a+b.safetensors", "hog", "c.safetensors"],
+        ["torchvision/resnet18=a+b.pth", "c.safetensors", "d.safetensors", "features/dino"],
+        ["timm/resnet18=a+b.safetensors", "c.safetensors"],
+    ],
+)
+def test_saved_modules_stand_anywhere_in_a_concatenation(parts):
+    assert name_models("+".join(parts)) == [("+".join(parts), parts)]
+
+
+def test_a_file_cannot_name_a_model_to_fetch_or_open(tmp_path, monkeypatch):
+    other, joined = tmp_path / "other.safetensors", MulDiPNet([Embedder(plain(), SMALL)])
+    joined.networks[0].save(other)
+    monkeypatch.setattr(joined, "settings", lambda: {"networks": [str(other)]})
+    with pytest.raises(ValueError, match="names the model"):
+        reloaded(joined, tmp_path)
+    assert Embedder.of(str(other)).dim == 8
+
+
 def test_the_evaluation_tunes_a_copy_of_a_stored_module():
     module, images = Embedder(plain()[:7], SMALL), torch.randn(4, 3, 32, 32)
     module(images)
@@ -167,6 +191,7 @@ def test_other_files_are_refused_with_the_cause(tmp_path):
     unknown = {"blueprint": {"tuple": ["torch.nn/functional", *[{"dict": {"list": []}}] * 2]}}
     for content, cause in [
         (whole[:-3], "damaged"),
+        (safetensors.torch.save({"weight": torch.ones(2)}), "univfast did not write it"),
         (Record().to_bytes(), "something else"),
         (Record({}, notes | {"module_version": 2}).to_bytes(), "version 2"),
         (Record({}, notes | {"module": unknown}).to_bytes(), "not a network or a layer"),

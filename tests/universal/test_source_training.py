@@ -170,6 +170,10 @@ class Mine(nn.Module):
         return self.dense(self.convolution(images).view(len(images), -1) + self.offset)
 
 
+def small_vit():
+    return torchvision.models.VisionTransformer(32, 16, 1, 2, 16, 16)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -178,6 +182,7 @@ class Mine(nn.Module):
         lambda: timm.create_model("test_efficientnet"),
         torchvision.models.shufflenet_v2_x0_5,
         Mine,
+        small_vit,
     ],
 )
 def test_any_backbone_is_trained_reduced_and_saved(make, tmp_path):
@@ -186,9 +191,17 @@ def test_any_backbone_is_trained_reduced_and_saved(make, tmp_path):
     trainer = SourceTrainer(model, replace(QUIET, epochs=1), pretrained=False, size=32)
     reduced = trainer.fsft(trainer.network(few), few, width=5)
     reduced.save(tmp_path / "net")
-    again = load(tmp_path / "net", *([model] if make is Mine else []))
+    again = load(tmp_path / "net", *([model] if make in (Mine, small_vit) else []))
     assert again(images).shape == (2, 5)
     assert torch.equal(again.logits(images), reduced.logits(images))
+
+
+def test_a_backbone_in_16_bits_is_trained_in_32():
+    def start(dtype):
+        module = copy.deepcopy(trained().embedder).bfloat16().to(dtype)
+        return SourceTrainer(module, replace(QUIET, epochs=1), pretrained=True).network(BY_GREEN)
+
+    assert same_weights(start(torch.bfloat16), start(torch.float32))
 
 
 def test_a_saved_network_goes_straight_to_the_evaluation(tmp_path):

@@ -38,7 +38,7 @@ class Record:
             version, checksum = header["format_version"], header["sum"]
             record = cls(arrays, header["notes"])
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise ValueError("it is damaged") from error
+            raise ValueError("it is damaged, or univfast did not write it") from error
         if version != FORMAT_VERSION:
             raise ValueError(f"it has format version {version}, and not {FORMAT_VERSION}")
         if checksum != record.checksum():

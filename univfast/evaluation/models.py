@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,11 @@ _BARE_NAMES = "|".join(LOCAL_DESCRIPTORS)
 NAME_START = re.compile(rf"timm/|torchvision/|{READY_PREFIX}|(?:{_BARE_NAMES})(?:\+|$)")
 # A plus sign joins only before a name or after a saved file, since a path may have one too.
 _JOIN = re.compile(rf"\+(?={NAME_START.pattern})|(?<=\.safetensors)\+")
+# It also joins a saved file to a name that is plainly complete.
+_NAME_THEN_FILE = re.compile(
+    rf"({_BARE_NAMES}|(?:timm/|torchvision/|{READY_PREFIX})[^=+]+(?:=.+?\.(?:pth?|bin|ckpt))?)"
+    r"\+(.+\.safetensors)"
+)
 _WEIGHT_LOCATIONS = ("HOME", "XDG_CACHE_HOME", "TORCH_HOME", "HF_HOME", "HF_HUB_CACHE")
 
 
@@ -130,7 +135,12 @@ def _part_sources(source: ModelSource) -> list[PartSource]:
             "a model must be a name, an nn.Module, a Backbone or a tuple of them, "
             f"got {type(source).__name__}"
         )
-    return [*_JOIN.split(source)] if isinstance(source, str) else [source]
+    return [*_split_names(source)] if isinstance(source, str) else [source]
+
+
+def _split_names(joined: str) -> Iterator[str]:
+    for name in _JOIN.split(joined):
+        yield from pair.groups() if (pair := _NAME_THEN_FILE.fullmatch(name)) else [name]
 
 
 def _name(source: PartSource) -> str:

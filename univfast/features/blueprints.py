@@ -24,13 +24,13 @@ def build(name: str, settings: dict[str, Any]) -> nn.Module:
         import timm
 
         if model.partition(".")[0] in timm.list_models():  # Not a path or a hub's address.
-            return timm.create_model(model, num_classes=settings["num_classes"])
+            return timm.create_model(model, **_among(settings, "num_classes", "img_size"))
     elif library == "torchvision":
         from torchvision import models
 
         if model in models.list_models(models):
             known = ("num_classes", "aux_logits", "transform_input", "init_weights")
-            return models.get_model(model, **{k: settings[k] for k in known if k in settings})
+            return models.get_model(model, **_among(settings, *known))
     else:
         layer = getattr(_LAYER_PACKAGES.get(library), model, None)
         if isinstance(layer, type) and issubclass(layer, nn.Module):
@@ -44,6 +44,8 @@ def likely_blueprints(module: nn.Module) -> Iterator[Blueprint]:
     if kind.__module__.startswith("timm.") and (config := getattr(module, "pretrained_cfg", None)):
         name = ".".join(filter(None, (config["architecture"], config.get("tag"))))
         yield f"timm/{name}", {"num_classes": module.num_classes}
+        if size := getattr(getattr(module, "patch_embed", None), "img_size", None):
+            yield f"timm/{name}", {"num_classes": module.num_classes, "img_size": size}
     elif kind.__module__.startswith("torchvision.models."):
         yield from _torchvision_blueprints(module)
     for library, package in _LAYER_PACKAGES.items():
@@ -61,6 +63,10 @@ def differing_parts(built: nn.Module, module: nn.Module, path: str = "") -> list
         if child is not None
         for part in differing_parts(built.get_submodule(name), child, f"{path}.{name}".lstrip("."))
     ]
+
+
+def _among(settings: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: settings[name] for name in names if name in settings}
 
 
 def _outline(module: nn.Module) -> object:

@@ -74,6 +74,7 @@ def check_model_name(name: str, pretrained: bool = True) -> None:
 
 def load_backbone(name: str, pretrained: bool = True) -> Backbone:
     """Build the named model with its published preprocessing, and its weights or random ones."""
+    storage.check_not_named_by_file(name)
     if name in LOCAL_DESCRIPTORS:
         return local_backbone(name)
     check_model_name(name, pretrained)

@@ -5,6 +5,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +24,7 @@ FORMAT_VERSION = 1
 
 FilePath = str | os.PathLike[str]
 _CLASSES: dict[str, type["StoredModule"]] = {}  # all of ours that a file may name
+_LOADING = ContextVar("loading", default=False)
 
 
 class StoredModule(nn.Module):
@@ -83,8 +85,9 @@ def load(path: FilePath, *instances: nn.Module) -> Any:
         instances: One of each class of your own in it, which a file cannot build. The weights are
             loaded into copies of them.
     """
+    content, outer = Path(path).read_bytes(), _LOADING.set(True)
     try:
-        record = Record.from_bytes(Path(path).read_bytes())
+        record = Record.from_bytes(content)
         if (version := record.notes.get("module_version")) is None:
             raise ValueError("it holds something else")
         if version != FORMAT_VERSION:
@@ -96,9 +99,17 @@ def load(path: FilePath, *instances: nn.Module) -> Any:
         for name, tensor in module.state_dict(keep_vars=True).items():
             tensor.data = tensor.data.to("cpu", state.get(name, tensor).dtype)
         module.load_state_dict(state)
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:  # Constructors refuse their settings with any type at all.
         raise ValueError(f"cannot load {path} as a module that univfast saved: {error}") from error
+    finally:
+        _LOADING.reset(outer)
     return module.eval()
+
+
+def check_not_named_by_file(name: str) -> None:
+    """Constructors take a model's name too, by which a file could download or open others."""
+    if _LOADING.get():
+        raise ValueError(f"it names the model {name!r}, where it should hold one")
 
 
 class _Writer:

@@ -12,7 +12,7 @@ from univfast.features import Embedder, Preprocessing, StoredModule
 from univfast.features.backbone import has_only_known_layers
 from univfast.features.embedder import ImageModel
 from univfast.ops.checks import check_integer
-from univfast.universal.surgery import narrowed
+from univfast.universal.surgery import narrowed, without_classifier
 
 _NORMS = {"max": torch.inf, "l2": 2}
 
@@ -21,6 +21,7 @@ class SourceNetwork(StoredModule):
     """Maps images to their penultimate features `[B, dim]`; `logits` goes on to the classes.
 
     Args:
+        embedder: A classifier of its own is dropped.
         width: Fewer features than the embedder has. Its last layer is narrowed where the network
             allows it, and is else followed by a linear layer and a ReLU.
     """
@@ -29,6 +30,7 @@ class SourceNetwork(StoredModule):
 
     def __init__(self, embedder: Embedder, classes: Sequence[str], width: int | None = None):
         super().__init__()
+        embedder = without_classifier(embedder)
         self.dim = embedder.dim if width is None else check_integer("width", width, 1, embedder.dim)
         if self.dim < embedder.dim:
             embedder = narrowed(embedder, self.dim) or embedder

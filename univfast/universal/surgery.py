@@ -23,8 +23,13 @@ _WIDTHS = {
 
 
 def without_classifier(embedder: Embedder) -> Embedder:
-    """Drop, in place, what a timm or torchvision network computes after its representation."""
-    network: Any = embedder.network
+    """A copy without what a timm or torchvision network computes after its representation.
+
+    An embedder that has nothing to drop comes back itself.
+    """
+    if not (embedder.backbone.has_classifier or getattr(embedder.network, "aux_logits", False)):
+        return embedder
+    network: Any = copy.deepcopy(embedder.network)
     if embedder.backbone.has_classifier and hasattr(network, "reset_classifier"):
         network.reset_classifier(0)
     elif embedder.backbone.has_classifier:

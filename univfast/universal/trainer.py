@@ -26,7 +26,7 @@ from univfast.training.processes import Processes
 from univfast.universal.grouping import group_by_level
 from univfast.universal.muldip import MulDiPNet, SourceNetwork
 from univfast.universal.problems import SourceProblem, check_problem
-from univfast.universal.surgery import last_layers, reinitialize, without_classifier
+from univfast.universal.surgery import last_layers, reinitialize
 
 Layers = int | str | Sequence[str]
 _Loss = Callable[[Sequence[Tensor], Tensor], Tensor]  # Each problem's logits; labels [B, problems].
@@ -91,7 +91,7 @@ class SourceTrainer:
             raise TypeError("fsft takes one network: give a MulDiPNet to muldip_fsft")
         if isinstance(network, SourceNetwork):
             network, width = network.embedder, network.dim if width is None else width
-        embedder = without_classifier(Embedder.of(network))
+        embedder = Embedder.of(network).float()
         width = embedder.dim if width is None else width
         stage, problem = f"{problem.name}-fsft-{renew}-{width}", self._agreed(problem)
         with self._seeded(stage):
@@ -157,10 +157,10 @@ class SourceTrainer:
                 model = model()
             if isinstance(model, str):
                 model, made = load_backbone(model, self.pretrained), True
-            embedder = Embedder.of(model, self.size)
+            embedder = Embedder.of(model, self.size).float()  # 16 bits would lose the steps.
             if not (made or self.pretrained):
                 reinitialize(embedder.cpu().modules())
-            return without_classifier(embedder)
+            return embedder
 
     def _fit(
         self, embedder: Embedder, problems: Sequence[SourceProblem], stage: str, loss: _Loss
