@@ -93,6 +93,7 @@ def test_bad_input_is_named(call, error, message):
     "text",
     [
         "class,parent,level\nbeagle,dog,\ndog,animal,basic\nanimal,,superordinate\nnewt,animal,\n",
+        "id,name,parent\n1,beagle,dog\n2,dog,animal\n3,newt,animal\n",
         "child,parent\nbeagle,dog\ndog,animal\nnewt,animal\n",
         "class,basic,superordinate\nbeagle,dog,animal\nnewt,newt,animal\n",
         "superordinate,basic,class,notes\nanimal,dog,beagle,loud\nanimal,,newt,\n",
@@ -117,6 +118,9 @@ def test_every_form_of_table_gives_the_same_hierarchy(tmp_path, text):
     [
         ("class,parent\na,b\nb,a\n", "pets.csv: the hierarchy has a cycle"),
         ("class,parent\n,b\n", "line 2: the class is empty"),
+        ("id,name,parent\n1,animal,\n2,dog,1\n", "'parent' must hold names, not ids"),
+        ("id,name,parent_id\n1,animal,\n2,dog,1\n", "'parent_id' must hold names, not ids"),
+        ("kingdom,class,species\na,bird,duck\na,bird,crow\n", "'species' has more names than"),
         ("kind,parent\na,b\n", "needs a column class"),
         ("id,class\n1,b\n", "needs a column 'parent'"),
         ("class,basic,superordinate\na,b,c\nd,c,e\n", "line 3: 'c' is basic here"),

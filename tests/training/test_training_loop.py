@@ -126,15 +126,16 @@ def test_parts_in_eval_mode_keep_their_statistics():
     assert not model.training
 
 
-def test_the_best_validated_weights_are_kept():
+@pytest.mark.parametrize("first", [1, torch.nan])
+def test_the_best_validated_weights_are_kept(first):
     model, data, loss = problem()
-    scores, copies = iter([1, 3, 3, 2]), []
+    scores, copies = iter([first, 3, 3, 2]), []
 
     def validate():
         copies.append(copy.deepcopy(model))
         return next(scores)
 
-    assert train(model, data, loss, QUIET, validate=validate).scores == [1, 3, 3, 2]
+    assert train(model, data, loss, QUIET, validate=validate).scores[1:] == [3, 3, 2]
     assert_same_weights(model, copies[1])
 
 

@@ -47,6 +47,12 @@ def test_clustering_finds_families_that_show_only_in_the_class_means():
     assert adjusted_rand_score(labels % 3, grouped.labels) == 1
 
 
+def test_groups_may_be_given_by_name():
+    problem = labelled(["猫", "é", "a/b", "é"])
+    grouped = problem.grouped({"é": "x", "猫": "y", "a/b": "y"}, "mine")
+    assert grouped.members(problem) == {"x": ["é"], "y": ["a/b", "猫"]}
+
+
 @pytest.mark.usefixtures("wordnet")
 def test_wordnet_groups_by_level_and_by_depth():
     names = ["beagle.n.01", "pug.n.01", "wolf.n.01", "limousine.n.01", "convertible.n.01"]
@@ -125,6 +131,9 @@ def test_bucbam_says_when_it_splits_nothing(features):
         (lambda p: group_by_depth(p, Hierarchy({"0": "a"})), "either depth or height"),
         (lambda p: group_by_level(p, Hierarchy({"0": "a"})), "'1' is not in the hierarchy"),
         (lambda p: p.relabelled([0.5, 1, 2, 3], "x"), "names or whole numbers"),
+        (lambda p: p.relabelled(["a", "b", "a", np.nan], "x"), "one kind, got nan"),
+        (lambda p: p.grouped({"0": "a", "1": "b"}, "x"), "lacks 2 classes, such as '2'"),
+        (lambda p: group_by_level(p, {"0": "a"}), "must be a Hierarchy"),
         (lambda p: p.relabelled([0, 1], "x"), "a label for each of 4"),
         (lambda p: p.members(labelled(range(4))), "the same images"),
         (lambda p: split_by_bucbam(p.labels, None), "expected a SourceProblem"),

@@ -134,6 +134,11 @@ class Hierarchy:
         return above | (self._parents.keys() - set(self.classes.values()))
 
 
+def check_hierarchy(hierarchy: object) -> None:
+    if not isinstance(hierarchy, Hierarchy):
+        raise TypeError(f"hierarchy must be a Hierarchy, got {type(hierarchy).__name__}")
+
+
 def _as_graph(parents: Mapping[str, str | Iterable[str] | None]) -> dict[str, list[str]]:
     if not isinstance(parents, Mapping):
         raise TypeError(

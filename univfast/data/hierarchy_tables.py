@@ -20,12 +20,16 @@ def read_hierarchy(path: str | os.PathLike[str]) -> tuple[dict[str, list[str]], 
     header = [cell.strip().lower() for cell in sheet.header]
     first = find_column(sheet.header, _CLASS_COLUMNS, path)
     columns = _chain_columns(header, first, path)
+    rows = {
+        line: [clean_name(unescape(cell).strip()) for cell in row]
+        for line, row in sheet.rows.items()
+    }
+    _check_columns(header, columns, list(rows.values()), path)
 
     parents: dict[str, list[str]] = {}
     levels: dict[str, str] = {}
-    for line, row in sheet.rows.items():
+    for line, cells in rows.items():
         where = f"{path}, line {line}"
-        cells = [clean_name(unescape(cell).strip()) for cell in row]
         if not cells[first]:
             raise ValueError(f"{where}: the class is empty")
         if any("\n" in cells[column] for column in columns):
@@ -55,3 +59,21 @@ def _chain_columns(header: list[str], first: int, path: str | os.PathLike[str]) 
     if not broader:
         raise ValueError(f"{path} needs a column 'parent', or broader names after the class")
     return [first, *broader]
+
+
+def _check_columns(
+    header: list[str], columns: list[int], rows: list[list[str]], path: str | os.PathLike[str]
+) -> None:
+    """Refuse two common kinds of table, which would be read as some other hierarchy."""
+    if "id" in header and (ids := header.index("id")) not in columns:
+        above, names, known = ({row[c] for row in rows} for c in (columns[1], columns[0], ids))
+        if (above := above - names - {""}) and above <= known:
+            raise ValueError(f"{path}: the column {header[columns[1]]!r} must hold names, not ids")
+    for narrow, broad in pairwise(columns):
+        links = [(row[narrow], row[broad]) for row in rows if row[narrow] and row[broad]]
+        named = header[broad] in ("parent", *_LEVEL_COLUMNS)
+        if not named and len({link[1] for link in links}) > len({link[0] for link in links}):
+            raise ValueError(
+                f"{path}: the column {header[broad]!r} has more names than {header[narrow]!r}. "
+                "Those after the class must be ever broader; list several parents under 'parent'"
+            )

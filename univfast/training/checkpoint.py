@@ -1,5 +1,6 @@
 """The state of a run between epochs, and the file that holds it."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,8 @@ class State:
     best: dict[str, Tensor] = field(default_factory=dict)
 
     def add_score(self, score: float) -> None:
-        """Remember the weights if no earlier ones scored as high."""
-        if all(score > earlier for earlier in self.history.scores):
+        """Remember the weights if no earlier ones scored as high. NaN is never the best."""
+        if not (math.isnan(score) or any(earlier >= score for earlier in self.history.scores)):
             weights = self.model.state_dict()
             self.best = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
         self.history.scores.append(score)

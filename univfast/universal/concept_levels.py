@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from univfast.data import Hierarchy
+from univfast.data.hierarchy import Hierarchy, check_hierarchy
 from univfast.features import StoredModule
 
 
@@ -32,6 +32,7 @@ class ConceptLevels(StoredModule):
 
     @classmethod
     def of(cls, hierarchy: Hierarchy, concepts: Sequence[str]) -> Self:
+        check_hierarchy(hierarchy)
         if missing := [name for name in concepts if name not in hierarchy]:
             raise ValueError(
                 f"the hierarchy lacks {len(missing)} of the concepts, such as {missing[0]!r}"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from univfast.data import Hierarchy
+from univfast.data.hierarchy import Hierarchy, check_hierarchy
 from univfast.ops.checks import check_integer
 from univfast.universal.clustering import cluster
 from univfast.universal.problems import SourceProblem, check_problem
@@ -42,6 +42,7 @@ def group_by_depth(
     height: int | None = None,
 ) -> SourceProblem:
     """Move each label up to `depth` steps under the root, or else up by `height` steps."""
+    check_hierarchy(hierarchy)
     if depth is not None and height is None:
         return _group_by(problem, lambda c: hierarchy.at_depth(c, depth), f"depth-{depth}")
     if height is not None and depth is None:
@@ -53,6 +54,7 @@ def group_by_level(
     problem: SourceProblem, hierarchy: Hierarchy, level: str = "basic"
 ) -> SourceProblem:
     """Name each class at the "basic" level (dog) or the "superordinate" one (animal)."""
+    check_hierarchy(hierarchy)
     return _group_by(problem, lambda name: hierarchy.at_level(name, level), level)
 
 

@@ -1,7 +1,7 @@
 """A source problem: images, and the labels that a network is trained to give them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -54,14 +54,12 @@ class SourceProblem:
 
     def relabelled(self, labels: Any, name: str) -> Self:
         """The same images with other labels, a name or a whole number for each."""
-        labels = np.asarray(on_host(labels))
+        labels = _as_labels(labels)
         if labels.shape != (len(self.images),):
             raise ValueError(
                 f"expected a label for each of {len(self.images)} images, "
                 f"got the shape {list(labels.shape)}"
             )
-        if labels.dtype.kind not in "biuU" and not all(isinstance(x, str) for x in labels):
-            raise TypeError(f"labels must be names or whole numbers, got {labels.dtype}")
         classes, numbers = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(
@@ -69,13 +67,17 @@ class SourceProblem:
             )
         return replace(self, labels=numbers, classes=tuple(map(str, classes)), name=name)
 
-    def grouped(self, groups: Sequence[Any] | NDArray[Any], name: str) -> Self:
-        """The same images, each with the group of its class. `groups` follows `classes`."""
+    def grouped(self, groups: Any, name: str) -> Self:
+        """The same images, each with its class's group: by name, or in the order of `classes`."""
+        if isinstance(groups, Mapping):
+            if missing := [label for label in self.classes if label not in groups]:
+                raise ValueError(f"groups lacks {len(missing)} classes, such as {missing[0]!r}")
+            groups = [groups[label] for label in self.classes]
         if len(groups) != len(self.classes):
             raise ValueError(
                 f"expected a group for each of {len(self.classes)} classes, got {len(groups)}"
             )
-        return self.relabelled(np.asarray(on_host(groups))[self.labels], name)
+        return self.relabelled(_as_labels(groups)[self.labels], name)
 
     def members(self, finer: "SourceProblem") -> dict[str, list[str]]:
         """For each class, the classes that `finer` gives to its images."""
@@ -115,3 +117,14 @@ def check_problem(problem: object) -> None:
         raise TypeError(
             f"expected a SourceProblem, got {type(problem).__name__}: see SourceProblem.of"
         )
+
+
+def _as_labels(given: Any) -> NDArray[Any]:
+    labels = np.asarray(given := on_host(given))
+    if labels.ndim == 1 and labels.dtype.kind not in "biu":
+        for label in given:  # Among names, NumPy has turned a missing one into "nan".
+            if not isinstance(label, str):
+                raise TypeError(
+                    f"labels must be names or whole numbers, all of one kind, got {label!r}"
+                )
+    return labels

@@ -58,12 +58,10 @@ class SemanticCode(StoredModule):
             raise TypeError(f"bank must be a ConceptBank, got {type(bank).__name__}")
         if not bank.names:
             raise ValueError("the bank has no concepts: add some first")
-        if not isinstance(hierarchy, Hierarchy | ConceptLevels | None):
-            raise TypeError(f"hierarchy must be a Hierarchy, got {type(hierarchy).__name__}")
         if alpha is not None and not content_based:
             raise ValueError("a fixed K has no alpha: leave out alpha or content_based")
         self.bank = copy.deepcopy(bank)
-        if isinstance(hierarchy, Hierarchy):
+        if not isinstance(hierarchy, ConceptLevels | None):
             hierarchy = ConceptLevels.of(hierarchy, bank.names).to(bank.weight.device)
         self.levels = hierarchy
         self.names = bank.names if hierarchy is None else hierarchy.names

@@ -114,6 +114,8 @@ class SourceTrainer:
         reduce: bool = False,
     ) -> MulDiPNet:
         """FSFT on each network. With `reduce`, they are together about as wide as one was."""
+        if not isinstance(muldip, MulDiPNet):
+            raise TypeError("muldip_fsft takes a MulDiPNet: give one network to fsft")
         networks: list[Any] = list(muldip.networks)
         if len(problems := _named_apart(problems)) != len(networks):
             raise ValueError(
