@@ -1,6 +1,9 @@
 """Planted concepts: an image's features are the directions of what it shows, plus noise."""
 
+import copy
+
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import timm
@@ -193,6 +196,18 @@ def test_30000_concepts_never_need_the_dense_matrix():
     assert (codes.argmax(axis=1) == np.arange(1500)).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_transform_gives_a_calls_scores_for_whatever_the_bank_learns_from(bank, dtype):
+    own, pixels = copy.deepcopy(bank).to(dtype), (9 * showing([3], [], [5]).abs()).byte()
+    pixels[1] = 0
+    for given in pixels.numpy(), pixels.tolist(), pd.DataFrame(pixels), pixels.T.contiguous().T:
+        torch.testing.assert_close(torch.as_tensor(own.transform(given)), own(pixels))
+        assert [next(iter(top)) for top in SemanticCode(own).top_concepts(given)][::2] == [
+            "c3",
+            "c5",
+        ]
+
+
 def test_scores_ignore_autocast(bank):
     with torch.autocast("cpu", torch.bfloat16):
         scores = bank(showing([3]))
@@ -211,6 +226,7 @@ def test_scores_ignore_autocast(bank):
         (lambda b: b.add(b.negatives, ["a"] * 300), ValueError, "not its own images"),
         (lambda b: b.add_classifiers(["a"], torch.zeros(1, DIM)), ValueError, "'a' gives all"),
         (lambda b: SemanticCode(ConceptBank(b.negatives)), ValueError, "no concepts"),
+        (lambda b: b(np.ones((1, DIM))), TypeError, "use transform"),
         (lambda b: SemanticCode(b, 0), ValueError, "k must be at least 1"),
         (lambda b: SemanticCode(b, hierarchy=Hierarchy({"c0": "a"})), ValueError, "lacks 39"),
         (lambda b: SemanticCode(b).transform(noise(DIM)), ValueError, "images, dim"),

@@ -4,16 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.estimators import LinearSVM
-from univfast.estimators.samples import as_rows
+from univfast.estimators.samples import as_rows, like
 from univfast.estimators.settings import check_positive
 from univfast.features import StoredModule
-from univfast.ops.arrays import Array
+from univfast.ops.arrays import Array, as_tensor, is_array
 from univfast.ops.checks import check_shape
+from univfast.ops.products import row_products
+from univfast.ops.reference import real_type
 
 # A score is one half this many standard deviations above the negatives' mean.
 MIDPOINT = 4.0
@@ -72,15 +75,21 @@ class ConceptBank(StoredModule):
         return self._append(names, [_calibrate(part, pool) for part in directions.split(_AT_ONCE)])
 
     def forward(self, features: Tensor) -> Tensor:
-        if features.shape[-1:] != (self.dim,):
-            raise ValueError(
-                f"features must have shape [..., {self.dim}] like the bank's negatives, "
-                f"got {list(features.shape)}"
-            )
+        unit = self._scaled(features)
         # Calibration would magnify the rounding errors of a 16-bit product.
         with torch.autocast(features.device.type, enabled=False):
-            unit = F.normalize(features.to(self.weight.dtype), dim=-1)
             return F.linear(unit, self.weight, self.bias).sigmoid_()
+
+    @torch.no_grad()
+    def transform(self, features: Array) -> Array:
+        """The same scores, sooner and without gradients, in the kind of array that comes."""
+        rows = as_features(features).to(self.weight.device)
+        if not (rows.is_cpu and self.names and self.weight.itemsize >= 4):
+            return like(features, self(rows))
+        unit = self._scaled(rows)
+        scores = row_products(unit.reshape(-1, self.dim).contiguous(), self.weight)
+        scores = scores.add_(self.bias).sigmoid_().view(*unit.shape[:-1], len(self.names))
+        return like(features, scores)
 
     def settings(self) -> dict[str, Any]:
         return {"negatives": self.negatives, "C": self.C, "names": self.names}
@@ -102,6 +111,17 @@ class ConceptBank(StoredModule):
         svm = LinearSVM(self.C, class_weight="balanced")
         svm.fit(rows, torch.arange(len(rows)) < len(positives))
         return _calibrate(torch.from_numpy(svm.coef_).float(), negatives)
+
+    def _scaled(self, features: Tensor) -> Tensor:
+        if not isinstance(features, Tensor):
+            raise TypeError(f"a call takes a tensor, got {type(features).__name__}: use transform")
+        if features.shape[-1:] != (self.dim,):
+            raise ValueError(
+                f"features must have shape [..., {self.dim}] like the bank's negatives, "
+                f"got {list(features.shape)}"
+            )
+        exact = features.to(real_type(self.weight.dtype))  # In float16, a zero row would give NaN.
+        return F.normalize(exact, dim=-1).to(self.weight.dtype)
 
     def _unit_rows(self, name: str, values: Array) -> Tensor:
         rows = as_rows(name, values)
@@ -128,6 +148,14 @@ class ConceptBank(StoredModule):
         self.weight = torch.cat([self.weight, planes[:, :-1].to(self.weight)])
         self.bias = torch.cat([self.bias, planes[:, -1].to(self.bias)])
         return self
+
+
+def as_features(features: Array) -> Tensor:
+    """Finite numbers of any shape, from whatever the bank can learn from."""
+    rows = as_tensor("features", features if is_array(features) else np.asarray(features))
+    if rows.numel():
+        as_rows("features", rows.reshape(-1, *rows.shape[-1:]))
+    return rows
 
 
 @torch.autocast("cpu", enabled=False)

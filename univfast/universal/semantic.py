@@ -21,9 +21,9 @@ from univfast.features.semantic import (
     sparse_concepts,
 )
 from univfast.nn import ContentSparsity, TopK
-from univfast.ops.arrays import Array, as_floats, keeps_array_kind
+from univfast.ops.arrays import Array, keeps_array_kind
 from univfast.ops.checks import check_integer
-from univfast.universal.concept_bank import ConceptBank
+from univfast.universal.concept_bank import ConceptBank, as_features
 from univfast.universal.concept_levels import ConceptLevels
 
 # A notice from torch that no caller can act on.
@@ -80,7 +80,7 @@ class SemanticCode(StoredModule):
     @torch.no_grad()
     def fit(self, features: Array) -> Self:
         """Refit alpha, so that K is `k` on average on these. A fixed K has nothing to fit."""
-        rows = self._checked(features).flatten(0, -2)
+        rows = _checked(features).flatten(0, -2)
         if not len(rows):
             raise ValueError("features must have at least one row to fit on, got none")
         if self.content_based:
@@ -107,7 +107,7 @@ class SemanticCode(StoredModule):
         count = min(check_integer("count", count, 1), len(self.names))
         return [
             {self.names[column]: score for score, column in zip(*row, strict=True) if score > 0}
-            for codes in map(self, self._chunks(self._checked(features)))
+            for codes in map(self, self._chunks(_checked(features)))
             for row in zip(*(part.tolist() for part in ops.topk(codes, count)), strict=True)
         ]
 
@@ -132,29 +132,22 @@ class SemanticCode(StoredModule):
             return self.sparsity(scores)
         return scores * self.sparsity(scores.detach().square()).sign_()
 
-    def _checked(self, features: Array) -> Tensor:
-        rows = as_floats("features", features)
-        _check_axes(rows)
-        if rows.numel() and not torch.stack(rows.aminmax()).isfinite().all():
-            raise ValueError("features contains NaN or infinity")
-        return rows
-
     def _chunks(self, rows: Tensor) -> Iterator[Tensor]:
         width = len(self.names) + (0 if self.levels is None else self.levels.links.shape[1])
         size = math.ceil(_SCORES_AT_ONCE / (width * math.prod(rows.shape[1:-1])))
         return (chunk.to(self.bank.weight.device) for chunk in rows.split(size))
 
     def _chunk_as_csr(self, features: Tensor) -> Tensor:
-        if features.ndim == 3 or self.levels is not None:
-            return self(features).to_sparse_csr()
-        scores, rule = self.bank(features), self.sparsity
+        scores, rule = self.bank.transform(features), self.sparsity
+        if scores.ndim == 3 or self.levels is not None:
+            return sparse_concepts(scores, self._sparsify).to_sparse_csr()
         if isinstance(rule, TopK):
             return ops.content_sparsity(scores, 0.0, rule.k, rule.k, sparse=True)
         squares = scores.square_()
         return ops.content_sparsity(squares, rule.alpha, k_max=rule.k_max, sparse=True).sqrt_()
 
     def _as_csr(self, features: Array) -> Tensor:
-        rows = self._checked(features)
+        rows = _checked(features)
         parts = [self._chunk_as_csr(chunk).to(rows.device) for chunk in self._chunks(rows)]
         counts = torch.cat([part.crow_indices().diff() for part in parts])
         return torch.sparse_csr_tensor(
@@ -207,6 +200,11 @@ class SemanticFeatures(StoredModule):
 
     def extra_repr(self) -> str:
         return f"regions={self.regions}"
+
+
+def _checked(features: Array) -> Tensor:
+    _check_axes(rows := as_features(features))
+    return rows
 
 
 def _check_axes(features: Tensor) -> None:
