@@ -23,7 +23,7 @@ def read_all(images):
 
 def test_forked_workers_read_the_right_images():
     loader = DataLoader(
-        spooled(), 50, num_workers=3, collate_fn=read_all, multiprocessing_context="fork"
+        spooled(), 50, num_workers=2, collate_fn=read_all, multiprocessing_context="fork"
     )
     assert [content for batch in loader for content in batch] == CONTENTS
 

@@ -200,12 +200,10 @@ def test_30000_concepts_never_need_the_dense_matrix():
 def test_transform_gives_a_calls_scores_for_whatever_the_bank_learns_from(bank, dtype):
     own, pixels = copy.deepcopy(bank).to(dtype), (9 * showing([3], [], [5]).abs()).byte()
     pixels[1] = 0
-    for given in pixels.numpy(), pixels.tolist(), pd.DataFrame(pixels), pixels.T.contiguous().T:
-        torch.testing.assert_close(torch.as_tensor(own.transform(given)), own(pixels))
-        assert [next(iter(top)) for top in SemanticCode(own).top_concepts(given)][::2] == [
-            "c3",
-            "c5",
-        ]
+    for rows in pixels.numpy(), pixels.tolist(), pd.DataFrame(pixels), pixels.T.contiguous().T:
+        torch.testing.assert_close(torch.as_tensor(own.transform(rows)), own(pixels))
+        first, _, last = SemanticCode(own).top_concepts(rows, 1)
+        assert [*first, *last] == ["c3", "c5"]
 
 
 def test_scores_ignore_autocast(bank):
