@@ -13,6 +13,7 @@ import univfast.nn
 
 _LAYER_PACKAGES = {"torch.nn": nn, "univfast.nn": univfast.nn}
 _TORCHVISION_GUESSES = 4
+_LEAST_SHARE_LEFT = 1 / 50  # Of the parameters. AlexNet without its dense layers has 1 / 25.
 
 Blueprint = tuple[str, dict[str, Any]]
 
@@ -100,11 +101,12 @@ def _torchvision_blueprints(network: nn.Module) -> Iterator[Blueprint]:
     from torchvision import models
 
     size = sum(parameter.numel() for parameter in network.parameters())
-    gaps = {
-        name: abs(next(iter(models.get_model_weights(name))).meta["num_params"] - size)
+    sizes = {
+        name: next(iter(models.get_model_weights(name))).meta["num_params"]
         for name in models.list_models(models)
         if models.get_model_builder(name).__module__ == type(network).__module__
     }
+    gaps = {name: abs(own - size) for name, own in sizes.items() if size >= _LEAST_SHARE_LEFT * own}
     names = ("num_classes", "aux_logits", "transform_input")
     settings = {name: getattr(network, name) for name in names if hasattr(network, name)}
     if "aux_logits" in settings:
