@@ -13,9 +13,9 @@ from torch import Tensor
 from univfast.common.devices import choose_device
 from univfast.data import Task, load_task
 from univfast.estimators.samples import as_rows
+from univfast.evaluation.labels import as_labels
 from univfast.evaluation.models import as_backbone
 from univfast.features.embedder import ImageModel
-from univfast.ops.arrays import on_host
 from univfast.training.images import Images, prepare
 
 _BATCH_SIZE = 64
@@ -54,12 +54,9 @@ class SourceProblem:
 
     def relabelled(self, labels: Any, name: str) -> Self:
         """The same images with other labels, a name or a whole number for each."""
-        labels = _as_labels(labels)
-        if labels.shape != (len(self.images),):
-            raise ValueError(
-                f"expected a label for each of {len(self.images)} images, "
-                f"got the shape {list(labels.shape)}"
-            )
+        labels = as_labels("labels", labels, len(self.images))
+        if labels.dtype.kind not in "biuU":
+            raise TypeError(f"labels must be names or whole numbers, got {labels.dtype}")
         classes, numbers = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(
@@ -73,11 +70,7 @@ class SourceProblem:
             if missing := [label for label in self.classes if label not in groups]:
                 raise ValueError(f"groups lacks {len(missing)} classes, such as {missing[0]!r}")
             groups = [groups[label] for label in self.classes]
-        if len(groups) != len(self.classes):
-            raise ValueError(
-                f"expected a group for each of {len(self.classes)} classes, got {len(groups)}"
-            )
-        return self.relabelled(_as_labels(groups)[self.labels], name)
+        return self.relabelled(as_labels("groups", groups, len(self.classes))[self.labels], name)
 
     def members(self, finer: "SourceProblem") -> dict[str, list[str]]:
         """For each class, the classes that `finer` gives to its images."""
@@ -117,14 +110,3 @@ def check_problem(problem: object) -> None:
         raise TypeError(
             f"expected a SourceProblem, got {type(problem).__name__}: see SourceProblem.of"
         )
-
-
-def _as_labels(given: Any) -> NDArray[Any]:
-    labels = np.asarray(given := on_host(given))
-    if labels.ndim == 1 and labels.dtype.kind not in "biu":
-        for label in given:  # Among names, NumPy has turned a missing one into "nan".
-            if not isinstance(label, str):
-                raise TypeError(
-                    f"labels must be names or whole numbers, all of one kind, got {label!r}"
-                )
-    return labels
