@@ -119,6 +119,13 @@ def test_rates_scale_and_freeze_parts():
     assert model[0].bias.requires_grad
 
 
+def test_checkpoints_that_a_killed_run_left_half_written_do_not_pile_up(tmp_path):
+    old, recent = tmp_path / ".old.univfast-tmp", tmp_path / ".recent.univfast-tmp"
+    old.touch(), recent.touch(), os.utime(old, (0, 0))
+    train(*problem(), replace(QUIET, checkpoints=tmp_path))
+    assert sorted(tmp_path.iterdir()) == [recent, tmp_path / "training.safetensors"]
+
+
 def test_parts_in_eval_mode_keep_their_statistics():
     model, data, loss = noisy_problem()
     train(model, data, loss, QUIET, in_eval_mode=[model[1]])

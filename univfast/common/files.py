@@ -1,15 +1,21 @@
 """Write files so that a reader, a crash or a full disk never meets half of one."""
 
 import os
+import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 TEMPORARY_FILES = ".*.univfast-tmp"
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def prepare_folder(folder: str | os.PathLike[str], purpose: str) -> Path:
-    """Create the folder, and raise unless files can be written in it."""
+    """Create the folder, and raise unless files can be written in it.
+
+    What killed runs left half-written there over a day ago is removed.
+    """
     folder = Path(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -19,6 +25,10 @@ def prepare_folder(folder: str | os.PathLike[str], purpose: str) -> Path:
     except OSError as error:
         cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise OSError(f"cannot write {purpose} to {folder}: {cause}") from error
+    for leftover in folder.glob(TEMPORARY_FILES):
+        with suppress(OSError):  # Another run may finish or remove it first.
+            if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                leftover.unlink()
     return folder
 
 

@@ -4,19 +4,16 @@ Entries are never changed, only replaced whole by equal ones, so runs share a ca
 """
 
 import os
-import time
 import warnings
-from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import univfast
-from univfast.common.files import TEMPORARY_FILES, prepare_folder, write_atomically
+from univfast.common.files import prepare_folder, write_atomically
 from univfast.common.records import Record, digest
 
 _LIBRARIES = ("univfast", "torch", "torchvision", "timm", "scikit-learn", "numpy", "pillow")
-_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 class Cache:
@@ -25,10 +22,6 @@ class Cache:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = prepare_folder(folder, "the cache")
         self._warned = False
-        for leftover in self.folder.glob(TEMPORARY_FILES):
-            with suppress(OSError):  # Another run may finish or remove it first.
-                if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                    leftover.unlink()
 
     def get(self, key: object) -> Record | None:
         """Return the entry, or None if it is absent or damaged."""
