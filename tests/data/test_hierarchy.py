@@ -121,6 +121,7 @@ def test_every_form_of_table_gives_the_same_hierarchy(tmp_path, text):
         ("id,name,parent\n1,animal,\n2,dog,1\n", "'parent' must hold names, not ids"),
         ("id,name,parent_id\n1,animal,\n2,dog,1\n", "'parent_id' must hold names, not ids"),
         ("kingdom,class,species\na,bird,duck\na,bird,crow\n", "'species' has more names than"),
+        ("class,parent\na,dog\nb,Dog\n", "line 3: 'Dog' is spelt 'dog' above"),
         ("kind,parent\na,b\n", "needs a column class"),
         ("id,class\n1,b\n", "needs a column 'parent'"),
         ("class,basic,superordinate\na,b,c\nd,c,e\n", "line 3: 'c' is basic here"),

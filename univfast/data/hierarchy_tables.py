@@ -28,6 +28,7 @@ def read_hierarchy(path: str | os.PathLike[str]) -> tuple[dict[str, list[str]], 
 
     parents: dict[str, list[str]] = {}
     levels: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for line, cells in rows.items():
         where = f"{path}, line {line}"
         if not cells[first]:
@@ -40,6 +41,8 @@ def read_hierarchy(path: str | os.PathLike[str]) -> tuple[dict[str, list[str]], 
             # "dog, dog, animal" says that a class is its own basic level.
             if child != parent or "parent" in header:
                 parents.setdefault(child, []).append(parent)
+            if (other := spellings.setdefault(parent.casefold(), parent)) != parent:
+                raise ValueError(f"{where}: {parent!r} is spelt {other!r} above")
 
         marks = {cells[c]: header[c] for c in columns if header[c] in _LEVEL_COLUMNS and cells[c]}
         if "level" in header and cells[header.index("level")]:
