@@ -1,5 +1,6 @@
-"""The frozen image and text encoders of the scripts that join the two."""
+"""The frozen image and text encoders that the scripts share, and a vocabulary from the latter."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +9,8 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 from univfast.common.devices import PRECISIONS, choose_device, choose_precision
-from univfast.data import ImageSource
+from univfast.data import ImageSource, WordVectors
+from univfast.data.wordnet import load_wordnet
 from univfast.features import load_backbone
 
 IMAGE_MODEL, TEXT_MODEL = "timm/resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
@@ -31,3 +33,12 @@ def image_features(images: Sequence[ImageSource], side: int) -> tuple[np.ndarray
 
 def text_encoder() -> SentenceTransformer:
     return SentenceTransformer(TEXT_MODEL)
+
+
+def vocabulary(classes: tuple[str, ...], count: int) -> WordVectors:
+    """The class names, and the commonest of the text encoder's words that are WordNet nouns."""
+    encoder, nouns = text_encoder(), set(load_wordnet().all_lemma_names("n"))
+    ids = encoder.tokenizer.get_vocab()
+    common = [w for w in sorted(ids, key=ids.get) if w in nouns and re.fullmatch("[a-z]{3,}", w)]
+    words = list(dict.fromkeys([*classes, *common]))[:count]
+    return WordVectors(words, encoder.encode([w.replace("_", " ") for w in words], batch_size=256))

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import one_shot_data as data
+from frozen import vocabulary
 from reporting import Report, make_parser
-from zero_shot import vocabulary
 
 from univfast import fewshot
 from univfast.fewshot import Augmenter, Episodes, draw_episodes, paired_difference
@@ -121,7 +121,9 @@ class Study:
     def _fit(self, model: Any, training: Training, augment: bool = True) -> Any:
         episodes = self._episodes(self.validation, self.size.validation_episodes, seed=1)
         return model.fit(
-            *(self.base.items, self.base.labels, training),
+            self.base.items,
+            self.base.labels,
+            training,
             validation=(self.validation.items, episodes),
             jitter=Augmentation(0.6, self.flip),
             augment=augment,

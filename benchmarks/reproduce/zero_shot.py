@@ -5,7 +5,6 @@ frozen ResNet-18, word vectors from MiniLM, and attributes are WordNet ancestors
 calibration are chosen on the validation classes. Intervals are over test images, or over episodes.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from frozen import image_features, text_encoder
+from frozen import image_features, vocabulary
 from reporting import Report, make_parser
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
@@ -22,7 +21,6 @@ from timm.data import ImageNetInfo
 
 from univfast import metrics
 from univfast.data import Hierarchy, WordVectors, load_task
-from univfast.data.wordnet import load_wordnet
 from univfast.fewshot import (
     DAP,
     Episodes,
@@ -138,15 +136,6 @@ def in_imagenet(classes: list[str], tree: Hierarchy) -> list[str]:
         name.replace(" ", "_") for own in info.label_descriptions() for name in own.split(", ")
     }
     return [name for name in classes if tree.node(name) in nodes or name in names]
-
-
-def vocabulary(classes: tuple[str, ...], count: int) -> WordVectors:
-    """The class names, and the commonest of the text encoder's words that are WordNet nouns."""
-    encoder, nouns = text_encoder(), set(load_wordnet().all_lemma_names("n"))
-    ids = encoder.tokenizer.get_vocab()
-    common = [w for w in sorted(ids, key=ids.get) if w in nouns and re.fullmatch("[a-z]{3,}", w)]
-    words = list(dict.fromkeys([*classes, *common]))[:count]
-    return WordVectors(words, encoder.encode([w.replace("_", " ") for w in words], batch_size=256))
 
 
 def methods(data: Data, quick: bool) -> dict[str, Method]:

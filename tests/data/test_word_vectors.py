@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -118,6 +119,11 @@ def test_lookup_prefers_the_whole_name_and_names_what_is_missing():
     np.testing.assert_array_equal(found, [*np.eye(6)[:3], [0, 0, 0, 0.5, 0, 0.5]])
     with pytest.raises(ValueError, match="no word vector for 'sea_cow', 'yak', ''"):
         words.lookup(["sea_cow", "lion", "yak", ""])
+
+
+def test_a_networks_embedding_serves_as_vectors():
+    weight = torch.eye(2, dtype=torch.bfloat16, requires_grad=True)
+    assert WordVectors(["a", "b"], weight).lookup(["b"]).tolist() == [[0, 1]]
 
 
 def test_bad_arrays():

@@ -7,6 +7,7 @@ import pytest
 import timm
 import torch
 from augmenter_cases import (
+    PLAIN,
     SIDE,
     changed,
     clusters,
@@ -28,7 +29,10 @@ from univfast.fewshot import (
     SelfJig,
     VideoSegments,
     draw_episodes,
+    prototype_logits,
 )
+from univfast.fewshot.augmentation import gallery
+from univfast.fewshot.augmentation.items import Items
 from univfast.training.images import Augmentation
 
 WORDS = WordVectors([f"base{i}" for i in range(8)], np.random.default_rng(0).normal(size=(8, 5)))
@@ -86,6 +90,14 @@ def test_an_episode_is_scored_on_the_support_set_that_augment_gives(case):
     assert np.any(gains)
 
 
+def test_inference_mode_changes_nothing(case):
+    method, model = case
+    support = data(method, "novel", each=1)
+    with torch.inference_mode():
+        found = model.augment(*support)[0]
+    assert found.equal(model.augment(*support)[0])
+
+
 def test_a_saved_augmenter_makes_the_same_features(case, tmp_path):
     method, model = case
     model.save(tmp_path / "model.safetensors")
@@ -110,6 +122,8 @@ def test_bad_input_is_named(case):
     items, labels = data(method, "novel")
     with pytest.raises(ValueError, match="one class for each of 24 items"):
         model.augment(items, labels[1:])
+    with pytest.raises(ValueError, match="the label of item 0 is missing"):
+        model.augment(items, [np.nan, *labels[1:]])
     with pytest.raises(ValueError, match="two classes or more, got 'novel0'"):
         model.augment(items[:2], labels[:2])
     with pytest.raises(ValueError, match="not normalised"):
@@ -162,6 +176,25 @@ def test_a_query_in_the_gallery_is_refused_even_as_other_bytes(method):
     row = episodes.queries[0, 5]
     with pytest.raises(ValueError, match=f"item {row}, a query of the class '{labels[row]}'"):
         model.set_gallery(items[[row]] / 255).score(items, episodes)
+
+
+def test_fingerprints_are_taken_on_the_cpu_whatever_the_device():
+    """Or a gallery that was set on one device would hide a query that is read on another."""
+    items = Items(clusters("novel")[0], PLAIN, False, torch.device("meta"))
+    assert items.fingerprints.is_meta  # Pixels on this device could not have been read.
+
+
+@pytest.mark.parametrize("method", ["self_jig", "ideme"])
+def test_episodes_do_not_each_copy_the_gallery(method, monkeypatch):
+    model, (items, labels), sizes = fitted(method), data(method, "novel"), []
+
+    def logits(support, labels, queries):
+        sizes.append(queries.numel())
+        return prototype_logits(support, labels, queries)
+
+    monkeypatch.setattr(gallery, "prototype_logits", logits)
+    model.score(items, draw_episodes(labels, 20, 4, 1, 2))
+    assert max(sizes) == model.gallery.features.numel()
 
 
 @pytest.mark.parametrize("method", WITH_GALLERY)

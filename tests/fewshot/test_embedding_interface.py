@@ -82,6 +82,14 @@ def test_forms_of_input_and_units_do_not_matter(model):
     assert model.search(np.empty((0, 14)), TABLE)[0].shape == (0, 5)
 
 
+def test_a_dict_gives_a_row_for_each_class(model):
+    """pandas would read it as columns."""
+    named = clone(model).fit(*TRAIN, dict(zip(NAMES, torch.tensor(CODES), strict=True)), NOVEL)
+    np.testing.assert_array_equal(named.prototypes_, model.prototypes_)
+    found = model.search(UNSEEN[0], dict(enumerate(CODES[::-1][:7])), 1)[0]
+    np.testing.assert_array_equal(NOVEL[found[:, 0]], UNSEEN[1])
+
+
 def test_errors_name_the_class(model):
     fit = clone(model).fit
     with pytest.raises(ValueError, match="'class 03' is both base and novel"):

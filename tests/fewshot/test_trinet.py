@@ -87,3 +87,8 @@ def test_bad_stages_and_classes_with_no_vector_are_named():
         DualTriNet(None, [7], WORDS).fit(*clusters("base", 5, shape=(7,)), quick())
     with pytest.raises(ValueError, match=r"shape \[24, 8\], got \[24, 7\]"):
         DualTriNet(None, [4, 4], WORDS).embed(clusters("base", shape=(7,))[0])
+
+
+def test_a_path_in_place_of_vectors_is_explained():
+    with pytest.raises(TypeError, match=r"WordVectors.read\(path\), got str"):
+        DualTriNet(None, [4], "glove.txt")

@@ -99,3 +99,10 @@ def test_open_set_by_hand():
 def test_bad_arguments(function, arguments, message):
     with pytest.raises(ValueError, match=message):
         function(*arguments)
+
+
+def test_names_are_not_scored_against_numbers():
+    with pytest.raises(TypeError, match="both be names or both be numbers, got 3 and cat"):
+        metrics.vocabulary_accuracy([[3, 1]], ["cat"])
+    with pytest.raises(TypeError, match="got cat and 3"):
+        metrics.class_accuracy(np.array(["cat"], object), [3])

@@ -18,6 +18,10 @@ class WordVectors:
 
     def __init__(self, words: Iterable[str], vectors: ArrayLike) -> None:
         self.words = _as_words("words", words)
+        if not isinstance(vectors, np.ndarray):
+            from univfast.ops.arrays import on_host  # It loads torch.
+
+            vectors = on_host(vectors)
         self.vectors: NDArray[np.float32] = np.ascontiguousarray(vectors, np.float32)
         shape = self.vectors.shape
         if len(shape) != 2 or shape[0] != len(self.words) or not shape[1]:

@@ -1,6 +1,7 @@
 """Checks of arguments. Those of the ops would load torch, which scoring does not need."""
 
 import numbers
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +15,15 @@ def check_count(name: str, value: int) -> None:
 def check_threshold(value: float) -> None:
     if not isinstance(value, numbers.Real) or not 0 < value <= 1:
         raise ValueError(f"threshold must be above 0 and at most 1, got {value!r}")
+
+
+def check_comparable(name: str, predicted: NDArray[Any], labels: NDArray[Any]) -> None:
+    """No name equals a number, so a mixture of the two would score 0."""
+    first, second = predicted.flat[0], labels.flat[0]
+    if isinstance(first, str) != isinstance(second, str):
+        raise TypeError(
+            f"{name} and labels must both be names or both be numbers, got {first} and {second}"
+        )
 
 
 def as_scores(scores: ArrayLike, ndim: int) -> NDArray[np.floating]:

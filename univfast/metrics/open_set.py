@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from univfast.metrics._checks import as_scores, check_count
+from univfast.metrics._checks import as_scores, check_comparable, check_count
 from univfast.metrics.aggregates import Floats
 
 
@@ -24,6 +24,7 @@ def vocabulary_accuracy(ranked: ArrayLike, labels: ArrayLike, k: int = 1) -> flo
             f"ranked must have {k} or more words for each of at least one label, "
             f"got shapes {list(words.shape)} and {list(truth.shape)}"
         )
+    check_comparable("ranked", words, truth)
     return 100 * float((words[:, :k] == truth[:, None]).any(1).mean())
 
 

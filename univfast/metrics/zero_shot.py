@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from univfast.metrics._checks import as_columns, as_scores
+from univfast.metrics._checks import as_columns, as_scores, check_comparable
 from univfast.metrics.aggregates import Floats
 
 
@@ -47,6 +47,7 @@ def class_accuracy(predictions: ArrayLike, labels: ArrayLike) -> float:
             "predictions and labels must be equally long and not empty, "
             f"got shapes {list(predicted.shape)} and {list(truth.shape)}"
         )
+    check_comparable("predictions", predicted, truth)
     return float(_shares(truth) @ (predicted == truth))
 
 

@@ -31,6 +31,9 @@ class EpisodeShape:
     def draw(self, labels: NDArray[Any], count: int, seed: int = 0) -> Episodes:
         return draw_episodes(labels, count, self.ways, self.shots, self.queries, seed=seed)
 
+    def support_labels(self, device: torch.device) -> Tensor:
+        return torch.arange(self.ways, device=device).repeat_interleave(self.shots)
+
 
 @dataclass(frozen=True, eq=False)
 class Course:
@@ -51,6 +54,11 @@ class Course:
     validation: tuple[Items, Episodes] | None
     options: dict[str, Any]
     histories: dict[str, History]
+
+    @property
+    def names(self) -> NDArray[Any]:
+        """Each item's class."""
+        return self.classes[self.labels.cpu().numpy()]
 
     def jittered(self, inputs: Tensor) -> Tensor:
         """Crop images or clips at random. A clip's frames share one crop."""
@@ -114,7 +122,7 @@ class Course:
 
         As elsewhere, an epoch holds as many real items as there are, and a step `batch_size`.
         """
-        names, device = self.classes[self.labels.cpu().numpy()], self.items.device
+        names, device = self.names, self.items.device
         size = shape.ways * (shape.shots + shape.queries)
 
         def episode_loss(batch: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from univfast import ops
 from univfast.data.tasks import first_of_each
-from univfast.evaluation import Episodes
+from univfast.evaluation import Episodes, prototype_logits
 from univfast.fewshot.augmentation.course import Course
-from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter
+from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support
 from univfast.fewshot.augmentation.items import Items
 
 
@@ -56,6 +56,15 @@ class GalleryAugmenter(Augmenter):
 
     def _gallery_features(self, inputs: Tensor) -> Tensor:
         return self(inputs)
+
+    def _gallery_inputs(self, rows: Tensor) -> Tensor:
+        return self._items(self.gallery.stored)[rows]
+
+    def _gallery_logits(self, support: Support) -> Tensor:
+        """Minus the squared distances `[E, ways, gallery]` from the prototypes."""
+        # All episodes at once would each hold a copy of the gallery's features.
+        gallery, episodes = self.gallery.features[None], support.features.split(1)
+        return torch.cat([prototype_logits(own, support.labels, gallery) for own in episodes]).mT
 
     def _update_gallery(self, course: Course) -> None:
         """Call it whenever the backbone has changed."""

@@ -64,18 +64,11 @@ class GeneratorTuner(StoredModule):
         self.output_shape = example.shape[1:]
 
     def settings(self) -> dict[str, Any]:
-        names = (
-            "generator",
-            "latent_dim",
-            "perceptual",
-            "steps",
-            "rate",
-            "latent_rate",
-            "also",
-            "batch_size",
-        )
+        names = ["generator", "latent_dim", "perceptual", "steps"]
+        names += ["rate", "latent_rate", "also", "batch_size"]
         return {name: getattr(self, name) for name in names}
 
+    @torch.inference_mode(False)  # MetaIRNet tunes while it predicts.
     def tune(self, images: Tensor) -> "TunedGenerators":
         """Fit one batch of images `[B, C, H, W]` in [0, 1], drawing from torch's generator."""
         check_shape("images", images, "B", "C", "H", "W")
@@ -99,7 +92,12 @@ class GeneratorTuner(StoredModule):
             return len(images) * (mean + _PRIOR_WEIGHT * prior)
 
         training = Training(
-            *(self.steps, len(images), 1.0, 0.0, "adam", "constant"),
+            epochs=self.steps,
+            batch_size=len(images),
+            learning_rate=1.0,  # `rates` scales it.
+            weight_decay=0.0,
+            optimizer="adam",
+            schedule="constant",
             seed=int(torch.randint(2**31, ())),
             device=tuned.latents.device,
             progress=False,

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from univfast.evaluation import Episodes, prototype_logits
+from univfast.evaluation import Episodes
 from univfast.fewshot.augmentation.blending import WIDTHS, ImageAugmenter, WeightNetwork
 from univfast.fewshot.augmentation.course import Course, EpisodeShape, PrototypeLoss, enlarged
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
@@ -64,15 +64,8 @@ class IDeMeNet(ImageAugmenter, GalleryAugmenter):
         self.deformation = self._new_deformation(0)
 
     def settings(self) -> dict[str, Any]:
-        names = (
-            "copies",
-            "candidates",
-            "flip",
-            "sigmoid",
-            "widths",
-            "warmup_epochs",
-            "alternations",
-        )
+        names = ["copies", "candidates", "flip", "sigmoid", "widths"]
+        names += ["warmup_epochs", "alternations"]
         return super().settings() | vars(self.episode) | {n: getattr(self, n) for n in names}
 
     def _new_deformation(self, seed: int) -> WeightNetwork:
@@ -84,22 +77,21 @@ class IDeMeNet(ImageAugmenter, GalleryAugmenter):
         Augmenter._check_ready(self)  # A gallery is not enough.
 
     def _pair(self, support: Support, barred: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        gallery = self.gallery.features.expand(len(support.rows), -1, -1)
-        merits = prototype_logits(support.features, support.labels, gallery).mT
+        merits = self._gallery_logits(support)
         if barred is not None:
             merits = merits.masked_fill(barred[:, None], -math.inf)
         rows = draw_partners(merits, support.labels, self.candidates, self.copies)
-        probes = support.items[support.rows.flatten()].repeat_interleave(self.copies, 0)
+        probes = support.probes(self.copies)
         if self.flip:
             mirrored = torch.rand(len(probes), 1, 1, 1, device=probes.device) < 0.5
             probes = torch.where(mirrored, probes.flip(3), probes)
-        return probes, self._items(self.gallery.stored)[rows.flatten()]
+        return probes, self._gallery_inputs(rows.flatten())
 
     def _weigh(self, probes: Tensor, partners: Tensor) -> Tensor:
         return self.deformation(probes, partners)
 
     def _fit(self, course: Course) -> None:
-        self.episode.draw(course.classes[course.labels.cpu().numpy()], 1)  # Fail before training.
+        self.episode.draw(course.names, 1)  # Fail before training.
         self._update_gallery(course)
         lessons = _Lessons(self, course)
         self.deformation = self._new_deformation(course.training.seed)
@@ -212,11 +204,8 @@ class _Lessons:
         self.gallery_features = self.model.gallery.features
 
     def _support(self, rows: Tensor) -> Support:
-        shape = self.model.episode
-        labels = torch.arange(shape.ways, device=rows.device).repeat_interleave(shape.shots)
-        return Support(
-            self.course.items, rows, labels, self.features[rows], rows[..., None][..., :0]
-        )
+        labels, no_notes = self.model.episode.support_labels(rows.device), torch.empty(0)
+        return Support(self.course.items, rows, labels, self.features[rows], no_notes)
 
     def _deformed(self, support: Support) -> Tensor:
         """As for novel classes, no partner is of the episode's classes, and so none is a query."""

@@ -32,6 +32,10 @@ class Support:
     features: Tensor  # [E, S, D]
     notes: Tensor  # [E, S, ...], from `_study`
 
+    def probes(self, copies: int) -> Tensor:
+        """The inputs `[E * S * copies, ...]`, with a probe's copies side by side."""
+        return self.items[self.rows.flatten()].repeat_interleave(copies, 0)
+
 
 class Augmenter(StoredModule):
     """Makes labelled features from a support set. It works on a copy of the backbone.
@@ -85,10 +89,7 @@ class Augmenter(StoredModule):
             self.to(choose_device(training.device)).eval()
             base = self._items(items)
             classes, codes = self._coded(labels, base)
-            seen = [
-                *self.base_classes,
-                *(c for c in classes.tolist() if c not in self.base_classes),
-            ]
+            seen = list(dict.fromkeys(self.base_classes + classes.tolist()))
             held_out = None
             if validation is not None:
                 check_disjoint(base=seen, validation=validation[1].classes.ravel())
@@ -138,7 +139,7 @@ class Augmenter(StoredModule):
             self._check_ready()
         with seeded(seed):
             notes = self._study_support(novel, episodes) if augment else None
-            return self._score(novel, episodes, notes, classifier, **options)
+            return self._score(novel, episodes, notes, classifier=classifier, **options)
 
     @property
     def device(self) -> torch.device:
@@ -161,7 +162,10 @@ class Augmenter(StoredModule):
 
     def _check_ready(self) -> None:
         if not self.ready:
-            raise ValueError(f"this {type(self).__name__} has not learned to augment: call fit")
+            raise ValueError(
+                f"this {type(self).__name__} has not learned to augment: call fit, "
+                "or score a baseline with augment=False"
+            )
 
     def _check_queries(self, items: Items, episodes: Episodes) -> None:
         """Raise if the queries could leak into the support sets."""
@@ -194,7 +198,7 @@ class Augmenter(StoredModule):
         return self._study(items, torch.as_tensor(np.unique(episodes.support), device=self.device))
 
     def _score(
-        self, items: Items, episodes: Episodes, notes: Tensor | None, *how: Any, **options: Any
+        self, items: Items, episodes: Episodes, notes: Tensor | None, **options: Any
     ) -> NDArray[np.float64]:
         probes, queries, labels = (
             torch.as_tensor(rows, device=self.device)
@@ -210,7 +214,7 @@ class Augmenter(StoredModule):
             made = None
             if notes is not None:
                 made = self._synthesize(Support(items, rows, labels, real, notes[note]))
-            predictions.append(classify(*enlarged(real, made, labels), asked, *how, **options))
+            predictions.append(classify(*enlarged(real, made, labels), asked, **options))
         return episodes.accuracy(torch.cat(predictions))
 
     def _validator(

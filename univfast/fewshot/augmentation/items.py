@@ -1,5 +1,6 @@
 """The caller's images, clips or features, read a few rows at a time as a network's input."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -68,7 +69,9 @@ class Items:
     @cached_property
     def fingerprints(self) -> Tensor:
         """A number for each item, which equal inputs share."""
-        return self.map(_fingerprints)
+        on_cpu = copy.copy(self)  # Another device would round the same pixels differently.
+        on_cpu.device = torch.device("cpu")
+        return on_cpu.map(_fingerprints).to(self.device)
 
     def as_pixels(self, inputs: Tensor) -> Tensor:
         """Undo the normalisation."""
@@ -98,5 +101,5 @@ def in_batches(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
 
 
 def _fingerprints(inputs: Tensor) -> Tensor:
-    rows = inputs.flatten(1).contiguous().cpu().numpy()
-    return torch.tensor([xxhash.xxh3_64_intdigest(row.data) >> 1 for row in rows]).to(inputs.device)
+    rows = inputs.flatten(1).contiguous().numpy()
+    return torch.tensor([xxhash.xxh3_64_intdigest(row.data) >> 1 for row in rows])

@@ -79,7 +79,7 @@ class MetaIRNet(ImageAugmenter):
             return items.map(generate, rows)
 
     def _pair(self, support: Support) -> tuple[Tensor, Tensor]:
-        probes = support.items[support.rows.flatten()].repeat_interleave(self.copies, 0)
+        probes = support.probes(self.copies)
         owners = torch.arange(len(probes), device=probes.device) // self.copies
         pixels = support.notes.flatten(0, 1)[owners, torch.randint_like(owners, self.samples)]
         pixels = F.interpolate(pixels / 255, probes.shape[2:], mode="bilinear", antialias=True)
@@ -90,9 +90,9 @@ class MetaIRNet(ImageAugmenter):
 
     def _fit(self, course: Course) -> None:
         items, shape = course.items, self.episode
-        shape.draw(course.classes[course.labels.cpu().numpy()], 1)  # Fail before the slow part.
+        shape.draw(course.names, 1)  # Fail before the slow part.
         self.weigher = self._new_weigher(course.training.seed)
-        labels = torch.arange(shape.ways, device=self.device).repeat_interleave(shape.shots)
+        labels = shape.support_labels(self.device)
         query_loss, notes = PrototypeLoss(self.device), None
         if course.augment:
             generated = self._study(items, torch.arange(len(items)), course.training.progress)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from univfast.evaluation import prototype_logits
 from univfast.fewshot.augmentation.blending import ImageAugmenter
 from univfast.fewshot.augmentation.course import Course
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
@@ -59,8 +58,7 @@ class SelfJig(ImageAugmenter, GalleryAugmenter):
         self._update_gallery(course)
 
     def _pair(self, support: Support) -> tuple[Tensor, Tensor]:
-        gallery = self.gallery.features.expand(len(support.rows), -1, -1)
-        logits = prototype_logits(support.features, support.labels, gallery).mT
+        logits = self._gallery_logits(support)
         # The odds against the predicted class order as its probability does, and do not saturate.
         predicted = torch.zeros_like(logits, dtype=torch.bool)
         predicted.scatter_(1, logits.argmax(1, keepdim=True), True)
@@ -68,8 +66,7 @@ class SelfJig(ImageAugmenter, GalleryAugmenter):
         confidences = torch.where(predicted, logits - rivals, -math.inf)
         merits = torch.where(predicted.any(2, keepdim=True), confidences, logits)
         rows = draw_partners(merits, support.labels, self.candidates, self.copies)
-        probes = support.items[support.rows.flatten()].repeat_interleave(self.copies, 0)
-        return probes, self._items(self.gallery.stored)[rows.flatten()]
+        return support.probes(self.copies), self._gallery_inputs(rows.flatten())
 
     def _weigh(self, probes: Tensor, partners: Tensor) -> Tensor:
         count, device = len(probes), probes.device

@@ -51,6 +51,11 @@ class DualTriNet(Augmenter):
         base_classes: Iterable[Any] = (),
     ) -> None:
         super().__init__(backbone, base_classes)
+        if not isinstance(vectors, WordVectors | tuple | list):
+            raise TypeError(
+                "vectors must be WordVectors(words, vectors) or WordVectors.read(path), "
+                f"got {type(vectors).__name__}"
+            )
         self.vectors = vectors if isinstance(vectors, WordVectors) else WordVectors(*vectors)
         self.neighbors = check_integer("neighbors", neighbors, 0, len(self.vectors))
         self.gaussian = check_integer("gaussian", gaussian, 0 if neighbors else 1)

@@ -1,7 +1,7 @@
 """Tables with a vector for each class or word, and an exact search through one of any size."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,16 @@ _BLOCK_VALUES = 1 << 21
 
 
 class Descriptions:
-    """`WordVectors`, a `DataFrame` indexed by class, or an array whose row c describes class c.
+    """`WordVectors`, a `DataFrame` or dict by class, or an array whose row c describes class c.
 
     A `DataFrame`'s columns are put in the order of `columns`, if both have names.
     """
 
     def __init__(self, table: Any, columns: list[str] | None = None) -> None:
         self.columns = None
+        if isinstance(table, Mapping):
+            rows = {name: on_host(row) for name, row in table.items()}
+            table = pd.DataFrame.from_dict(rows, orient="index")
         if isinstance(table, pd.DataFrame) and table.columns.inferred_type == "string":
             self.columns = table.columns.tolist()
             if columns not in (None, self.columns):

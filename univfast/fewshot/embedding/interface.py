@@ -61,7 +61,7 @@ class SemanticEmbedding(Stored, BaseEstimator, ABC):
         """Learn from features `X [n, D]` of the base classes `y [n]`.
 
         Args:
-            descriptions: `WordVectors` or a `DataFrame` indexed by class; or, for classes that are
+            descriptions: `WordVectors`, a `DataFrame` or a dict, by class; or, for classes that are
                 numbers, an array with a row for each. It may hold any number of further words.
             novel: Classes to recognise that `y` lacks.
             shots: Features and labels of a few items of novel classes.

@@ -53,16 +53,16 @@ class LatentAttributes(SemanticEmbedding):
         """Each item's shares of the topics: those of `attributes_`, of classes, then free ones."""
         return like(X, self._mixtures(self._features(X)))
 
-    def adapt(self, X: Array, neighbours: int = 10) -> Self:
+    def adapt(self, X: Array, neighbors: int = 10) -> Self:
         """A copy that has learned from `X`, unlabelled items of the novel classes.
 
-        The prototype of each class without items becomes the mean of the `neighbours` items that
+        The prototype of each class without items becomes the mean of the `neighbors` items that
         are nearest to it in the attributes' topics.
         """
         points = self._embed(self._features(X))
-        neighbours = check_integer("neighbours", neighbours, 1, len(points))
+        neighbors = check_integer("neighbors", neighbors, 1, len(points))
         described = points.new_tensor(self.described_)
-        _, rows = knn(described, F.normalize(points[:, : described.shape[1]]), neighbours)
+        _, rows = knn(described, F.normalize(points[:, : described.shape[1]]), neighbors)
         adapted = copy.deepcopy(self)
         adapted.prototypes_[self.unseen_] = on_host(F.normalize(points[rows].mean(1)))
         return adapted

@@ -33,7 +33,7 @@ class SSVoc(SemanticEmbedding):
         L = sum_j max(0, |g(x)_j - u_zj| - epsilon)^2
         M = sum_a max(0, margin d + D_z / 2 - D_a / 2)^2 / 2d
 
-    The paper's M lacks the 1 / d, without which it swamps L as vectors get longer.
+    The paper's M lacks the 1 / d, without which its weight against L grows with d.
 
     Args:
         rivals: The a are this many of the nearest other classes, and as many other words.
