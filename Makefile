@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests/emulation -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test fuzz lint bench gpu-check
+.PHONY: demo test fuzz install-check lint bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/univfast demo --out univfast-demo
@@ -13,6 +13,9 @@ test: .venv/installed
 
 fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz
+
+install-check:
+	PYTHON=$(PYTHON) tests/install.sh
 
 lint: .venv/installed
 	$(BIN)/ruff check
