@@ -9,11 +9,13 @@ from torch import Tensor
 
 from univfast import ops
 from univfast.estimators.samples import chunks
+from univfast.ops.products import row_products
 from univfast.ops.reference import real_type
 
 _CHUNK_ELEMENTS = 1 << 25  # of the rows, on the device at a time
 _CHUNK_PRODUCTS = 1 << 34  # multiplications; Ctrl-C gets through between chunks
-_TABLE_ELEMENTS = {"cpu": 1 << 16, "other": 1 << 24}  # rows times components
+_TABLE_ELEMENTS = {"cpu": 1 << 17, "other": 1 << 24}  # rows times components
+_LONG_ROW = 48  # features, from which the package's own product beats torch's
 _MAX_COST_ERROR = 1e-3
 _STARVED = 1e-3  # rows; a component that explains fewer has nothing to estimate itself from
 
@@ -83,7 +85,7 @@ def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator
     offsets = means - center
     distances = (offsets.square() / variances).sum(1)
     bases = weights.log() - (distances + (2 * math.pi * variances).log().sum(1)) / 2
-    slopes = torch.stack([offsets / variances, -0.5 / variances])
+    slopes = torch.stack([offsets / variances, -0.5 / variances]).contiguous()
 
     # Expanded squares cancel where components lie far apart for their width.
     is_safe = distances.max() * torch.finfo(center.dtype).eps < _MAX_COST_ERROR
@@ -92,5 +94,8 @@ def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator
     size = _TABLE_ELEMENTS["cpu" if device.type == "cpu" else "other"] // max(means.shape)
     for chunk in chunks(rows, size, device):
         x = chunk - center
-        # In place, which autocast leaves alone.
-        yield bases.repeat(len(x), 1).addmm_(x, slopes[0].T).addmm_(x.square_(), slopes[1].T)
+        if x.is_cpu and x.shape[1] >= _LONG_ROW:
+            x = x.contiguous()
+            yield row_products(x, slopes[0]).add_(row_products(x.square_(), slopes[1])).add_(bases)
+        else:  # In place, which autocast leaves alone.
+            yield bases.repeat(len(x), 1).addmm_(x, slopes[0].T).addmm_(x.square_(), slopes[1].T)

@@ -9,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from univfast.estimators._em import Mixture, em_step
+from univfast.ops.products import row_products
 
 _SAMPLE_PER_COMPONENT = 64
 _MIN_SAMPLE = 4096
@@ -33,25 +34,27 @@ def kmeans_mixture(rows: Tensor, count: int, seed: int, device: torch.device) ->
 def nearest_mixture(rows: Tensor, centers: Tensor, device: torch.device) -> Mixture:
     """The weights, means and variances of the rows nearest to each centre."""
     sample = rows[:: -(-len(rows) // _MIN_SAMPLE)].cpu().double()
-    variance = _variance_about(torch.cdist(sample, centers).amin(1).square(), sample)
+    distances = torch.cdist(sample, centers).amin(1).square()
+    variance = _variance_about(distances, sample.var(0, correction=0).sum().item(), sample.shape[1])
     return _lloyd(rows, centers, variance, 1, device)
 
 
 def _seeds(sample: Tensor, count: int, generator: np.random.Generator) -> tuple[Tensor, float]:
     """Greedy k-means++. Also gives the variance of the sample about the seeds."""
     sample = sample.cpu().double()
-    centered = sample - sample.mean(0)
-    squares = centered.square().sum(1, keepdim=True)
-    ones = torch.ones_like(squares)
-    left = torch.cat([centered, squares, ones], dim=1)
-    right = torch.cat([-2 * centered, ones, squares], dim=1).T.contiguous()
+    centered = (sample - sample.mean(0)).contiguous()
+    squares = torch.linalg.vector_norm(centered, dim=1).square()
+
+    def distances_from(rows: Tensor) -> Tensor:
+        products = row_products(-2 * centered[rows], centered)
+        return products.add_(squares).add_(squares[rows, None])
 
     chosen = [int(generator.integers(len(sample)))]
-    distances = (left[chosen[0]] @ right).clamp(min=0)
+    distances = distances_from(torch.tensor(chosen))[0].clamp_(min=0)
     for draws in torch.from_numpy(generator.random((count - 1, 2 + int(math.log(count))))):
         totals = distances.cumsum(0)
         candidates = torch.searchsorted(totals, draws * totals[-1]).clamp(max=len(sample) - 1)
-        outcomes = (left[candidates] @ right).clamp_(max=distances)
+        outcomes = distances_from(candidates).clamp_(max=distances)
         best = outcomes.sum(1).argmin()
         chosen.append(int(candidates[best]))
         distances = outcomes[best].clamp_(min=0)
@@ -62,12 +65,12 @@ def _seeds(sample: Tensor, count: int, generator: np.random.Generator) -> tuple[
             ConvergenceWarning,
             stacklevel=5,
         )
-    return sample[chosen], _variance_about(distances, sample)
+    return sample[chosen], _variance_about(distances, squares.mean().item(), sample.shape[1])
 
 
-def _variance_about(squared_distances: Tensor, sample: Tensor) -> float:
-    floor = 1e-12 * sample.var(0, correction=0).mean().item()  # keeps float32 costs finite
-    return max(squared_distances.mean().item() / sample.shape[1], floor) or 1.0
+def _variance_about(squared_distances: Tensor, total_variance: float, dim: int) -> float:
+    floor = 1e-12 * total_variance  # keeps float32 costs finite
+    return max(squared_distances.mean().item(), floor) / dim or 1.0
 
 
 def _lloyd(
