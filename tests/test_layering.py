@@ -49,7 +49,7 @@ def test_imports_point_downwards():
 
 
 def test_private_names_stay_in_their_package():
-    # The argument checks and array conversions of ops serve every package, and have no public name.
+    # The ways to the kernels in ops serve every package, but are not for users.
     private = [
         (importer, imported, rest)
         for importer, imported, rest in crossings()

@@ -29,7 +29,8 @@ def test_files_and_arrays_give_the_evaluations_input(photos, tmp_path):
     np.save(tmp_path / "pixels.npy", pixels)
     mapped = np.load(tmp_path / "pixels.npy", mmap_mode="r")
     expected = next(SMALL.batches([files[2], files[0]], 2, torch.device("cpu")))
-    for source, tolerance in (files, 1e-5), (mapped, 0.01), (torch.tensor(pixels / 255), 0.01):
+    sources = files, np.array(files), mapped, torch.tensor(pixels / 255)
+    for source, tolerance in zip(sources, (1e-5, 1e-5, 0.01, 0.01), strict=True):
         inputs = prepare(Images(source).read([2, 0], SMALL), SMALL)
         torch.testing.assert_close(inputs, expected, atol=tolerance, rtol=0)
 

@@ -45,12 +45,12 @@ def _seeds(sample: Tensor, count: int, generator: np.random.Generator) -> tuple[
     centered = (sample - sample.mean(0)).contiguous()
     squares = torch.linalg.vector_norm(centered, dim=1).square()
 
-    def distances_from(rows: Tensor) -> Tensor:
+    def distances_from(rows: Tensor | slice) -> Tensor:
         products = row_products(-2 * centered[rows], centered)
         return products.add_(squares).add_(squares[rows, None])
 
     chosen = [int(generator.integers(len(sample)))]
-    distances = distances_from(torch.tensor(chosen))[0].clamp_(min=0)
+    distances = distances_from(slice(chosen[0], chosen[0] + 1))[0].clamp_(min=0)
     for draws in torch.from_numpy(generator.random((count - 1, 2 + int(math.log(count))))):
         totals = distances.cumsum(0)
         candidates = torch.searchsorted(totals, draws * totals[-1]).clamp(max=len(sample) - 1)

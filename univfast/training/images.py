@@ -63,6 +63,8 @@ class Images:
         self._files: list[ImageSource] = []
         self._array: Any = None
         self._kept: dict[Preprocessing, Tensor] = {}
+        if isinstance(images, np.ndarray) and images.dtype.kind in "OU":  # such as `files[mask]`
+            images = images.tolist()
         if isinstance(images, Tensor | np.ndarray):
             if images.ndim != 4 or images.shape[1] != 3:
                 raise ValueError(f"images must have shape [N, 3, H, W], got {list(images.shape)}")

@@ -133,6 +133,8 @@ class Augmenter(StoredModule):
         Args:
             augment: If false, classify from the real support items alone.
         """
+        if not len(episodes):
+            return np.empty(0)
         check_disjoint(base=self.base_classes, novel=episodes.classes.ravel())
         novel = self.eval()._items(items, episodes)
         if augment:
