@@ -22,7 +22,8 @@ class Keys {
   // Sets neighbours' distances from their indices.
   virtual void measure(int64_t query, std::span<Neighbor<R>> neighbors) const = 0;
 
-  // Fills the columns from `first` to `end` of a table of distances, in whole tiles of the above.
+  // Fills the columns from `first` to `end` of a table of distances, rounded up to 16 and to whole
+  // tiles of queries.
   virtual void measure_all(Queries queries, int64_t first, int64_t end, R* table,
                            int64_t stride) const = 0;
 
@@ -96,6 +97,7 @@ class KeysOfType final : public Keys<R> {
 
  private:
   using V = Vector<R>;
+  static constexpr int kCopiedRows = 8;
 
   const T* bank_row(int64_t row) const { return bank_ + std::min(row, bank_size - 1) * dim; }
 
@@ -148,26 +150,27 @@ class KeysOfType final : public Keys<R> {
                                    int64_t stride) const {
     const int64_t count = round_up<int64_t>(queries.size(), kQueriesAtOnce);
     const int64_t width = round_up(dim, kLanes<R>);
-    const Buffer<R> copies((count + kRowsAtOnce) * width);
+    const Buffer<R> copies((count + kCopiedRows) * width);
     const auto copy = [&](const T* row, int64_t place) {
       R* target = &copies[place * width];
       for_each_vector(dim, [&](int64_t d, auto read) {
         store(target, read(row + d));
         target += kLanes<R>;
       });
-      return target - width;
     };
     for (int64_t i = 0; i < count; ++i) {
       copy(queries_ + queries[std::min<size_t>(i, queries.size() - 1)] * dim, i);
     }
-    for (int64_t row = first; row < end; row += kRowsAtOnce) {
-      const R* rows[kRowsAtOnce];
-      unroll<kRowsAtOnce>([&](int j) { rows[j] = copy(bank_row(row + j), count + j); });
-      for (int64_t top = 0; top < count; top += kQueriesAtOnce) {
-        const R* own[kQueriesAtOnce];
+    for (int64_t start = first; start < end; start += kCopiedRows) {
+      for (int j = 0; j < kCopiedRows; ++j) copy(bank_row(start + j), count + j);
+      for (int64_t top = 0, later = start + kCopiedRows; top < count; top += kQueriesAtOnce) {
+        const R *own[kQueriesAtOnce], *rows[kRowsAtOnce];
         unroll<kQueriesAtOnce>([&](int i) { own[i] = &copies[(top + i) * width]; });
-        const T* const ahead[] = {bank_row(row + kRowsAtOnce + top / kQueriesAtOnce)};
-        store_tile(measure_tile(own, rows, ahead, width), table + top * stride + row, stride);
+        for (int left = 0; left < kCopiedRows; left += kRowsAtOnce) {
+          unroll<kRowsAtOnce>([&](int j) { rows[j] = &copies[(count + left + j) * width]; });
+          const T* const ahead[] = {bank_row(std::min(later++, start + 3 * kCopiedRows))};
+          store_tile(measure_tile(own, rows, ahead, width), table + top * stride + start + left, stride);
+        }
       }
     }
   }

@@ -80,7 +80,7 @@ class RowPicker {
 
 template <class R>
 void scan(const Keys<R>& keys, Queries queries, int64_t k, int threads, const Report<R>& report) {
-  constexpr int64_t kMaxBlock = 32, kCacheBytes = 512 << 10;
+  constexpr int64_t kMaxBlock = 64, kCacheBytes = 512 << 10;
   const int64_t size = keys.bank_size, count = queries.size();
   const int64_t stride = (ceil_div<int64_t>(size, 16) | 1) * 16;  // so that rows share no cache set
   // Enough queries to hide the reading of the bank, in a table that is small or smaller than it.

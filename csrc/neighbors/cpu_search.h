@@ -56,7 +56,7 @@ class ScreenedSearch {
 
  private:
   static constexpr int64_t kBlockBytes = 48 << 20, kMaxBlock = 2048;
-  static constexpr int64_t kSlabBytes = 384 << 10;
+  static constexpr int64_t kSlabBytes = 384 << 10, kSamples = 4;
 
   // Threads round each slab together, then screen it against tiles of queries.
   void screen(Queries queries, const Shortlists<R>& lists) const {
@@ -69,21 +69,30 @@ class ScreenedSearch {
       keys_.read_queries(queries.subspan(row), centre_.data(), columns);
     });
     for (int64_t first = 0; first < size; first += step) {
-      // Once few queries are left, rounding the bank for them costs more than scanning it.
-      const auto is_left = [](const Shortlist<R>& list) { return !list.is_abandoned(); };
-      if (std::ranges::count_if(lists.all(), is_left) <= std::ssize(queries) / 4) {
-        return std::ranges::for_each(lists.all(), &Shortlist<R>::abandon), void();
-      }
       // Measuring one row costs about as much as scanning sixteen.
       const int64_t count = std::min(step, size - first);
       const Slab slab{first, count, right, (first + count + size / 8) / 16};
       encode(right, round_up(count, kTilePanels * kPanelRows), [&](int64_t row, Floats* columns) {
         keys_.read_bank(first + row, centre_.data(), columns);
       });
-      share_tasks(threads_, lists.tiles(), [&](Tasks& tasks) {
+      // Where most queries give up, so do the rest. The first tiles are a sample from all over.
+      std::atomic<int64_t> tried = 0, abandoned = 0;
+      const int64_t enough = std::min<int64_t>(queries.size(), kSamples * kTileRows);
+      const auto is_futile = [&] { return tried >= enough && 4 * abandoned > 3 * tried; };
+      const int64_t apart = ceil_div(lists.tiles(), kSamples);
+      share_tasks(threads_, kSamples * apart, [&](Tasks& tasks) {
         Sifter<R> sifter(keys_, k_, capacity_);
-        for (int64_t i; tasks.next(i);) sifter.sift(slab, left, i * kTileRows, lists.tile(i));
+        for (int64_t task; tasks.next(task) && !is_futile();) {
+          const int64_t i = task % kSamples * apart + task / kSamples;
+          if (i >= lists.tiles()) continue;
+          sifter.sift(slab, left, i * kTileRows, lists.tile(i));
+          tried += lists.tile(i).size();
+          abandoned += std::ranges::count_if(lists.tile(i), &Shortlist<R>::is_abandoned);
+        }
       });
+      if (!is_futile()) continue;
+      for (Shortlist<R>& list : lists.all()) list.abandon();
+      return;
     }
   }
 
