@@ -69,6 +69,11 @@ def as_integers(name: str, value: Array, beside: Tensor) -> Tensor:
     return tensor.long()
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, which takes most of a microsecond even to do nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def _import_array(name: str, array: Array) -> Tensor:
     if not is_array(array) or isinstance(array, np.ma.MaskedArray):
         raise TypeError(

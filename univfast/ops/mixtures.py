@@ -12,7 +12,7 @@ from torch import Tensor
 
 from univfast.ops import _native
 from univfast.ops._registry import Gradient, needs_gradient, operator
-from univfast.ops.arrays import Array, as_floats, as_integers, keeps_array_kind
+from univfast.ops.arrays import Array, as_floats, as_integers, cast, keeps_array_kind
 from univfast.ops.checks import check_number, check_shape, check_values
 from univfast.ops.reference import mixtures as reference
 from univfast.ops.reference import real_type
@@ -103,9 +103,9 @@ class _Inputs(NamedTuple):
         if x.ndim not in (2, 3) or x.shape[-1] == 0:
             raise ValueError(f"x must have shape [N, D] or [B, N, D], D > 0; got {list(x.shape)}")
         real = real_type(x.dtype)
-        weights = as_floats("weights", weights, x).to(real)
-        means = as_floats("means", means, x).to(real)
-        variances = as_floats("variances", variances, x).to(real)
+        weights = cast(as_floats("weights", weights, x), real)
+        means = cast(as_floats("means", means, x), real)
+        variances = cast(as_floats("variances", variances, x), real)
         check_shape("weights", weights, "K")
         if weights.shape[0] == 0:
             raise ValueError("weights must have at least one component, got none")

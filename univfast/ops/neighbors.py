@@ -12,6 +12,7 @@ from univfast.ops.arrays import (
     as_floats,
     as_integers,
     as_tensor,
+    cast,
     is_array,
     keeps_array_kind,
 )
@@ -62,7 +63,7 @@ def rectify(
     check_shape("keys", keys, scores.shape[0], "D")
     if bank.shape[0] == 0:
         raise ValueError("bank_keys must have at least one row, got none")
-    wide_scores = scores.to(real_type(keys.dtype))
+    wide_scores = cast(scores, real_type(keys.dtype))
     labels = _as_labels(bank_labels, wide_scores, bank.shape[0])
 
     shared = (
@@ -83,7 +84,7 @@ def rectify(
         if settings is None:
             settings = _settings_table(wide_scores, *shared)
         rectified = reference.vote(wide_scores, *_search(keys, bank, reach), labels, settings)
-    return rectified.to(scores.dtype)
+    return cast(rectified, scores.dtype)
 
 
 def _comparable(name: str, queries: Tensor, bank_name: str, bank: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,6 +92,8 @@ def _comparable(name: str, queries: Tensor, bank_name: str, bank: Tensor) -> tup
     if queries.shape[1] == 0:
         raise ValueError(f"{name} must have at least one column, got shape {list(queries.shape)}")
     check_shape(bank_name, bank, "M", queries.shape[1])
+    if queries.dtype == bank.dtype:
+        return queries, bank
     common = torch.promote_types(queries.dtype, bank.dtype)
     return queries.to(common), bank.to(common)
 
@@ -139,11 +142,8 @@ def _search(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _knn_outputs(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    shape = (queries.shape[0], k)
-    return (
-        queries.new_empty(shape, dtype=real_type(queries.dtype)),
-        queries.new_empty(shape, dtype=torch.int64),
-    )
+    rows, real = queries.shape[0], real_type(queries.dtype)
+    return queries.new_empty(rows, k, dtype=real), queries.new_empty(rows, k, dtype=torch.int64)
 
 
 def _knn_gradients(
