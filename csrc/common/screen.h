@@ -10,11 +10,20 @@ namespace univfast::UNIVFAST_BACKEND {
 
 enum class Precision { int8, int16 };
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX2__)
 constexpr Precision kFastestPrecision = Precision::int8;
 #else
 constexpr Precision kFastestPrecision = Precision::int16;
 #endif
+
+// Bytes are signed on the left and unsigned on the right. Without VNNI their products are summed in
+// 16 bits, a run of words at a time, which leaves 7 bits for the right and limits sums on the left.
+#if defined(__AVX512VNNI__)
+constexpr bool kShortSums = false;
+#else
+constexpr bool kShortSums = true;
+#endif
+constexpr int kTopByte = kShortSums ? 127 : 255, kWordsInRun = 4;
 
 // Past this, the allowance for rounding would swamp the bounds.
 constexpr int64_t kMaxScreenDim = 1 << 18;
@@ -44,6 +53,10 @@ UNIVFAST_INLINE Words add_dots(Words sums, Words left, Words right) {
   }
   return sums;
 #elif defined(__AVX2__)
+  if constexpr (precision == Precision::int8) {
+    left = Words(_mm256_maddubs_epi16(__m256i(right), __m256i(left)));
+    right = Words(_mm256_set1_epi16(1));
+  }
   return sums + Words(_mm256_madd_epi16(__m256i(left), __m256i(right)));
 #elif defined(__SSE2__)
   return sums + Words(_mm_madd_epi16(__m128i(left), __m128i(right)));
@@ -56,8 +69,7 @@ UNIVFAST_INLINE Words add_dots(Words sums, Words left, Words right) {
 template <Precision precision>
 constexpr int kCodesPerWord = precision == Precision::int8 ? 4 : 2;
 
-// Packs the codes `shifted(0)`, `shifted(1)` ..., each of which has had kRounder added. Bytes are
-// signed on the left and unsigned on the right; shorts are signed.
+// Packs the codes `shifted(0)`, `shifted(1)` ..., each of which has had kRounder added.
 template <Precision precision, class Shifted>
 UNIVFAST_INLINE Words pack_codes(Shifted shifted) {
   constexpr int bits = 32 / kCodesPerWord<precision>;
@@ -69,6 +81,24 @@ UNIVFAST_INLINE Words pack_codes(Shifted shifted) {
   return word;
 }
 
+// The least scale for bytes on the left at which no short sum overflows. `value(word, i)` gives
+// what a byte stands for. Besides rounding, the codes of one sum may be off by `excess` in all.
+template <class Value>
+UNIVFAST_INLINE Floats scale_for_short_sums(int64_t depth, int excess, Value value) {
+  Floats most{};
+  for (int64_t first = 0; kShortSums && first < depth; first += kWordsInRun) {
+    for (int half = 0; half < 4; half += 2) {
+      Floats sizes{}, total{};
+      for (int64_t word = first; word < std::min(depth, first + kWordsInRun); ++word) {
+        const Floats a = value(word, half), b = value(word, half + 1);
+        sizes += absolute(a) + absolute(b), total += a + b;
+      }
+      most = maximum((sizes + absolute(total)) / 2, most);  // of the terms of one sign
+    }
+  }
+  return most / float(INT16_MAX / 127 - kWordsInRun - 1 - excess);
+}
+
 using TileOfDots = Words[kTileRows][kTilePanels];
 
 // Both sides are stored as [panel][word], with `depth` words to a row. `left` points at the first
@@ -76,7 +106,28 @@ using TileOfDots = Words[kTileRows][kTilePanels];
 template <Precision precision>
 UNIVFAST_INLINE void add_tile(TileOfDots& dots, const uint32_t* left, const Words* right,
                               int64_t depth) {
-  for (int64_t step = 0; step < depth; ++step) {
+  int64_t step = 0;
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+  for (; precision == Precision::int8 && step + kWordsInRun <= depth; step += kWordsInRun) {
+    __m256i shorts[kTileRows][kTilePanels];
+    unroll<kWordsInRun>([&](int word) {
+      unroll<kTileRows>([&](int i) {
+        const auto own = __m256i(broadcast(left[(step + word) * kPanelRows + i]));
+        unroll<kTilePanels>([&](int j) {
+          const __m256i more = _mm256_maddubs_epi16(__m256i(right[j * depth + step + word]), own);
+          shorts[i][j] = word ? _mm256_add_epi16(shorts[i][j], more) : more;
+          asm("" : "+x"(shorts[i][j]));  // or GCC reorders the sums, and runs out of registers
+        });
+      });
+    });
+    unroll<kTileRows>([&](int i) {
+      unroll<kTilePanels>([&](int j) {
+        dots[i][j] += Words(_mm256_madd_epi16(shorts[i][j], _mm256_set1_epi16(1)));
+      });
+    });
+  }
+#endif
+  for (; step < depth; ++step) {
 #pragma GCC unroll 16
     for (int i = 0; i < kTileRows; ++i) {
       const Words word = broadcast(left[step * kPanelRows + i]);

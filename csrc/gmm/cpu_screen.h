@@ -26,8 +26,10 @@ class MixtureScreen {
 
     explicit Effort(const Mixture<float>& mixture)
         : all(mixture.size * (mixture.dim + 10.0) / kPanelRows),
-          screening((mixture.size * (mixture.dim / double(kPerWord) + 6) + 4 * mixture.dim) /
-                    kPanelRows),
+          screening(
+              (mixture.size * (mixture.dim * (kBytes && kShortSums ? 1.3 : 1) / kPerWord + 6) +
+               4 * mixture.dim) /
+              kPanelRows),
           pair(1.5 * mixture.padded_dim / kPanelRows + 6) {}
   };
 
@@ -86,9 +88,9 @@ class MixtureScreen {
       squares[0] += std::end(squares)[-1], fourths[0] += std::end(fourths)[-1];
     }
     const Floats length = square_root(squares[0] + fourths[0] / 4);
-    const Floats step =
-        kTiny + (kBytes ? maximum(square_root(most[0]) * (1.f / 127), most[0] * (1.f / 510))
-                        : length * (1 / kShortLength));
+    const Floats step = kTiny + (kBytes ? maximum(square_root(most[0]) * (1.f / (kZero - 1)),
+                                                  most[0] * (0.5f / kTopByte))
+                                        : length * (1 / kShortLength));
     const Floats slope = 1 / step;
     for (int64_t word = 0, end = depth; word < end; ++word) {
       codes[word] = pack_codes<kPrecision>([&](int i) {
@@ -137,8 +139,8 @@ class MixtureScreen {
   static constexpr Precision kPrecision = kFastestPrecision;
   static constexpr bool kBytes = kPrecision == Precision::int8;
   static constexpr int kPerWord = kCodesPerWord<kPrecision>;
-  static constexpr int kZero = kBytes ? 128 : 0;  // the code of y = 0
-  static constexpr float kShortLength = 32000;    // so that no dot product of shorts overflows
+  static constexpr int kZero = kBytes ? (kTopByte + 1) / 2 : 0;  // the code of y = 0
+  static constexpr float kShortLength = 32000;  // so that no dot product of shorts overflows
   static constexpr float kTiny = 1e-18;
 
   // A component's part in the bounds, with the 2 of 2 L.R.
@@ -166,11 +168,17 @@ class MixtureScreen {
       squares += linear * linear + square * square;
     }
     const Floats length = within_range(square_root(squares));
-    const Floats scale = kTiny + (kBytes ? most / 127 : length / kShortLength), slope = 1 / scale;
+    const auto value = [&](int64_t word, int i) {
+      return halves[i % 2][word * (kPerWord / 2) + i / 2];
+    };
+    const Floats scale =
+        kTiny + (kBytes ? maximum(scale_for_short_sums(depth, 0, value), most / 127)
+                        : length / kShortLength);
+    const Floats slope = 1 / scale;
     Floats misses{}, sizes{}, linear_sum{};
     for (int64_t word = 0; word < depth; ++word) {
       codes_[panel * depth + word] = pack_codes<kPrecision>([&](int i) {
-        const Floats ideal = halves[i % 2][word * (kPerWord / 2) + i / 2] * slope;
+        const Floats ideal = value(word, i) * slope;
         const Floats shifted = ideal + kRounder<float>, code = shifted - kRounder<float>;
         misses += (ideal - code) * (ideal - code);
         sizes += absolute(code);

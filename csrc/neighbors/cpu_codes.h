@@ -72,8 +72,9 @@ class CodedRows {
   static constexpr float kMaxLength = 1e15;
 
   // Keys made of probabilities have a few elements far above the rest. In a query these peaks get a
-  // second byte, worth 128 of the first, so that the scale can suit the rest.
+  // second byte, worth 32 of the first, so that the scale can suit the rest.
   static constexpr int64_t kMaxPeaks = 4;
+  static constexpr int kPeakWorth = 32;
   struct Peak {
     uint32_t step, word;
   };
@@ -99,11 +100,11 @@ class CodedRows {
     for (uint32_t d = 0; d < dim_; ++d) {
       for (uint32_t lanes = lanes_above(columns[d], high); lanes; lanes &= lanes - 1) {
         const int i = std::countr_zero(lanes);
-        const float byte = std::rint((columns[d][i] - offset[i]) / (128 * scale[i]));
+        const float byte = std::rint((columns[d][i] - offset[i]) / (kPeakWorth * scale[i]));
         if (!(byte >= 1 && byte <= 127) || found[i] == peak_count_) continue;
         peaks[i * peak_count_ + found[i]++] = {d / 4, uint32_t(byte) << d % 4 * 8};
-        columns[d][i] -= 128 * byte * scale[i];
-        total[i] += 128 * byte;
+        columns[d][i] -= kPeakWorth * byte * scale[i];
+        total[i] += kPeakWorth * byte;
       }
     }
     return total;
@@ -118,13 +119,26 @@ class CodedRows {
       high = maximum(maximum(maximum(x[0], x[1]), maximum(x[2], x[3])), high);
       squares += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
     }
-    if (peak_count_) high = maximum(highest_below_peaks(columns), low + (high - low) / 60);
+    const Floats top = high;
+    if (peak_count_) high = maximum(highest_below_peaks(columns), low + (top - low) / 15);
     const float underflow = 2 * std::sqrt(dim_ * std::numeric_limits<float>::min());
     const Floats length = square_root(squares) + underflow;
 
     // Bytes span the row's range. Shorts get the length 32000, so that no dot product overflows.
-    const Floats scale = (bytes ? (high - low) / 255 : length / 32000) + underflow;
-    const Floats offset = bytes ? low + scale * (side_ == left ? 128.f : 0.f) : Floats{};
+    Floats scale = (bytes ? (high - low) / kTopByte : length / 32000) + underflow;
+    Floats offset = bytes ? low + scale * (side_ == left ? 128.f : 0.f) : Floats{};
+    if (bytes && kShortSums && side_ == left) {  // those sums want codes of both signs
+      offset = Floats{};
+      for (int64_t d = 0; d < dim_; ++d) offset += smaller(columns[d], high) / float(dim_);
+      const auto value = [&](int64_t word, int i) {
+        return smaller(columns[4 * word + i], high) - offset;
+      };
+      const Floats range =
+          maximum(maximum(high - offset, offset - low), (top - offset) / kPeakWorth);
+      scale =
+          maximum(scale_for_short_sums(depth_, peak_count_ * kPeakWorth / 2, value), range / 127) +
+          underflow;
+    }
     const Floats slope = 1 / scale, intercept = -offset * slope;
     Floats code_sum = peak_count_ ? split_peaks(panel, columns, high, scale, offset) : Floats{};
     Floats misses{};
@@ -183,7 +197,7 @@ class CodedRows {
               add_dots<precision>(dots[i][j], broadcast(peak.word), theirs[j * depth + peak.step]);
         });
       }
-      for_each_dot([&](int i, int j) { dots[i][j] <<= 7; });
+      for_each_dot([&](int i, int j) { dots[i][j] *= kPeakWorth; });
       add_tile<precision>(dots, rows, theirs, depth);
       const RowTerms<Floats> terms[] = {other.terms_[panel], other.terms_[panel + 1]};
       for_each_dot([&](int i, int j) {

@@ -169,7 +169,8 @@ class KeysOfType final : public Keys<R> {
         for (int left = 0; left < kCopiedRows; left += kRowsAtOnce) {
           unroll<kRowsAtOnce>([&](int j) { rows[j] = &copies[(count + left + j) * width]; });
           const T* const ahead[] = {bank_row(std::min(later++, start + 3 * kCopiedRows))};
-          store_tile(measure_tile(own, rows, ahead, width), table + top * stride + start + left, stride);
+          store_tile(measure_tile(own, rows, ahead, width), table + top * stride + start + left,
+                     stride);
         }
       }
     }
