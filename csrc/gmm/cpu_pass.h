@@ -122,8 +122,9 @@ class Pass {
         statistics.add(part, 0, mixture_.size);
       }
     }
-    for (; first < end; first += block_) {
-      find_posteriors(image, first, std::min<int64_t>(block_, end - first), posteriors);
+    for (int count; first < end; first += count) {
+      count = std::min<int64_t>(posteriors.preferred_count(), end - first);
+      find_posteriors(image, first, count, posteriors);
       statistics.add(posteriors);
     }
   }

@@ -52,6 +52,13 @@ class Posteriors {
   // Forgets how earlier blocks fared, so that rounding does not depend on which a thread has seen.
   void restart() { blocks_until_screening_ = 0; }
 
+  // Without the screen, every component reads many of the rows, so they should fit the first cache.
+  int preferred_count() const {
+    if (screen_ && blocks_until_screening_ <= 0) return kMaxBlock;
+    return std::clamp<int64_t>((32 << 10) / sizeof(R) / mixture_.padded_dim / 32 * 32, 32,
+                               kMaxBlock);
+  }
+
   // Finds the posteriors of the descriptors in the block.
   void compute() {
     pairing_.shift = std::countr_zero(stride_for(block.count()));
@@ -65,7 +72,7 @@ class Posteriors {
 
  private:
   using V = Vector<R>;
-  static constexpr int kBlocksBetweenTrials = 16;
+  static constexpr int kBlocksBetweenTrials = 32;
 
   // A cost this far above the least has a posterior under kMinPosterior.
   static R reach() { return -2 * std::log(kMinPosterior); }

@@ -54,34 +54,45 @@ class Statistics {
   // Adds up `vectors` of dimensions, from `first` on, in registers.
   template <int vectors>
   UNIVFAST_HOT void add_run(const Posteriors<R>& posteriors, int64_t first) {
+    constexpr int ways = std::max(1, kRegisters / 8 / vectors);  // so that short sums overlap
     const Pairs pairs = posteriors.pairs();
     const R *const rows = posteriors.block.descriptor(0) + first, *const gs = posteriors.values();
     const int64_t dim = dim_;
     for (int32_t i = 0; i < pairs.share_count; ++i) {
       const auto [k, start, end] = pairs.share(i);
       const R* const own = mixture_.mean(k) + first;
-      V mean[vectors], sums[vectors] = {}, squares[vectors] = {}, mass{};
+      V mean[vectors], sums[ways][vectors] = {}, squares[ways][vectors] = {}, mass[ways] = {};
       unroll<vectors>([&](int v) { mean[v] = load(own + v * kLanes<R>); });
-      for (int64_t place = start; place < end; ++place) {
+      const auto add_pair = [&](int64_t place, int way) {
         const R* const x = rows + pairs.member(place) * dim;
         const V g = broadcast(gs[place]);
-        mass += g;
+        mass[way] += g;
         unroll<vectors>([&](int v) {
           const V difference = load(x + v * kLanes<R>) - mean[v], weighted = g * difference;
-          sums[v] += weighted;
-          squares[v] += weighted * difference;
+          sums[way][v] += weighted;
+          squares[way][v] += weighted * difference;
         });
+      };
+      int64_t place = start;
+      for (; place + ways <= end; place += ways) {
+        unroll<ways>([&](int way) { add_pair(place + way, way); });
       }
+      for (; place < end; ++place) add_pair(place, 0);
+      unroll<ways - 1>([&](int way) {
+        mass[0] += mass[way + 1];
+        unroll<vectors>(
+            [&](int v) { sums[0][v] += sums[way + 1][v], squares[0][v] += squares[way + 1][v]; });
+      });
       const R* const before = z1(k) + first;
       R* const after = &moments_[2 * k * dim + first];
       unroll<vectors>([&](int v) {
         const int d = v * kLanes<R>;
         const V sharpness = load(own + dim + d);
-        store(after + d, load(before + d) + sums[v] * sharpness);
-        store(after + dim + d, load(before + dim + d) + squares[v] * sharpness * sharpness);
+        store(after + d, load(before + d) + sums[0][v] * sharpness);
+        store(after + dim + d, load(before + dim + d) + squares[0][v] * sharpness * sharpness);
       });
       // Last of all, because z1() takes a component without mass to be unused.
-      if (first + vectors * kLanes<R> == dim) n_[k] += mass[0];
+      if (first + vectors * kLanes<R> == dim) n_[k] += mass[0][0];
     }
   }
 

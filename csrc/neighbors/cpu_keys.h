@@ -55,7 +55,7 @@ class KeysOfType final : public Keys<R> {
         rows[j] = bank_ + neighbor(first + j)->index * dim;
         ahead[j] = bank_ + neighbor(first + j + 2 * kRowsAtOnce)->index * dim;
       });
-      const auto distances = measure_tile(own, rows, ahead, dim);
+      const auto distances = measure_tile(own, rows, dim, ahead);
       unroll<kRowsAtOnce>([&](int j) { neighbor(first + j)->distance = distances[j]; });
     }
   }
@@ -127,19 +127,16 @@ class KeysOfType final : public Keys<R> {
   template <int height>
   UNIVFAST_HOT void measure_in_place(Queries queries, int64_t first, int64_t end, R* table,
                                      int64_t stride) const {
-    const int64_t lead = std::max<int64_t>(kRowsAtOnce, 1024 / dim);
+    const int64_t lead = std::max<int64_t>(2 * kRowsAtOnce, 2048 / dim);
     for (int64_t row = first; row < end; row += kRowsAtOnce) {
-      const T *rows[kRowsAtOnce], *ahead[kRowsAtOnce];
-      unroll<kRowsAtOnce>([&](int j) {
-        rows[j] = bank_row(row + j);
-        ahead[j] = bank_row(row + j + lead);
-      });
+      const T *rows[kRowsAtOnce], *const ahead[] = {bank_row(row + lead)};
+      unroll<kRowsAtOnce>([&](int j) { rows[j] = bank_row(row + j); });
       for (size_t top = 0; top < (height == 1 ? 1 : queries.size()); top += height) {
         const T* own[height];
         unroll<height>([&](int i) {
           own[i] = queries_ + queries[std::min(top + i, queries.size() - 1)] * dim;
         });
-        const auto distances = measure_tile(own, rows, ahead, dim);
+        const auto distances = measure_tile<kRowsAtOnce>(own, rows, dim, ahead);
         store_tile(distances, table + top * stride + row, stride);
       }
     }
@@ -169,7 +166,7 @@ class KeysOfType final : public Keys<R> {
         for (int left = 0; left < kCopiedRows; left += kRowsAtOnce) {
           unroll<kRowsAtOnce>([&](int j) { rows[j] = &copies[(count + left + j) * width]; });
           const T* const ahead[] = {bank_row(std::min(later++, start + 3 * kCopiedRows))};
-          store_tile(measure_tile(own, rows, ahead, width), table + top * stride + start + left,
+          store_tile(measure_tile(own, rows, width, ahead), table + top * stride + start + left,
                      stride);
         }
       }
@@ -196,16 +193,19 @@ class KeysOfType final : public Keys<R> {
     }
   }
 
-  // The definition of the distance: its order of summation depends on nothing but `dim`.
-  template <class E, int height, int fetched>
+  // The definition of the distance: its order of summation depends on nothing but `dim`. It also
+  // fetches `pace` rows from each of the places `ahead`.
+  template <int pace = 1, class E, int height, int fetched>
   UNIVFAST_INLINE static std::array<R, height * kRowsAtOnce> measure_tile(
-      const E* const (&queries)[height], const E* const (&rows)[kRowsAtOnce],
-      const T* const (&ahead)[fetched], int64_t length) {
+      const E* const (&queries)[height], const E* const (&rows)[kRowsAtOnce], int64_t length,
+      const T* const (&ahead)[fetched]) {
     constexpr int size = height * kRowsAtOnce, run = std::min(size, kLanes<R>);
     V sums[size / run][run] = {};
     for_each_vector(length, [&](int64_t d, auto read) {
 #pragma GCC unroll 16
-      for (const T* later : ahead) prefetch(later, d * sizeof(T));
+      for (int i = 0; i < fetched * pace; ++i) {
+        prefetch(ahead[i / pace], (d * pace + i % pace * kLanes<R>)*sizeof(T));
+      }
       V own[height];
       unroll<height>([&](int i) { own[i] = read(queries[i] + d); });
       unroll<kRowsAtOnce>([&](int j) {

@@ -63,6 +63,7 @@ class NearestPicker {
   // The k nearest of the first `count` candidates, or all of them: NaN last, and ties by index.
   std::span<Neighbor<R>> pick(int64_t count, int64_t k) {
     Neighbor<R>*const from = candidates(), *const sorted = from + stride_;
+    if (count == 1) return {from, 1};
     Key *const keys = keys_.data(), *const spare = keys + stride_;
     const auto pad = [&] { store(keys + count, broadcast(kNoKey<Key>)); };
     for (int64_t i = 0; i < count; ++i) keys[i] = nearness(from[i].distance);
