@@ -109,7 +109,7 @@ def _case(shape: str, arguments: tuple[Tensor, ...], k: int, in_mean: bool) -> C
         peers["numpy"] = functools.partial(_numpy_rectify, *wide)
     if scores.is_cpu and scores.dtype == torch.float32:
         peers["faiss"] = functools.partial(_faiss_rectify, *wide)
-    ours = functools.partial(ops.rectify, *arguments, k=k)
+    ours = functools.partial(ops.rectify, scores, keys, bank, labels, k)
     work = bank.nbytes + keys.nbytes + 2 * scores.nbytes, 2 * len(keys) * bank.numel()
     return Case(shape, ours, peers, *work, in_mean)
 
