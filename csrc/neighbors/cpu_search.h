@@ -60,8 +60,8 @@ class ScreenedSearch {
 
   // Threads round each slab together, then screen it against tiles of queries.
   void screen(Queries queries, const Shortlists<R>& lists) const {
-    const int64_t size = keys_.bank_size,
-                  bytes = (precision_ == Precision::int8 ? 1 : 2) * keys_.dim;
+    const int64_t size = keys_.bank_size;
+    const int64_t bytes = (precision_ == Precision::int8 ? 1 : 2) * keys_.dim;
     const int64_t step = std::clamp<int64_t>(kSlabBytes / bytes / 64 * 64, 64, Slab::kMaxRows);
     CodedRows left(CodedRows::left, precision_, queries.size(), keys_.dim);
     CodedRows right(CodedRows::right, precision_, step, keys_.dim);
@@ -77,20 +77,21 @@ class ScreenedSearch {
       });
       // Where most queries give up, so do the rest. The first tiles are a sample from all over.
       std::atomic<int64_t> tried = 0, abandoned = 0;
+      std::atomic<bool> futile = false;  // final, because tiles are skipped once it is set
       const int64_t enough = std::min<int64_t>(queries.size(), kSamples * kTileRows);
-      const auto is_futile = [&] { return tried >= enough && 4 * abandoned > 3 * tried; };
       const int64_t apart = ceil_div(lists.tiles(), kSamples);
       share_tasks(threads_, kSamples * apart, [&](Tasks& tasks) {
         Sifter<R> sifter(keys_, k_, capacity_);
-        for (int64_t task; tasks.next(task) && !is_futile();) {
+        for (int64_t task; tasks.next(task) && !futile;) {
           const int64_t i = task % kSamples * apart + task / kSamples;
           if (i >= lists.tiles()) continue;
           sifter.sift(slab, left, i * kTileRows, lists.tile(i));
           tried += lists.tile(i).size();
           abandoned += std::ranges::count_if(lists.tile(i), &Shortlist<R>::is_abandoned);
+          if (tried >= enough && 4 * abandoned > 3 * tried) futile = true;
         }
       });
-      if (!is_futile()) continue;
+      if (!futile) continue;
       for (Shortlist<R>& list : lists.all()) list.abandon();
       return;
     }

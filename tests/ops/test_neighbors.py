@@ -246,6 +246,9 @@ HARD_KEYS = {
     ),
     "underflow": lambda rows, dim: small_integers(rows, dim) * 2.0**-74,
     "overflow": lambda rows, dim: small_integers(rows, dim) * 2.0**63,
+    "runs_of_one_sign": lambda rows, dim: (
+        gaussian(rows, dim).sign().repeat_interleave(16, 1)[:, :dim] + 0.01 * gaussian(rows, dim)
+    ),
     "float64": lambda rows, dim: 1 + 1e-12 * peaked(rows, dim).double(),
     "float16": lambda rows, dim: peaked(rows, dim).half(),
 }
@@ -279,6 +282,21 @@ def test_threads_share_searches_without_a_screen(device, rows, size, k):
     torch.set_num_threads(3)
     try:
         check_exact_order(device, small_integers(rows, 19), small_integers(size, 19), k)
+    finally:
+        torch.set_num_threads(previous)
+
+
+@pytest.mark.cpu_kernels
+def test_threads_agree_on_giving_up_a_screen(device):
+    """About three queries in four give up, so the verdict is in doubt while threads race."""
+    bank = torch.cat([torch.full((1500, 24), 50.0), gaussian(1500, 24)])[torch.randperm(3000)]
+    previous = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        for _ in range(30):
+            queries = gaussian(256, 24) + 50 * (torch.rand(32, 1) < 0.7).repeat_interleave(8, 0)
+            alone = [run(ops.knn, device, some, bank, 5)[1] for some in queries.split(15)]
+            assert torch.equal(run(ops.knn, device, queries, bank, 5)[1], torch.cat(alone))
     finally:
         torch.set_num_threads(previous)
 
