@@ -1,4 +1,4 @@
-// Dot products of rows that are rounded to small integers. They are exact, and two or four times as
+// Dot products of rows that are rounded to small integers. They are exact, and up to four times as
 // fast as those of floats. With a bound on what the rounding changed, they let the kernels rule out
 // most pairs of rows, and compute only the rest exactly.
 #pragma once

@@ -75,8 +75,15 @@ UNIVFAST_INLINE Vector<T> load(const T* source) {
 using Shorts = Vector<uint16_t, kLanes<float>>;
 
 UNIVFAST_INLINE Vector<float> load(const BFloat16* source) {
-  return bit_cast<Vector<float>>(
-      __builtin_convertvector(load_bits<Shorts>(source), Vector<uint32_t>) << 16);
+#if defined(__AVX512F__)  // GCC would widen each half apart
+  const auto bits =
+      Vector<uint32_t>(_mm512_maskz_cvtepu16_epi32(0xffff, load_bits<__m256i>(source)));
+#elif defined(__AVX2__)
+  const auto bits = Vector<uint32_t>(_mm256_cvtepu16_epi32(load_bits<__m128i>(source)));
+#else
+  const auto bits = __builtin_convertvector(load_bits<Shorts>(source), Vector<uint32_t>);
+#endif
+  return bit_cast<Vector<float>>(bits << 16);
 }
 
 UNIVFAST_INLINE Vector<float> load(const Half* source) {

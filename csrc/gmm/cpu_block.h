@@ -10,8 +10,8 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
-constexpr int kMaxBlock = 128;                         // descriptors
-constexpr int kMaxComponents = (1 << 30) / kMaxBlock;  // so that pairs have 32-bit numbers
+constexpr int kMaxBlock = 128;  // descriptors
+static_assert(kMaxComponents <= (1 << 30) / kMaxBlock, "pairs have 32-bit numbers");
 
 // A component and a descriptor of the block share one number, which sorts by component.
 struct Pairing {

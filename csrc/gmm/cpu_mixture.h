@@ -7,11 +7,14 @@
 #pragma once
 
 #include <numbers>
+#include <string>
 
 #include "common/screen.h"
 #include "common/threads.h"
 
 namespace univfast::UNIVFAST_BACKEND {
+
+constexpr int64_t kMaxComponents = 1 << 23;
 
 template <class R>
 class Mixture {
@@ -22,7 +25,7 @@ class Mixture {
 
   // Throws on bad values, leaving it to the caller to say which.
   Mixture(const Array& weights, const Array& means, const Array& variances, int threads)
-      : size(means.rows()),
+      : size(checked_size(means.rows())),
         dim(means.columns()),
         padded_size(round_up(size, kPanelRows)),
         padded_dim(round_up(dim, kLanes<R>)),
@@ -51,6 +54,12 @@ class Mixture {
   const R* bases() const { return bases_.data(); }
 
  private:
+  static int64_t checked_size(int64_t size) {
+    if (size <= kMaxComponents) return size;
+    throw std::invalid_argument("weights must have at most 2^23 components on the CPU, got " +
+                                std::to_string(size));
+  }
+
   static void require(bool valid) {
     if (!valid) throw std::invalid_argument("the mixture has a value out of range");
   }

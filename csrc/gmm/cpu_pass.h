@@ -24,9 +24,6 @@ class Pass {
                      ? 1
                      : context.threads),
         block_(std::clamp<int64_t>(x.shape[1], 1, kMaxBlock)) {
-    if (mixture_.size > kMaxComponents) {
-      throw std::invalid_argument("weights must have at most 8,388,608 components on the CPU");
-    }
     if constexpr (std::is_same_v<R, float>) {
       if (MixtureScreen::suits(mixture_, x.rows())) screen_.emplace(mixture_, mixture_threads_);
     }

@@ -232,6 +232,13 @@ def test_threads_share_an_image_that_is_much_longer_than_the_rest(device):
         torch.set_num_threads(previous)
 
 
+@pytest.mark.cpu_kernels
+def test_too_many_components_are_refused(device):
+    ones = torch.ones(2**23 + 1, 1)
+    with pytest.raises(ValueError, match=r"at most 2\^23 components on the CPU, got 8388609"):
+        ops.gmm_statistics(torch.ones(1, 1), ones[:, 0], ones, ones)
+
+
 def test_two_points_far_apart_give_centred_statistics(device):
     x = torch.tensor([[9999.0], [0.0]])
     n, z1, z2 = run(ops.gmm_statistics, device, x, torch.ones(2) / 2, x, torch.full((2, 1), 0.1))
