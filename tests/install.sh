@@ -17,7 +17,7 @@ check() { # whether the CUDA kernels are expected
   venv/bin/pip wheel -q --no-deps ./*.tar.gz
   for source in ./*.whl ./*.tar.gz "git+file://$checkout"; do
     venv/bin/pip install -q "$source"
-    venv/bin/univfast info --json | grep -q "\"cuda_kernels\": $1"
+    venv/bin/univfast info --json | grep "\"cuda_kernels\": $1" >/dev/null
     venv/bin/univfast demo --out demo >/dev/null 2>demo.log || { cat demo.log && false; }
     test -s demo/report.html
     echo "The demo runs from $source; CUDA kernels: $1"
