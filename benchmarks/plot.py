@@ -14,9 +14,9 @@ def read_ratios(table: str) -> tuple[dict[str, float], dict[str, list[float]]]:
     means, shapes = {}, collections.defaultdict(list)
     for line in table.splitlines():
         match [cell.strip(" *") for cell in line.split("|")[1:-1]]:
-            case [op, "geometric mean", *_, ratio, _]:
+            case [op, "geometric mean", _, _, ratio, *_]:
                 means[op] = float(ratio)
-            case [op, shape, *_, ratio, _] if op not in ("Op", "---") and shape[0] != "(":
+            case [op, shape, _, _, ratio, *_] if op not in ("Op", "---") and shape[0] != "(":
                 shapes[op].append(float(ratio))
     return dict(sorted(means.items(), key=lambda item: item[1])), shapes
 

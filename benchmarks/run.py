@@ -1,6 +1,7 @@
 """Prints each op's speed against its fastest peer, as a Markdown table."""
 
 import argparse
+import math
 import statistics
 
 import torch
@@ -79,6 +80,10 @@ def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
+def _list(ratios: dict[str, float]) -> str:
+    return ", ".join(f"{peer} {ratio:.1f}" for peer, ratio in ratios.items())
+
+
 def main() -> None:
     arguments = parse_arguments()
     device = arguments.device
@@ -91,36 +96,39 @@ def main() -> None:
         else "{instruction_set}, {threads} threads".format(**ops.runtime_info())
     )
     print(f"{machine}: memory {bandwidth / 1e9:,.0f} GB/s, products {rate / 1e9:,.0f} GFLOP/s\n")
-    print("| Op | Shape | Time, ms | Fastest peer | Its time, ms | Ratio | Share of limit |")
-    print("|---|---|--:|---|--:|--:|---|")
+    print("| Op | Shape | Time, ms | Fastest peer | Ratio | Other peers | Share of limit |")
+    print("|---|---|--:|---|--:|---|---|")
 
     for name in arguments.names or BENCHMARKS:
         torch.manual_seed(0)
-        ratios = []
+        headline: list[dict[str, float]] = []
         for case in BENCHMARKS[name](device):
             ours = seconds(case.ours, device, arguments.seconds)
-            peers = [
-                (seconds(call, device, arguments.seconds) / case.peer_share, peer)
+            ratios = {
+                peer: seconds(call, device, arguments.seconds) / case.peer_share / ours
                 for peer, call in case.peers.items()
                 if not {peer, "all"} & set(arguments.skip)
-            ]
-            best, peer = min(peers, default=(float("nan"), "none"))
-            if peers and case.peer_share < 1:
-                peer += f", timed on {case.peer_share:.1%}"
+            }
             floor, limit = max(
                 (case.bytes_moved / bandwidth, "memory"), (case.flops / rate, "arithmetic")
             )
             shape = case.shape if case.in_mean else f"({case.shape})"
+            fastest = min(ratios, key=ratios.__getitem__, default="none")
+            others = _list({peer: ratio for peer, ratio in ratios.items() if peer != fastest})
+            sample = f", timed on {case.peer_share:.1%}" if case.peer_share < 1 else ""
             print(
-                f"| {name} | {shape} | {_milliseconds(ours)} | {peer} | {_milliseconds(best)} "
-                f"| {best / ours:.2f} | {floor / ours:.0%} {limit} |",
+                f"| {name} | {shape} | {_milliseconds(ours)} | {fastest}{sample} "
+                f"| {ratios.get(fastest, math.nan):.2f} | {others} | {floor / ours:.0%} {limit} |",
                 flush=True,
             )
-            if case.in_mean and peers:
-                ratios.append(best / ours)
-        if ratios:
-            mean = statistics.geometric_mean(ratios)
-            print(f"| **{name}** | geometric mean | | | | **{mean:.2f}** | |", flush=True)
+            if case.in_mean and ratios:
+                headline.append(ratios)
+        if headline:
+            mean = statistics.geometric_mean(min(ratios.values()) for ratios in headline)
+            peers = [peer for peer in headline[0] if all(peer in ratios for ratios in headline)]
+            each = {peer: statistics.geometric_mean(r[peer] for r in headline) for peer in peers}
+            others = _list(each) if len(each) > 1 else ""
+            print(f"| **{name}** | geometric mean | | | **{mean:.2f}** | {others} | |", flush=True)
 
 
 if __name__ == "__main__":
