@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.harness import Call, Case, on_all_threads
 from benchmarks.regions import over_boxes
-from benchmarks.sparsity import torch_content_sparsity
+from benchmarks.sparsity import numpy_select, torch_content_sparsity
 from univfast import ops
 
 BACKWARD_TABLES = [(1, 1000, 5), (50_000, 10, 2), (2000, 1000, 500)]
@@ -42,7 +42,7 @@ def _numpy_topk(scores: np.ndarray, k: int) -> object:
         return scores.argmax(1)
     if k == scores.shape[1]:
         return np.take_along_axis(scores, scores.argsort(), 1)
-    best = np.argpartition(scores, -k)[:, -k:]
+    best = numpy_select(scores, k)
     if k <= LARGEST_UNSORTED_K:
         return best
     return np.take_along_axis(best, np.take_along_axis(scores, best, 1).argsort(), 1)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 Call = Callable[[], object]
@@ -60,15 +61,18 @@ def measure_limits(device: torch.device) -> tuple[float, float]:
     """
     source = torch.rand(1 << 27, device=device)
     target = torch.empty_like(source)
-    copying = 2 * source.nbytes / seconds(lambda: target.copy_(source), device, 0.2)
-    reading = source.nbytes / seconds(source.sum, device, 0.2)
+    passes: list[tuple[int, Call]] = [(2, lambda: target.copy_(source)), (1, source.sum)]
+    if device.type == "cpu":
+        parts = [part.numpy() for part in source.chunk(torch.get_num_threads())]
+        passes += [(1, on_all_threads(np.argmax, parts)), (1, target.zero_)]
+    bandwidth = max(arrays * source.nbytes / seconds(call, device, 0.3) for arrays, call in passes)
 
     side, dtype = (8192, torch.float16) if device.type == "cuda" else (2048, torch.float32)
     matrix = torch.randn(side, side, device=device, dtype=dtype)
     products: list[Call] = [lambda: matrix @ matrix]
     if device.type == "cpu":
         products.append(lambda: matrix.numpy() @ matrix.numpy())
-    return max(copying, reading), 2 * side**3 / min(seconds(p, device, 0.2) for p in products)
+    return bandwidth, 2 * side**3 / min(seconds(p, device, 0.2) for p in products)
 
 
 def torch_peers(function: Callable[..., object], *arguments: Any) -> dict[str, Call]:

@@ -36,12 +36,22 @@ def _torch_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return torch.topk(scores, k)
 
 
+def numpy_select(scores: np.ndarray, k: int) -> np.ndarray:
+    """The k best columns, unsorted. Blocks keep argpartition's full-width result in the cache."""
+    if (step := max(1, (1 << 16) // scores.shape[1])) >= len(scores):
+        return np.argpartition(scores, -k)[:, -k:]
+    best = np.empty((len(scores), k), np.int64)
+    for first in range(0, len(scores), step):
+        best[first : first + step] = np.argpartition(scores[first : first + step], -k)[:, -k:]
+    return best
+
+
 def topk(device: torch.device) -> Iterator[Case]:
     for shape, scores, k in _inputs(device):
         peers = torch_peers(_torch_topk, scores, k)
         if scores.dtype == torch.float32 and scores.is_cpu:
             peers["numpy"] = on_all_threads(
-                lambda part: np.argpartition(part, -k),
+                lambda part: numpy_select(part, k),
                 (part.numpy() for part in scores.chunk(torch.get_num_threads())),
             )
         elif scores.dtype == torch.float32:

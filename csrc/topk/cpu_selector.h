@@ -52,7 +52,7 @@ class Selector {
   static constexpr int kWidth = kLanes<R>;
   static constexpr int kChunk = 4096;               // columns filtered at a time
   static constexpr int kMostToCount = 24 * kWidth;  // counting takes quadratic time
-  static constexpr int64_t kMostBytesAhead = 256 << 10;
+  static constexpr int64_t kFewestBytesAhead = 8 << 10, kMostBytesAhead = 256 << 10;
   static constexpr R kMinusInfinity = -INFINITY;
 
   // So many candidates show a poor floor, which is then worth raising.
@@ -96,7 +96,8 @@ class Selector {
   void add_above(const T* row, int64_t first, int length, R floor) {
     const T* chunk = row + first;
     // This pass reads from cache, which leaves memory free to deliver the next row.
-    const int64_t ahead = width_ * sizeof(T) <= kMostBytesAhead ? width_ * sizeof(T) : 0;
+    const int64_t bytes = width_ * sizeof(T);
+    const int64_t ahead = bytes <= kMostBytesAhead ? std::max(bytes, kFewestBytesAhead) : 0;
     int32_t offsets[kChunk + kLanes<int32_t>];
     int found = 0, offset = 0;
     for (; offset + kWidth <= length; offset += kWidth) {

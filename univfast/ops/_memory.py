@@ -2,7 +2,7 @@
 
 malloc hands a large block back to the system as soon as it is freed. The next output then faults
 on fresh pages, which the system must clear, and that takes longer than the kernels do. So the last
-blocks to be freed are kept, marked so that the system may still take them whenever it runs short.
+blocks to be freed are kept, large ones marked so that the system can take them if it runs short.
 """
 
 import collections
@@ -15,7 +15,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_FEWEST_BYTES, _MOST_BYTES = 32 << 20, 512 << 20
+_FEWEST_BYTES, _MOST_BYTES = 4 << 20, 512 << 20
+_MOST_UNMARKED_BYTES = 32 << 20  # malloc may hold on to as much
 _HUGE_PAGE = 2 << 20
 _idle: collections.deque[mmap.mmap] = collections.deque(maxlen=2)
 
@@ -59,5 +60,6 @@ def _take_idle(size: int) -> mmap.mmap | None:
 
 def _give_back(block: mmap.mmap) -> None:
     with contextlib.suppress(OSError):  # Where the system cannot take pages back, keep none.
-        block.madvise(mmap.MADV_FREE)
+        if len(block) > _MOST_UNMARKED_BYTES:
+            block.madvise(mmap.MADV_FREE)
         _idle.append(block)
