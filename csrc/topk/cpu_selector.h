@@ -9,6 +9,7 @@
 
 #include "common/keys.h"
 #include "common/memory.h"
+#include "topk/cpu_network.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -36,6 +37,7 @@ class Selector {
     collect(row, k);
     if (count_ > k + k / 2 + 2 * kWidth) keep_best(k);
     make_keys();
+    if (sort_in_registers(k)) return spare_columns_.data();
     if (count_ > kMostToCount) {
       radix_sort(keys_.data(), columns_.data(), count_, spare_keys_.data(), spare_columns_.data());
       return columns_.data();
@@ -57,6 +59,20 @@ class Selector {
 
   // So many candidates show a poor floor, which is then worth raising.
   static int64_t crowd(int64_t k) { return 4 * k + 64; }
+
+  // Puts the k best columns into the spare array, unless another way is needed or faster.
+  bool sort_in_registers(int64_t k) {
+    if constexpr (sizeof(Key) == 4) {
+      if (count_ <= 3 * kWidth || count_ > 16 * kWidth) return false;
+      const auto sort = count_ <= 4 * kWidth   ? SortingNetwork<4>::sort
+                        : count_ <= 8 * kWidth ? SortingNetwork<8>::sort
+                                               : SortingNetwork<16>::sort;
+      int32_t order[17 * kWidth];
+      if (!sort(keys_.data(), count_, order)) return false;
+      for (int64_t place = 0; place < k; ++place) spare_columns_[place] = columns_[order[place]];
+    }
+    return sizeof(Key) == 4;
+  }
 
   // Leaves at least k candidates, which include the k best. Equal ones are in column order.
   void collect(const T* row, int64_t k) {

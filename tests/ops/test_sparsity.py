@@ -24,6 +24,9 @@ PATTERNS = {
     "negative": lambda *shape: -1 - torch.rand(shape),
     "periodic": lambda *shape: torch.rand(shape) + (torch.arange(shape[1]) % 256 == 3),
     "nearly equal": lambda *shape: 0.5 + torch.randint(300, shape) * 2.0**-24,
+    "close under an outlier": lambda *shape: (1 + torch.randint(999, shape) * 2.0**-23).index_fill(
+        1, torch.tensor(0), 1e30
+    ),
     "subnormal": lambda *shape: torch.randn(shape) * 1e-42,
     "masked": lambda *shape: torch.rand(shape).masked_fill(torch.rand(shape) > 0.01, -INF),
     "some nan": lambda *shape: torch.randn(shape).masked_fill(torch.rand(shape) < 0.003, NAN),
@@ -105,7 +108,7 @@ class TestTopk:
 
     @pytest.mark.parametrize("pattern", PATTERNS)
     @pytest.mark.parametrize(
-        ("columns", "k"), [(301, 1), (301, 20), (1000, 100), (3000, 700), (20_011, 50)]
+        ("columns", "k"), [(301, 1), (301, 20), (301, 200), (1000, 100), (3000, 700), (20_011, 50)]
     )
     def test_awkward_rows(self, device, pattern, columns, k):
         assert_topk_is_sort(PATTERNS[pattern](2, columns).to(device), k)
