@@ -31,8 +31,8 @@ def replace_shapes(seed: int) -> None:
     neighbors.SHAPES["cpu"] = [
         (1000, *shape) for shape in zip(spread(10_000, 50_000), spread(100, 1000), strict=True)
     ]
-    # Few long rows or many short ones, since the peer would take hours on many long ones.
-    lengths = sorted(512 * size for size in spread(1, 64))
+    # Only few rows are long, since the peer would take hours on many.
     estimators.CV_SHAPES = [
-        (*shape, 10) for shape in zip(sorted(spread(300, 20_000))[::-1], lengths, strict=True)
+        (rows, 512 * (1 if rows > 4000 else multiple), 10)
+        for rows, multiple in zip(spread(300, 20_000), spread(1, 64), strict=True)
     ]

@@ -1,4 +1,4 @@
-// region_pool and background_pool: a task is one block of channels, for one group of boxes.
+// region_pool and background_pool: a task is some blocks of channels, for one group of boxes.
 #include "common/threads.h"
 #include "kernels.h"
 #include "regions/cpu_inside.h"
@@ -25,17 +25,20 @@ void run_tasks(int threads, const Array& features, const Boxes& boxes, const Arr
   const std::vector<BoxGroup> groups = boxes.groups(std::clamp(share, kFewestBoxes, kMostBoxes));
   map_pages(threads, pooled.pointer, count * pooled.strides[0] * sizeof(T));
 
-  share_tasks(threads, groups.size() * blocks, [&](Tasks& tasks) {
+  const int64_t runs = std::min<int64_t>(blocks, 2 * threads);
+  share_tasks(threads, groups.size() * runs, [&](Tasks& tasks) {
     using Pool = Pooling<Real<T>, average>;
     Pooler<Pool> pooler(features, pooled);
     PooledWriter<T> writer(pooled);
     const BoxGroup* prepared = nullptr;
     for (int64_t task; tasks.next(task);) {
-      const BoxGroup& group = groups[task / blocks];
+      const BoxGroup& group = groups[task / runs];
       if (std::exchange(prepared, &group) != &group) pooler.prepare(boxes, group);
-      const int64_t first_channel = task % blocks * kChannels;
-      writer.choose_channels(first_channel);
-      pooler.pool(group, MapReader<T, Pool>(features, group.image, first_channel), writer);
+      const int64_t first = task % runs * blocks / runs, end = (task % runs + 1) * blocks / runs;
+      for (int64_t block = first; block < end; ++block) {
+        writer.choose_channels(block * kChannels, block > first, block + 1 < end);
+        pooler.pool(group, MapReader<T, Pool>(features, group.image, block * kChannels), writer);
+      }
     }
   });
 }

@@ -1,7 +1,8 @@
 // Writes pooled cells to an output [R, C, ...] that is contiguous or channels-last.
 //
 // A task's writes lie far apart, which no hardware prefetcher follows. So an output that fits in
-// the cache is prefetched by hand, and a larger one is streamed past the cache.
+// the cache is prefetched by hand, and a larger one is streamed past the cache. Only whole
+// lines can be, so a line that two blocks of channels share waits for the second.
 #pragma once
 
 #include <span>
@@ -15,7 +16,7 @@ template <class T>
 class PooledWriter {
   using R = Real<T>;
   static constexpr int kWidth = kLanes<R>, kChannels = Cell<R>::kChannels, kLine = 64 / sizeof(T);
-  static constexpr size_t kMostCachedBytes = 16 << 20;
+  static constexpr size_t kMostCachedBytes = 4 << 20;
 
  public:
   explicit PooledWriter(const Array& pooled)
@@ -26,11 +27,17 @@ class PooledWriter {
         streaming_(pooled.shape[0] * channels_ * bins_ * sizeof(T) > kMostCachedBytes &&
                    (!channels_last_ ||
                     (kChannels == kLine && channels_ % kLine == 0 && is_aligned(output_)))),
-        staged_(bins_ * kChannels + kWidth) {}
+        staged_(kLine + bins_ * kChannels + kWidth),
+        carries_(streaming_ && !channels_last_ &&
+                 (channels_ * bins_ % kLine || bins_ * kChannels % kLine || !is_aligned(output_))),
+        carried_(carries_ ? pooled.shape[0] * kLine : 0) {}
 
   ~PooledWriter() { finish_streaming(); }
 
-  void choose_channels(int64_t first) {
+  // The flags say whether this writer has just had the block before, and will get the next, for the
+  // same boxes.
+  void choose_channels(int64_t first, bool continues = false, bool is_continued = false) {
+    continues_ = continues && carries_, is_continued_ = is_continued && carries_;
     origin_ = output_ + first * (channels_last_ ? 1 : bins_);
     chosen_ = std::min<int64_t>(kChannels, channels_ - first);
   }
@@ -44,7 +51,7 @@ class PooledWriter {
 
   // `cells` holds the box's bins. If there are several, it is padded to whole vectors of them.
   UNIVFAST_INLINE void write(int64_t box, const Cell<R>* cells) const {
-    channels_last_ ? write_by_bin(start(box), cells) : write_by_channel(start(box), cells);
+    channels_last_ ? write_by_bin(start(box), cells) : write_by_channel(box, cells);
   }
 
  private:
@@ -69,9 +76,10 @@ class PooledWriter {
     }
   }
 
-  void write_by_channel(T* target, const Cell<R>* cells) const {
+  void write_by_channel(int64_t box, const Cell<R>* cells) const {
     const int64_t bins = bins_, count = bins * chosen_;
-    R* staged = staged_.data();
+    T* const target = start(box);
+    R* const staged = staged_.data() + kLine;
     // The last tile spills into the next channel, so it goes first and the others overwrite that.
     for (int64_t first = (bins - 1) / kWidth * kWidth; first >= 0; first -= kWidth) {
       for (int part = 0; part < Cell<R>::kParts; ++part) {
@@ -87,14 +95,23 @@ class PooledWriter {
     }
     int64_t done = 0;
     if (streaming_) {
-      done = std::min<int64_t>(count, -reinterpret_cast<uintptr_t>(target) % 64 / sizeof(T));
-      narrow_all(target, staged, done);
+      if (continues_) {
+        memcpy(staged - kLine, &carried_[box * kLine], kLine * sizeof(R));
+        done = -int64_t(reinterpret_cast<uintptr_t>(target) % 64 / sizeof(T));
+      } else {
+        done = std::min<int64_t>(count, -reinterpret_cast<uintptr_t>(target) % 64 / sizeof(T));
+        narrow_all(target, staged, done);
+      }
       for (T line[kLine]; done + kLine <= count; done += kLine) {
         narrow_all(line, staged + done, kLine);
         stream_line(target + done, line);
       }
     }
-    narrow_all(target + done, staged + done, count - done);
+    if (is_continued_) {
+      memcpy(&carried_[box * kLine], staged + count - kLine, kLine * sizeof(R));
+    } else {
+      narrow_all(target + done, staged + done, count - done);
+    }
   }
 
   UNIVFAST_INLINE static void narrow_all(T* target, const R* source, int64_t count) {
@@ -107,6 +124,9 @@ class PooledWriter {
   const int64_t channels_, bins_;
   const bool channels_last_, streaming_;
   const Buffer<R> staged_;
+  const bool carries_;
+  const Buffer<R> carried_;  // each box's last line's worth of the block before
+  bool continues_ = false, is_continued_ = false;
   T* origin_ = nullptr;
   int chosen_ = 0;
 };

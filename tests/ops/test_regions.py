@@ -115,16 +115,17 @@ class TestRegionPool:
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
     @pytest.mark.parametrize("layout", FORMATS)
-    @pytest.mark.parametrize("channels", [48, 51])
-    def test_output_larger_than_the_cache(self, backend, device, dtype, layout, channels):
+    @pytest.mark.parametrize(("channels", "size"), [(48, 5), (51, 5), (129, (1, 2)), (160, 1)])
+    def test_output_larger_than_the_cache(self, backend, device, dtype, layout, channels, size):
         if backend not in _C.instruction_sets:
             pytest.skip("only the CPU kernels treat such outputs differently")
         maps = torch.randn(1, channels, 9, 9).to(dtype, memory_format=FORMATS[layout])
         boxes = random_boxes(50, maps)
-        copies = 150 // dtype.itemsize * 2
-        pooled = region_pool(maps, boxes.repeat(copies, 1), 5)
-        assert pooled.nbytes > 16 << 20
-        assert (pooled.unflatten(0, (copies, -1)) == torchvision_maxima(maps, boxes, 5)).all()
+        expected = torchvision_maxima(maps, boxes, size)
+        copies = (5 << 20) // expected.nbytes
+        pooled = region_pool(maps, boxes.repeat(copies, 1), size)
+        assert pooled.nbytes > 4 << 20
+        assert (pooled.unflatten(0, (copies, -1)) == expected).all()
 
     @pytest.mark.parametrize("count", [4, 200])
     def test_maxima_skip_nan_as_torchvision_does(self, device, count):
