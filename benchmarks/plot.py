@@ -18,6 +18,7 @@ def read_ratios(table: str) -> tuple[dict[str, float], dict[str, list[float]]]:
                 means[op] = float(ratio)
             case [op, shape, _, _, ratio, *_] if op not in ("Op", "---") and shape[0] != "(":
                 shapes[op].append(float(ratio))
+    means.pop("both_encodings", None)  # It races one of our own.
     return dict(sorted(means.items(), key=lambda item: item[1])), shapes
 
 
