@@ -85,7 +85,7 @@ def operator(
                 return (transform if _is_transformed() else registered)(*arguments, **keywords)
             # Forward mode has no rule, and is recorded so that it raises rather than gives zeros.
             if forward_ad._current_level >= 0 or (
-                _requires_grad(arguments) and torch.is_grad_enabled()
+                torch.is_grad_enabled() and _requires_grad(arguments)
             ):
                 return record(*arguments, **keywords)
             return kernel(*arguments, **keywords)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from univfast.ops._pooling import as_scale, pool_inside, pool_outside
 from univfast.ops._scoring import score_regions
-from univfast.ops.arrays import Array, as_floats, as_tensor, keeps_array_kind
+from univfast.ops.arrays import Array, as_floats, as_tensor, cast, keeps_array_kind
 from univfast.ops.checks import check_integer, check_shape
 from univfast.ops.reference import real_type
 
@@ -87,11 +87,9 @@ def _checked(
 def _as_boxes(name: str, boxes: Array, width: int, features: Tensor) -> Tensor:
     boxes = as_tensor(name, boxes, features)
     check_shape(name, boxes, "boxes", width)
-    if boxes.dtype is torch.float32:
-        return boxes
     if boxes.is_complex():
         raise TypeError(f"{name} must hold real numbers, got {boxes.dtype}")
-    return boxes.to(real_type(boxes.dtype if boxes.is_floating_point() else features.dtype))
+    return cast(boxes, real_type(boxes.dtype if boxes.is_floating_point() else features.dtype))
 
 
 def as_maps(features: Array) -> Tensor:
