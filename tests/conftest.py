@@ -22,7 +22,7 @@ def wordnet():
     """The real WordNet 3.0, offline: Debian's if it is there, whatever NLTK data the user has."""
     import nltk.data
 
-    from univfast.data.wordnet import DEBIAN_FOLDER, load_wordnet
+    from univfast.data.semantics.wordnet import DEBIAN_FOLDER, load_wordnet
 
     if (DEBIAN_FOLDER / "data.noun").is_file():
         nltk.data.path.clear()

@@ -158,7 +158,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from univfast.data.locations import cache_home
+    from univfast.common.locations import cache_home
     from univfast.evaluation import evaluate
 
     evaluation = evaluate(
@@ -186,8 +186,8 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 def _predict(arguments: argparse.Namespace) -> None:
     from univfast.common.devices import choose_device
     from univfast.common.spreadsheets import escape
-    from univfast.data.folders import find_images
-    from univfast.data.tasks import clean_name
+    from univfast.data.tasks.examples import clean_name
+    from univfast.data.tasks.folders import find_images
     from univfast.evaluation import load_predictor
 
     images = [i for p in arguments.images for i in (find_images(p) if p.is_dir() else [p])]

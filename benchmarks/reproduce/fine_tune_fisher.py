@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 import univfast as uf
 from univfast.data import Split, load_task
-from univfast.features.preprocessing import Preprocessing
+from univfast.data.images.preprocessing import Preprocessing
 from univfast.training import Training, train
 
 MODEL = "resnet18.a1_in1k"

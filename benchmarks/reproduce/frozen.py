@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 
 from univfast.common.devices import PRECISIONS, choose_device, choose_precision
 from univfast.data import ImageSource, WordVectors
-from univfast.data.wordnet import load_wordnet
+from univfast.data.semantics.wordnet import load_wordnet
 from univfast.features import load_backbone
 
 IMAGE_MODEL, TEXT_MODEL = "timm/resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"

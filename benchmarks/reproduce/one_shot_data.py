@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from univfast.data import load_task
-from univfast.data.tasks import first_of_each
+from univfast.data.tasks.sampling import first_of_each
 from univfast.features import Embedder, Preprocessing
 from univfast.training import Training, seeded, train
 from univfast.training.images import Images

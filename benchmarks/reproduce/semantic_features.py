@@ -19,7 +19,7 @@ from torch import Tensor
 
 import univfast as uf
 from univfast.data import Hierarchy, ImageSource, Split, load_task
-from univfast.data.tasks import first_of_each
+from univfast.data.tasks.sampling import first_of_each
 from univfast.features import Embedder, embed_images
 from univfast.universal import ConceptBank, SemanticCode
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import univfast as uf
 from univfast.data import Hierarchy, Task, load_task
-from univfast.data.tasks import first_of_each
+from univfast.data.tasks.sampling import first_of_each
 from univfast.training import Training
 from univfast.universal import (
     MulDiPNet,

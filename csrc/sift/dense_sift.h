@@ -1,4 +1,4 @@
-// The entry point of dense SIFT, which univfast/features/sift.py drives.
+// The entry point of dense SIFT, which univfast/features/descriptors/sift.py drives.
 #pragma once
 
 #include "common/array.h"

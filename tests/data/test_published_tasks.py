@@ -9,7 +9,7 @@ import scipy.io
 from torchvision import datasets
 
 from univfast.data import load_task, read_image
-from univfast.data.tasks import DIFFICULT
+from univfast.data.tasks.task import DIFFICULT
 
 
 def write(root, files):

@@ -7,7 +7,7 @@ from operator import methodcaller
 import pytest
 from torch.utils.data import DataLoader
 
-from univfast.data.spool import Spool, SpooledImage
+from univfast.data.images.spool import Spool, SpooledImage
 
 CONTENTS = [bytes([row % 256]) * (1 + row * 37 % 9000) for row in range(2000)]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from univfast.data import load_task, read_image
 from univfast.data.samples import write_sample_tasks
-from univfast.data.tasks import Example, task_from_examples
+from univfast.data.tasks.examples import Example, task_from_examples
 
 MINIMAL = ["train/a/1.png", "train/b/1.png", "test/b/1.png"]
 

@@ -4,8 +4,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from univfast.data import WordVectors, word_files
-from univfast.data.decimals import parse_decimals
+from univfast.data import WordVectors
+from univfast.data.semantics import word_files
+from univfast.data.semantics.decimals import parse_decimals
 
 WORDS = ["the", '"', "nan", "null", ". . .", "at a@b.com", "1.5", "#", "\x85", "a\xa0b", "route 66"]
 VECTORS = np.random.default_rng(0).normal(size=(len(WORDS), 4)).astype(np.float32)

@@ -8,7 +8,7 @@ import pytest
 from timm.data import ImageNetInfo
 
 from univfast.data import Hierarchy
-from univfast.data import wordnet as corpus
+from univfast.data.semantics import wordnet as corpus
 
 
 @pytest.fixture(scope="module")

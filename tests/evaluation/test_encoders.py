@@ -8,8 +8,8 @@ from sklearn.mixture import GaussianMixture
 
 from univfast.evaluation import encoders
 from univfast.evaluation.encoders import ENCODERS
-from univfast.evaluation.vocabulary import Vocabulary
 from univfast.features import Outputs
+from univfast.features.encodings.vocabulary import Vocabulary
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import torch
 from every_op import assert_same, example
 
-from univfast.ops import checks
+from univfast.common import checks
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ import univfast as uf
 from univfast.data import Hierarchy, load_task
 from univfast.data.samples import write_sample_tasks
 from univfast.features import Backbone, Preprocessing, embed_images
-from univfast.features.semantic import fit_content_sparsity, sparse_concepts
+from univfast.features.encodings.concepts import fit_content_sparsity, sparse_concepts
 from univfast.universal import ConceptBank, SemanticCode, SemanticFeatures
 
 CONCEPTS, DIM = 40, 128

@@ -17,8 +17,8 @@ from torch import nn
 
 import univfast as uf
 from univfast.data import Hierarchy, load_task
+from univfast.data.images.spool import Spool
 from univfast.data.samples import write_sample_tasks
-from univfast.data.spool import Spool
 from univfast.features import Backbone, Embedder, Preprocessing
 from univfast.training import Training, seeded
 from univfast.training.images import prepare

@@ -1,1 +1,1 @@
-"""What every layer may use: devices, files, stored records and progress."""
+"""What every layer may use: arrays and checks, stored files, processes and progress."""

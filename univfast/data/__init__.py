@@ -1,10 +1,10 @@
 """Labelled image sets on disk, and the images in them."""
 
-from univfast.data.hierarchy import Hierarchy
-from univfast.data.images import MAX_PIXELS, ImageSource, read_bytes, read_image
-from univfast.data.loading import load_task
-from univfast.data.tasks import Split, Task
-from univfast.data.words import WordVectors
+from univfast.data.images.decoding import MAX_PIXELS, ImageSource, read_bytes, read_image
+from univfast.data.semantics.hierarchy import Hierarchy
+from univfast.data.semantics.words import WordVectors
+from univfast.data.tasks.loading import load_task
+from univfast.data.tasks.task import Split, Task
 
 __all__ = [
     "MAX_PIXELS",

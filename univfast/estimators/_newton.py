@@ -7,7 +7,7 @@ solution. Problems step together, so that each product with the rows serves them
 import numpy as np
 from sklearn.linear_model import ridge_regression
 
-from univfast.ops.arrays import Array
+from univfast.common.arrays import Array
 
 _HESSIAN_ELEMENTS = 1 << 24  # kept at one time
 _LINE_SEARCH_STEPS = 20

@@ -7,8 +7,8 @@ import torch
 from sklearn.utils import column_or_1d
 from torch import Tensor
 
-from univfast.ops.arrays import Array, as_tensor, is_device_array, on_host
-from univfast.ops.checks import check_shape, check_values
+from univfast.common.arrays import Array, as_tensor, is_device_array, on_host
+from univfast.common.checks import check_shape, check_values
 from univfast.ops.reference import real_type
 
 _SUM_TOLERANCE = 0.02  # which rows of bfloat16 need

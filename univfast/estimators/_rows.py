@@ -8,7 +8,7 @@ import torch
 from sklearn.utils import assert_all_finite
 from torch import Tensor
 
-from univfast.ops.arrays import Array, as_tensor
+from univfast.common.arrays import Array, as_tensor
 from univfast.ops.products import row_products
 
 _SAMPLED_ROWS = 16

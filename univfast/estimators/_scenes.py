@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from univfast.ops.arrays import Array, as_floats, on_host
-from univfast.ops.checks import check_shape
+from univfast.common.arrays import Array, as_floats, on_host
+from univfast.common.checks import check_shape
 
 
 class Scene(NamedTuple):

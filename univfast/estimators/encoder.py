@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from univfast import ops
+from univfast.common.arrays import Array
+from univfast.common.checks import check_integer, check_number
 from univfast.common.devices import choose_device
 from univfast.estimators.mixture import GaussianMixture
 from univfast.estimators.samples import as_rows, like
 from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
-from univfast.ops.arrays import Array
-from univfast.ops.checks import check_integer, check_number
 from univfast.ops.reference import real_type
 
 _BATCH_ELEMENTS = 1 << 22  # of the padded descriptors and their codes

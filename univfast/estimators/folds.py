@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.model_selection import check_cv
 
+from univfast.common.arrays import Array
+from univfast.common.checks import check_integer
 from univfast.estimators.targets import Targets
-from univfast.ops.arrays import Array
-from univfast.ops.checks import check_integer
 
 NEVER_HELD_OUT = -1
 

@@ -16,13 +16,13 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from univfast.common.arrays import Array, on_host
+from univfast.common.checks import check_integer
 from univfast.estimators._scenes import Candidates, Scene, as_candidates
 from univfast.estimators.settings import check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.estimators.targets import Targets
 from univfast.nn import ObjectCentricPool
-from univfast.ops.arrays import Array, on_host
-from univfast.ops.checks import check_integer
 
 _FIRST_STEP, _DECAY = 0.5, 0.75
 _SAMPLED_BOXES = 8

@@ -13,14 +13,14 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from univfast import ops
+from univfast.common.arrays import Array, on_host
+from univfast.common.checks import check_integer, check_number, check_shape, check_values
 from univfast.common.devices import choose_device
 from univfast.estimators._em import Mixture, divergence, em_step, log_joints, restart_starved
 from univfast.estimators._kmeans import kmeans_mixture, nearest_mixture
 from univfast.estimators.samples import as_rows, like
 from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
-from univfast.ops.arrays import Array, on_host
-from univfast.ops.checks import check_integer, check_number, check_shape, check_values
 from univfast.ops.reference import real_type
 
 

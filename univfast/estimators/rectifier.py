@@ -12,12 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from univfast import ops
+from univfast.common.arrays import Array, as_tensor, on_host
+from univfast.common.checks import check_integer, check_number
 from univfast.estimators._predictions import as_columns, as_predictions
 from univfast.estimators.samples import like
 from univfast.estimators.storage import Stored
 from univfast.nn.rectifier import AdaptiveRectification, keys_of
-from univfast.ops.arrays import Array, as_tensor, on_host
-from univfast.ops.checks import check_integer, check_number
 from univfast.ops.reference.neighbors import vote_weights
 
 _CHUNK_ROWS = 8192

@@ -8,7 +8,7 @@ import torch
 from sklearn.utils import check_array
 from torch import Tensor
 
-from univfast.ops.arrays import Array, as_tensor, is_device_array, keeps_array_kind
+from univfast.common.arrays import Array, as_tensor, is_device_array, keeps_array_kind
 
 FLOATS = (np.float64, np.float32)
 

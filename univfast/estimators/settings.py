@@ -6,7 +6,7 @@ from typing import Any
 
 from sklearn.utils import check_random_state
 
-from univfast.ops.checks import check_integer, check_number
+from univfast.common.checks import check_integer, check_number
 
 
 def check_positive(name: str, value: Any, high: float = float("inf")) -> float:

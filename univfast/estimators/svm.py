@@ -17,6 +17,8 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from univfast.common.arrays import Array, on_host
+from univfast.common.checks import check_integer, check_number
 from univfast.estimators._rows import Rows, hold_rows, typical_square
 from univfast.estimators._solver import Batch, batches
 from univfast.estimators.folds import Fold, Tally, make_folds
@@ -24,8 +26,6 @@ from univfast.estimators.samples import FLOATS
 from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.estimators.targets import Targets
-from univfast.ops.arrays import Array, on_host
-from univfast.ops.checks import check_integer, check_number
 
 _MAX_FLOAT32_STIFFNESS = 1e4  # C times a row's squared length
 

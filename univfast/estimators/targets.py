@@ -8,7 +8,7 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 
-from univfast.ops.arrays import Array
+from univfast.common.arrays import Array
 
 
 class Targets:

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univfast import ops
-from univfast.evaluation.vocabulary import Vocabulary
 from univfast.features import Outputs
-from univfast.features.semantic import sparse_concepts
+from univfast.features.encodings.concepts import sparse_concepts
+from univfast.features.encodings.vocabulary import Vocabulary
 
 ENCODERS = ("avg", "spm", "fisher", "super", "cbs", "cle")
 MIXTURE_ENCODERS = ("fisher", "super")

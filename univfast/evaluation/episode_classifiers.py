@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univfast.common.arrays import Array, as_floats, as_integers, as_tensor, keeps_array_kind
+from univfast.common.checks import check_integer, check_number, check_shape
 from univfast.evaluation.episodes import Episodes
 from univfast.ops import _native
-from univfast.ops.arrays import Array, as_floats, as_integers, as_tensor, keeps_array_kind
-from univfast.ops.checks import check_integer, check_number, check_shape
 from univfast.ops.products import row_products
 
 CLASSIFIERS = ("prototype", "knn", "svm")  # In the order in which the kernel numbers them.

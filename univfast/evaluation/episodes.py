@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from univfast.common.arrays import Array, on_host
+from univfast.common.checks import check_integer
 from univfast.evaluation.labels import as_labels, check_disjoint
-from univfast.ops.arrays import Array, on_host
-from univfast.ops.checks import check_integer
 
 _Rows = NDArray[np.int64]
 

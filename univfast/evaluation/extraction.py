@@ -17,13 +17,13 @@ from torch import Tensor
 
 from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, as_arrays, digest
-from univfast.data.tasks import Rows
+from univfast.data.tasks.sampling import Rows
 from univfast.evaluation.encoders import MIXTURE_ENCODERS, REGION_ENCODER, encode, fit_vocabulary
 from univfast.evaluation.models import Part
 from univfast.evaluation.settings import Run, Settings
 from univfast.evaluation.survey import SurveyedTask
-from univfast.evaluation.vocabulary import Vocabulary, components_for
 from univfast.features import Backbone, Outputs
+from univfast.features.encodings.vocabulary import Vocabulary, components_for
 
 CHUNK_IMAGES = 256
 MAX_HELD_BYTES = 256 * 2**20

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from univfast.ops.arrays import Array, on_host
+from univfast.common.arrays import Array, on_host
 
 
 def as_labels(name: str, labels: Any, count: int | None = None) -> NDArray[Any]:

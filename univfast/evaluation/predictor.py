@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from univfast.common.records import Record
 from univfast.data import ImageSource
-from univfast.data.images import ImageFiles, as_sources
+from univfast.data.images.decoding import ImageFiles, as_sources
 from univfast.evaluation.encoders import REGION_ENCODER, concatenate, encode
 from univfast.evaluation.extraction import CHUNK_IMAGES
 from univfast.evaluation.heads import load_head
 from univfast.evaluation.settings import default_batch_size
-from univfast.evaluation.vocabulary import Vocabulary
 from univfast.features import Backbone, Outputs
+from univfast.features.encodings.vocabulary import Vocabulary
 
 
 class Predictor(nn.Module):

@@ -16,7 +16,6 @@ from univfast.common.progress import show_progress
 from univfast.data import Task
 from univfast.evaluation import encoders as encoding
 from univfast.evaluation import probe as probing
-from univfast.evaluation import vocabulary
 from univfast.evaluation.cache import Cache, versions
 from univfast.evaluation.confusions import worst_confusions
 from univfast.evaluation.models import Models
@@ -25,6 +24,7 @@ from univfast.evaluation.results import Evaluation
 from univfast.evaluation.settings import Run, Settings
 from univfast.evaluation.team import join_team
 from univfast.evaluation.trials import Trials, run_trials
+from univfast.features.encodings import vocabulary
 from univfast.metrics import (
     Interval,
     bootstrap,

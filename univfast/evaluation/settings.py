@@ -5,13 +5,13 @@ from typing import Self
 
 import torch
 
+from univfast.common.checks import check_integer
 from univfast.common.devices import choose_device, choose_precision
 from univfast.common.progress import Progress
 from univfast.evaluation.cache import Cache
 from univfast.evaluation.episode_classifiers import CLASSIFIERS
 from univfast.evaluation.probe import PROBES
 from univfast.evaluation.team import Team
-from univfast.ops.checks import check_integer
 
 
 @dataclass(frozen=True)

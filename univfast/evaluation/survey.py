@@ -10,8 +10,8 @@ import numpy as np
 
 from univfast.common.records import Record, digest
 from univfast.data import ImageSource, Split, Task, read_bytes, read_image
+from univfast.data.images.preprocessing import decoding_threads
 from univfast.evaluation.settings import Run
-from univfast.features.preprocessing import decoding_threads
 
 _IMAGES_PER_ENTRY = 256
 _PROBLEMS_SHOWN = 20

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from univfast.common.arrays import as_tensor, is_array
 from univfast.data import ImageSource, read_image
-from univfast.data.images import to_rgb
-from univfast.features.pixels import as_pixels
-from univfast.ops.arrays import as_tensor, is_array
+from univfast.data.images.decoding import to_rgb
+from univfast.features.descriptors.frames import as_pixels
 
 _OVERSHOOT = 0.5  # Resampling and noise may take floats a little outside [0, 1].
 

@@ -16,10 +16,10 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from univfast.common.checks import check_integer, check_shape
 from univfast.data import ImageSource
 from univfast.features import Backbone, load_backbone
-from univfast.features.layers import check_layer_name, output_of
-from univfast.ops.checks import check_integer, check_shape
+from univfast.features.backbones.layers import check_layer_name, output_of
 
 _BATCH_SIZE = 8
 _MIN_TILE = 96  # pixels along a side

@@ -11,13 +11,13 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from univfast import features, ops
+from univfast.common.checks import check_integer
 from univfast.estimators import MixtureEncoder
 from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
 from univfast.experts._images import list_images, read_pixels
-from univfast.features.local import LOCAL_DESCRIPTORS
-from univfast.features.pyramids import check_levels, join_cells
-from univfast.ops.checks import check_integer
+from univfast.features.backbones.local import LOCAL_DESCRIPTORS
+from univfast.features.encodings.pyramids import check_levels, join_cells
 
 ENCODINGS = ("fisher", "super", "mean_vector", "super_vector", "vlad", "llc")
 _SAMPLE_IMAGES, _SAMPLE_PER_COMPONENT = 1000, 1000

@@ -10,8 +10,10 @@ from PIL import Image
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
+from univfast.common.arrays import Array, is_array
+from univfast.common.checks import check_integer
 from univfast.data import MAX_PIXELS, ImageSource, read_image
-from univfast.data.images import to_rgb
+from univfast.data.images.decoding import to_rgb
 from univfast.estimators import LatentSVM, Scene
 from univfast.estimators.settings import seed_from
 from univfast.estimators.storage import Stored
@@ -19,8 +21,6 @@ from univfast.experts._images import list_images, read_pixels
 from univfast.experts.scene_maps import CELL, backbone_maps, learn_codebook, llc_map, resized
 from univfast.features import load_backbone, propose_boxes
 from univfast.metrics import Detections
-from univfast.ops.arrays import Array, is_array
-from univfast.ops.checks import check_integer
 
 Images = Sequence[Any]  # files, PIL images, or arrays [H, W] or [H, W, 3]
 Proposals = Sequence[Array] | None  # [n, 4] for each image; by default from `propose_boxes`

@@ -8,9 +8,9 @@ from PIL import Image
 from sklearn.cluster import KMeans
 from torch import Tensor
 
-from univfast.data.images import to_rgb
+from univfast.common.arrays import Array
+from univfast.data.images.decoding import to_rgb
 from univfast.features import Backbone, llc_codes, multiscale_sift
-from univfast.ops.arrays import Array
 
 CELL = 16  # pixels
 _SIFT_STEP = 6

@@ -11,13 +11,13 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from univfast.common.arrays import on_host
+from univfast.common.checks import check_integer
 from univfast.estimators import AveragedLinearSVM
 from univfast.estimators.fusion import fit_temperature
 from univfast.estimators.storage import Stored
 from univfast.experts._images import list_images
 from univfast.experts.image_encoder import ImageEncoder
-from univfast.ops.arrays import on_host
-from univfast.ops.checks import check_integer
 
 _C = 10.0  # for rows of unit length
 # Dropping negatives costs accuracy unless plenty remain.

@@ -3,20 +3,20 @@
 timm and torchvision take seconds to import, so they load only where a network is built or run.
 """
 
-from univfast.features.backbone import Backbone, Outputs
-from univfast.features.color import color_moments
-from univfast.features.embedder import Embedder
-from univfast.features.encodings import mean_vector, super_vector, vlad
-from univfast.features.hog import dense_hog, hog_cells
-from univfast.features.image_files import embed_images
-from univfast.features.llc import llc_codes, llc_pyramid
-from univfast.features.pca import fit_pca
-from univfast.features.preprocessing import Preprocessing
-from univfast.features.pretrained import check_model_name, load_backbone
+from univfast.data.images.preprocessing import Preprocessing
+from univfast.features.backbones.backbone import Backbone, Outputs
+from univfast.features.backbones.embedder import Embedder
+from univfast.features.backbones.image_files import embed_images
+from univfast.features.backbones.names import check_model_name, load_backbone
+from univfast.features.backbones.storage import StoredModule
+from univfast.features.descriptors.color import color_moments
+from univfast.features.descriptors.hog import dense_hog, hog_cells
+from univfast.features.descriptors.sift import dense_sift, multiscale_sift
+from univfast.features.encodings.first_order import mean_vector, super_vector, vlad
+from univfast.features.encodings.llc import llc_codes, llc_pyramid
+from univfast.features.encodings.pca import fit_pca
+from univfast.features.encodings.pyramids import spatial_pyramid
 from univfast.features.proposals import propose_boxes
-from univfast.features.pyramids import spatial_pyramid
-from univfast.features.sift import dense_sift, multiscale_sift
-from univfast.features.storage import StoredModule
 
 __all__ = [
     "Backbone",

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from univfast.data.images import to_rgb
-from univfast.ops.checks import check_integer
+from univfast.common.checks import check_integer
+from univfast.data.images.decoding import to_rgb
 
 _WORKING_SIDE = 192  # larger images are shrunk to this, which bounds the time
 _SEGMENT_SCALES = (50, 150)

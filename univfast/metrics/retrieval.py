@@ -61,7 +61,7 @@ def match_ranks(images: Any, texts: Any, owners: Any, depth: int = 10) -> dict[s
 
 def as_owners(owners: Any, images: int, texts: int) -> NDArray[np.int64]:
     """Check that every text has an image, and every image a text."""
-    from univfast.ops.arrays import on_host
+    from univfast.common.arrays import on_host
 
     rows = np.asarray(on_host(owners))
     if rows.dtype.kind not in "iu" or rows.shape != (texts,):

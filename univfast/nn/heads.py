@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from univfast.ops.checks import check_integer, check_shape
+from univfast.common.checks import check_integer, check_shape
 
 _HEADS = ("avgpool", "classifier")  # torchvision's names for the parts of a head that give maps
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
-from univfast.ops.arrays import as_floats, as_integers
-from univfast.ops.checks import check_integer, check_number, check_shape, check_values
+from univfast.common.arrays import as_floats, as_integers
+from univfast.common.checks import check_integer, check_number, check_shape, check_values
 from univfast.ops.reference import real_type
 
 # Within these, float32 holds the variances, their inverses and the squares of both.

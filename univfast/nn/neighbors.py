@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from univfast import ops
-from univfast.ops.arrays import Array, as_floats, as_tensor
-from univfast.ops.checks import check_integer, check_number, check_shape
+from univfast.common.arrays import Array, as_floats, as_tensor
+from univfast.common.checks import check_integer, check_number, check_shape
 
 
 class Rectification(nn.Module):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
-from univfast.ops.arrays import as_floats
-from univfast.ops.checks import check_integer, check_shape
+from univfast.common.arrays import as_floats
+from univfast.common.checks import check_integer, check_shape
 from univfast.ops.reference import neighbors as reference
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
+from univfast.common.checks import can_read, check_integer
 from univfast.ops import _pyramid
 from univfast.ops._pooling import as_scale, pool_inside
 from univfast.ops._registry import is_traced
-from univfast.ops.checks import can_read, check_integer
 from univfast.ops.reference import real_type
 from univfast.ops.regions import Mode, Size, as_grid, as_maps, is_average
 

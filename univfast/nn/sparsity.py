@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from univfast import ops
-from univfast.ops.checks import check_integer, check_number
+from univfast.common.checks import check_integer, check_number
 
 
 class TopK(nn.Module):

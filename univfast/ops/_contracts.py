@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from univfast.common.arrays import as_tensor
+from univfast.common.checks import check_integer, check_shape
 from univfast.ops import _native
-from univfast.ops.arrays import as_tensor
-from univfast.ops.checks import check_integer, check_shape
 from univfast.ops.reference import real_type
 
 Contract: TypeAlias = Mapping[str, str | tuple[int, str | None] | Callable[[Any], object]]

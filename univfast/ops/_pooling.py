@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from univfast.common.checks import check_number
 from univfast.ops import _native
 from univfast.ops._contracts import Contract
 from univfast.ops._memory import new_output
 from univfast.ops._registry import Gradient, operator
-from univfast.ops.checks import check_number
 from univfast.ops.reference import regions as reference
 
 _SCALES = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max

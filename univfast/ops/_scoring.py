@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from univfast.common.checks import check_shape
 from univfast.ops import _native
 from univfast.ops._contracts import Contract
 from univfast.ops._pooling import BOXES, check_boxes, max_pool_backward, pool_inside, pool_outside
 from univfast.ops._registry import Gradient, operator
-from univfast.ops.checks import check_shape
 from univfast.ops.reference import real_type
 
 # A slice holds about this many values: in cache on a CPU, in few launches on a GPU.

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from univfast.common.arrays import Array, as_floats, as_integers, cast, keeps_array_kind
+from univfast.common.checks import check_number, check_shape, check_values
 from univfast.ops import _native
 from univfast.ops._memory import new_output
 from univfast.ops._registry import Gradient, needs_gradient, operator
-from univfast.ops.arrays import Array, as_floats, as_integers, cast, keeps_array_kind
-from univfast.ops.checks import check_number, check_shape, check_values
 from univfast.ops.reference import mixtures as reference
 from univfast.ops.reference import real_type
 

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from univfast.ops import _native
-from univfast.ops._registry import Gradient, needs_gradient, operator
-from univfast.ops.arrays import (
+from univfast.common.arrays import (
     Array,
     as_floats,
     as_integers,
@@ -16,7 +14,9 @@ from univfast.ops.arrays import (
     is_array,
     keeps_array_kind,
 )
-from univfast.ops.checks import can_read, check_integer, check_number, check_shape, check_values
+from univfast.common.checks import can_read, check_integer, check_number, check_shape, check_values
+from univfast.ops import _native
+from univfast.ops._registry import Gradient, needs_gradient, operator
 from univfast.ops.reference import neighbors as reference
 from univfast.ops.reference import real_type
 

@@ -10,10 +10,10 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from univfast.common.arrays import Array, as_floats, as_tensor, cast, keeps_array_kind
+from univfast.common.checks import check_integer, check_shape
 from univfast.ops._pooling import as_scale, pool_inside, pool_outside
 from univfast.ops._scoring import score_regions
-from univfast.ops.arrays import Array, as_floats, as_tensor, cast, keeps_array_kind
-from univfast.ops.checks import check_integer, check_shape
 from univfast.ops.reference import real_type
 
 Size: TypeAlias = int | tuple[int, int]

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from univfast.common.arrays import Array, as_floats, keeps_array_kind
+from univfast.common.checks import check_integer, check_number, check_shape
 from univfast.ops import _native
 from univfast.ops._contracts import Contract
 from univfast.ops._memory import new_output
 from univfast.ops._registry import Gradient, needs_gradient, operator, runs_plainly
-from univfast.ops.arrays import Array, as_floats, keeps_array_kind
-from univfast.ops.checks import check_integer, check_number, check_shape
 from univfast.ops.reference import sparsity as reference
 
 # Notices from torch about the CSR tensors that this module builds, which no caller can act on.

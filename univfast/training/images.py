@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from univfast.common.checks import check_number
 from univfast.data import ImageSource
-from univfast.data.images import as_sources
+from univfast.data.images.decoding import as_sources
+from univfast.data.images.preprocessing import decoding_threads
 from univfast.features import Preprocessing
-from univfast.features.preprocessing import decoding_threads
-from univfast.ops.checks import check_number
 
 _MAX_KEPT_BYTES = 2**28
 _MAX_STRETCH = 4 / 3

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from univfast.common.checks import check_number
 from univfast.common.devices import choose_device, choose_precision
 from univfast.common.files import prepare_folder
 from univfast.common.progress import Progress, show_progress
 from univfast.common.records import digest
-from univfast.ops.checks import check_number
 from univfast.training.batches import Batches, Data
 from univfast.training.checkpoint import History, State
 from univfast.training.processes import Processes

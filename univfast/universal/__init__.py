@@ -1,6 +1,6 @@
 """Recipes for more universal representations: concept banks, other source problems, text."""
 
-from univfast.features.storage import load, save
+from univfast.features.backbones.storage import load, save
 from univfast.universal.amecon import Amecon, caption_words, train_amecon
 from univfast.universal.bucbam import split_by_bucbam
 from univfast.universal.concept_bank import ConceptBank

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 
+from univfast.common.arrays import Array
+from univfast.common.checks import check_integer
 from univfast.data import WordVectors
 from univfast.estimators.samples import as_rows
 from univfast.features import StoredModule
 from univfast.metrics.retrieval import as_owners
 from univfast.ops import knn
-from univfast.ops.arrays import Array
-from univfast.ops.checks import check_integer
 from univfast.training import Training, seeded, train
 from univfast.universal.clustering import cluster
 from univfast.universal.image_text import embed, perceptron

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from univfast.common.checks import check_integer, check_number
 from univfast.estimators.settings import check_choice
 from univfast.ops import knn
-from univfast.ops.checks import check_integer, check_number
 from univfast.universal.clustering import cluster
 from univfast.universal.problems import SourceProblem, check_problem
 

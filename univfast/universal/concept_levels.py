@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from univfast.data.hierarchy import Hierarchy, check_hierarchy
+from univfast.data.semantics.hierarchy import Hierarchy, check_hierarchy
 from univfast.features import StoredModule
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from univfast.data.hierarchy import Hierarchy, check_hierarchy
-from univfast.ops.checks import check_integer
+from univfast.common.checks import check_integer
+from univfast.data.semantics.hierarchy import Hierarchy, check_hierarchy
 from univfast.universal.clustering import cluster
 from univfast.universal.problems import SourceProblem, check_problem
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from univfast.common.arrays import Array
+from univfast.common.checks import check_shape
 from univfast.estimators.samples import as_rows, like
-from univfast.ops.arrays import Array
-from univfast.ops.checks import check_shape
 
 _ROWS_AT_ONCE = 4096
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from univfast.common.checks import check_integer
 from univfast.estimators.settings import check_choice
 from univfast.features import Embedder, Preprocessing, StoredModule
-from univfast.features.backbone import has_only_known_layers
-from univfast.features.embedder import ImageModel
-from univfast.ops.checks import check_integer
+from univfast.features.backbones.backbone import has_only_known_layers
+from univfast.features.backbones.embedder import ImageModel
 from univfast.universal.surgery import narrowed, without_classifier
 
 _NORMS = {"max": torch.inf, "l2": 2}

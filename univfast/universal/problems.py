@@ -15,7 +15,7 @@ from univfast.data import Task, load_task
 from univfast.estimators.samples import as_rows
 from univfast.evaluation.labels import as_labels
 from univfast.evaluation.models import as_backbone
-from univfast.features.embedder import ImageModel
+from univfast.features.backbones.embedder import ImageModel
 from univfast.training.images import Images, prepare
 
 _BATCH_SIZE = 64

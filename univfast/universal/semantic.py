@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
+from univfast.common.arrays import Array, keeps_array_kind
+from univfast.common.checks import check_integer
 from univfast.data import Hierarchy
-from univfast.data.images import ImageFiles
+from univfast.data.images.decoding import ImageFiles
 from univfast.features import Embedder, StoredModule, embed_images
-from univfast.features.embedder import ImageModel
-from univfast.features.semantic import (
+from univfast.features.backbones.embedder import ImageModel
+from univfast.features.encodings.concepts import (
     content_k_max,
     fit_content_sparsity,
     region_crops,
     sparse_concepts,
 )
 from univfast.nn import ContentSparsity, TopK
-from univfast.ops.arrays import Array, keeps_array_kind
-from univfast.ops.checks import check_integer
 from univfast.universal.concept_bank import ConceptBank, as_features
 from univfast.universal.concept_levels import ConceptLevels
 

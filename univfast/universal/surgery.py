@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from univfast.common.checks import check_integer
 from univfast.features import Embedder
-from univfast.features.backbone import torchvision_classifier
-from univfast.features.layers import check_layer_name
-from univfast.ops.checks import check_integer
+from univfast.features.backbones.backbone import torchvision_classifier
+from univfast.features.backbones.layers import check_layer_name
 
 _WEIGHT_LAYERS = (nn.Linear, nn.Conv2d)
 _WIDTHS = {

@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univfast.common.checks import check_integer, check_number
 from univfast.common.devices import choose_device
 from univfast.common.records import Record
 from univfast.data import Hierarchy
 from univfast.features import Embedder, load_backbone
-from univfast.features.embedder import ImageModel
-from univfast.ops.checks import check_integer, check_number
+from univfast.features.backbones.embedder import ImageModel
 from univfast.training import Augmentation, Training, seeded, train
 from univfast.training.images import prepare
 from univfast.training.processes import Processes

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from univfast.common.arrays import Array
+from univfast.common.checks import check_integer, check_number
 from univfast.estimators.samples import as_rows
 from univfast.features import StoredModule
 from univfast.metrics.retrieval import as_owners
-from univfast.ops.arrays import Array
-from univfast.ops.checks import check_integer, check_number
 from univfast.training import Training, seeded, train
 from univfast.universal.clustering import cluster
 from univfast.universal.image_text import UnitLength, embed, perceptron

@@ -12,7 +12,7 @@ import jinja2
 from univfast.evaluation.encoders import REGION_ENCODER
 from univfast.evaluation.models import NAME_START
 from univfast.evaluation.report.charts import Axis, scatter
-from univfast.features.semantic import REGIONS
+from univfast.features.encodings.concepts import REGIONS
 
 if TYPE_CHECKING:
     from univfast.evaluation.results import Evaluation

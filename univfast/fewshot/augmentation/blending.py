@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from univfast.common.arrays import Array
+from univfast.common.checks import check_integer
 from univfast.features import Embedder, Preprocessing
 from univfast.fewshot.augmentation.fusion import Fused, GridFusion
 from univfast.fewshot.augmentation.interface import Augmenter, Support
 from univfast.fewshot.augmentation.items import in_batches
-from univfast.ops.arrays import Array
-from univfast.ops.checks import check_integer
 from univfast.training import seeded
 
 WIDTHS = (32, 64, 64, 32, 16)

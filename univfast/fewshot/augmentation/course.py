@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from univfast.common.checks import check_integer
 from univfast.evaluation import Episodes, draw_episodes, prototype_logits
 from univfast.fewshot.augmentation.items import Items
-from univfast.ops.checks import check_integer
 from univfast.training import History, Training, seeded, train
 from univfast.training.images import Augmentation
 

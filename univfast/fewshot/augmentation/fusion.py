@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
-from univfast.ops.checks import check_integer, check_shape
+from univfast.common.checks import check_integer, check_shape
 
 _TILE, _GAP, _CAPTION = 96, 4, 14  # pixels
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
-from univfast.data.tasks import first_of_each
+from univfast.data.tasks.sampling import first_of_each
 from univfast.evaluation import Episodes, prototype_logits
 from univfast.fewshot.augmentation.course import Course
 from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support

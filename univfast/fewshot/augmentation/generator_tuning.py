@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from univfast.common.checks import check_integer, check_shape, check_values
 from univfast.estimators.settings import check_positive
 from univfast.features import StoredModule
-from univfast.ops.checks import check_integer, check_shape, check_values
 from univfast.training import Training, train
 
 _LATENT_NOISE, _PERCEPTUAL_WEIGHT, _PRIOR_WEIGHT, _PRIOR_DRAWS = 0.05, 0.1, 0.1, 10

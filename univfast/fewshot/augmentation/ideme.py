@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univfast.common.checks import check_integer
 from univfast.evaluation import Episodes
 from univfast.fewshot.augmentation.blending import WIDTHS, ImageAugmenter, WeightNetwork
 from univfast.fewshot.augmentation.course import Course, EpisodeShape, PrototypeLoss, enlarged
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
 from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support
 from univfast.fewshot.augmentation.items import Items
-from univfast.ops.checks import check_integer
 from univfast.training import seeded
 
 _BLENDED_SHARE = 2 / 3  # of the images in the warm-up

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from univfast.common.arrays import Array
 from univfast.common.devices import choose_device
 from univfast.evaluation import Episodes, check_disjoint, classify
 from univfast.evaluation.labels import as_labels
 from univfast.features import Backbone, Embedder, StoredModule
 from univfast.fewshot.augmentation.course import Course, enlarged
 from univfast.fewshot.augmentation.items import Items
-from univfast.ops.arrays import Array
 from univfast.training import History, Training, seeded
 from univfast.training.images import Augmentation
 

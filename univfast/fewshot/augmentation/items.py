@@ -10,9 +10,9 @@ import torch
 import xxhash
 from torch import Tensor
 
+from univfast.common.arrays import as_floats, as_tensor
+from univfast.common.checks import check_shape, check_values
 from univfast.features import Preprocessing
-from univfast.ops.arrays import as_floats, as_tensor
-from univfast.ops.checks import check_shape, check_values
 from univfast.training.images import Images, prepare
 
 _BATCH_ELEMENTS, _MAX_BATCH = 2**22, 256

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univfast.common.checks import check_integer
 from univfast.common.progress import show_progress
 from univfast.fewshot.augmentation.blending import WIDTHS, ImageAugmenter, WeightNetwork
 from univfast.fewshot.augmentation.course import Course, EpisodeShape, PrototypeLoss, enlarged
 from univfast.fewshot.augmentation.generator_tuning import GeneratorTuner
 from univfast.fewshot.augmentation.interface import AnyBackbone, Support
 from univfast.fewshot.augmentation.items import Items
-from univfast.ops.checks import check_integer
 from univfast.training import Training, seeded
 
 

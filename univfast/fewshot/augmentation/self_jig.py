@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from univfast.common.checks import check_integer
 from univfast.fewshot.augmentation.blending import ImageAugmenter
 from univfast.fewshot.augmentation.course import Course
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
 from univfast.fewshot.augmentation.interface import AnyBackbone, Support
-from univfast.ops.checks import check_integer
 
 
 class SelfJig(ImageAugmenter, GalleryAugmenter):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from univfast.features import Embedder
-from univfast.features.layers import check_layer_name
+from univfast.features.backbones.layers import check_layer_name
 from univfast.training import seeded
 
 _TOLERANCE = 1e-2

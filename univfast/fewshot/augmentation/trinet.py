@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from univfast import ops
+from univfast.common.checks import check_integer, check_number, check_shape
 from univfast.data import WordVectors
 from univfast.fewshot.augmentation.course import Course
 from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support
 from univfast.fewshot.augmentation.items import Items
 from univfast.fewshot.augmentation.stages import read_stages, resume, stage_shapes
 from univfast.fewshot.augmentation.trinet_network import TriNet
-from univfast.ops.checks import check_integer, check_number, check_shape
 from univfast.training import seeded
 
 

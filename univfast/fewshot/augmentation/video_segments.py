@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from univfast.common.checks import check_integer, check_number, check_shape
 from univfast.features import Embedder
 from univfast.fewshot.augmentation.course import Course
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter
 from univfast.fewshot.augmentation.interface import AnyBackbone, Support
 from univfast.fewshot.augmentation.items import Items, in_batches
-from univfast.ops.checks import check_integer, check_number, check_shape
 from univfast.training import Training
 
 _BODY_RATE, _SECOND_STAGE_RATE = 0.1, 0.1

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univfast.common.arrays import on_host
 from univfast.estimators.settings import check_positive
 from univfast.fewshot.embedding.attributes import answers, attribute_threshold, telling_attributes
 from univfast.fewshot.embedding.descriptions import refuse_classes
 from univfast.fewshot.embedding.interface import Lesson, SemanticEmbedding
 from univfast.fewshot.embedding.linear import fit_affine
-from univfast.ops.arrays import on_host
 
 _LOG_CLIP = math.log(1e-6)
 _CURVATURE = 1 / 32  # Half of p (1 - p), at a p of about 0.93.

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from univfast.common.arrays import as_tensor, on_host
 from univfast.data import WordVectors
 from univfast.ops import knn, topk
-from univfast.ops.arrays import as_tensor, on_host
 
 _BLOCK_VALUES = 1 << 21
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univfast.common.arrays import Array, on_host
+from univfast.common.checks import check_integer, check_values
 from univfast.estimators.samples import like
 from univfast.estimators.settings import check_positive, seed_from
 from univfast.fewshot.embedding.attributes import answers, attribute_threshold, telling_attributes
@@ -15,8 +17,6 @@ from univfast.fewshot.embedding.descriptions import refuse_classes
 from univfast.fewshot.embedding.interface import Lesson, SemanticEmbedding
 from univfast.fewshot.embedding.topics import fit_topics, infer_mixtures
 from univfast.ops import knn
-from univfast.ops.arrays import Array, on_host
-from univfast.ops.checks import check_integer, check_values
 
 
 class LatentAttributes(SemanticEmbedding):

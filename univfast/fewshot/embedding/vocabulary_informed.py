@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from univfast.common.arrays import on_host
+from univfast.common.checks import check_integer, check_number
 from univfast.estimators.settings import check_positive
 from univfast.fewshot.embedding.descriptions import refuse_classes
 from univfast.fewshot.embedding.interface import Lesson, SemanticEmbedding
 from univfast.fewshot.embedding.linear import fit_affine
 from univfast.fewshot.embedding.weibull import weibull_median
 from univfast.ops import knn
-from univfast.ops.arrays import on_host
-from univfast.ops.checks import check_integer, check_number
 
 _SAME = 1e-8  # Unit vectors within this squared distance are one word.
 _MARGIN_NEIGHBOURS, _MARGIN_SHARE = 49, 0.3

@@ -1,0 +1,1 @@
+"""The one way from a file or an array to a network's input."""

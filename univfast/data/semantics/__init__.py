@@ -1,0 +1,1 @@
+"""What classes mean: hierarchies, WordNet and word vectors."""

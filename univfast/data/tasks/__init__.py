@@ -1,0 +1,1 @@
+"""Labelled image sets: the forms that they are stored in, their labels, splits and leaks."""

@@ -1,0 +1,200 @@
+"""Decide what a task is tested on, so that no test image is related to a training image."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from univfast.data.tasks.sampling import Rows, hold_out, memberships
+from univfast.data.tasks.task import GroupColumn, Split, Task
+
+TEST_SHARE = 0.3
+_CLASSES_NAMED = 5
+# A picture that turns up in more groups than this is a blank or a placeholder, and relates none.
+_MOST_GROUPS_JOINED = 2
+
+
+def task_from_splits(
+    name: str,
+    source: str,
+    classes: Sequence[str],
+    splits: Mapping[str, Split],
+    seed: int,
+    group_column: GroupColumn | None = None,
+) -> Task:
+    """Test on `test` or `val`, or else on a stratified draw from `train`.
+
+    With a `group_column`, every split has groups.
+    """
+    if "train" not in splits:
+        raise ValueError(f"{source} has no training images")
+    train = splits["train"]
+    role = next((role for role in ("test", "val") if role in splits), None)
+    test = splits[role] if role else train.take(np.arange(0))
+    task = Task(name, source, tuple(classes), train, test, group_column=group_column)
+
+    trained = _present(train, task)
+    if trained.sum() < 2:
+        raise ValueError(f"{source} has one class to train on, and a task needs at least two")
+    if not trained.all():
+        unseen = ", ".join(np.array(classes)[~trained])
+        raise ValueError(f"{source} has test classes with no training image: {unseen}")
+    if role:
+        plain = task = replace(task, tested_on=f"its {role} split")
+    else:
+        plain = _draw(task, train, seed, None)
+    if not _present(plain.test, task).any():
+        raise ValueError(f"{source} has too few labelled images to keep any for testing")
+    if group_column is None:
+        return plain
+
+    if role:
+        assert train.groups is not None
+        assert test.groups is not None
+        twins = _twins(np.concatenate([train.groups, test.groups]), len(train))
+        task = _leave_out(task, twins)
+    else:
+        task = _draw(task, train, seed, train.groups)
+    _check_classes_kept(plain, task, group_column)
+    _report_left_out(task, {}, f"whose {group_column.name} is also trained on")
+    return task
+
+
+def separate_copies(task: Task, originals: Rows) -> Task:
+    """Make copies one group. Splits that were drawn are drawn again, and given ones lose tests.
+
+    `originals` has a number for each training and then each test row, which copies share.
+    """
+    if len(np.unique(originals)) == len(originals):
+        return task
+    before, count = task, len(task.train)
+    groups = _join(task, originals)
+    train = replace(task.train, groups=groups[:count])
+    task = replace(task, train=train, test=replace(task.test, groups=groups[count:]))
+    if task.split_seed is not None:
+        every = _concatenate(task.train, task.test)
+        held = hold_out(every.labels, TEST_SHARE, task.split_seed, groups)
+        task = _draw(task, every, task.split_seed, groups)
+        order, count = held.argsort(kind="stable"), len(task.train)
+        groups, originals = groups[order], originals[order]
+
+    copied = _twins(originals, count)
+    task = _leave_out(task, np.where(copied >= 0, copied, _twins(groups, count)))
+    if not _present(task.test, task).any():
+        raise ValueError(f"every labelled test image of {task.name} is a copy of a training image")
+    _report_left_out(task, before.left_out, "that copy a training image")
+    _report_untested(before, task, "copies")
+    return task
+
+
+def _draw(task: Task, every: Split, seed: int, groups: Rows | None) -> Task:
+    held = hold_out(every.labels, TEST_SHARE, seed, groups)
+    whole = "" if groups is None else " in whole groups"
+    return replace(
+        task,
+        train=every.take(np.flatnonzero(~held)),
+        test=every.take(np.flatnonzero(held)),
+        tested_on=f"a stratified {TEST_SHARE:.0%}{whole}, drawn with seed {seed}",
+        split_seed=seed,
+    )
+
+
+def _twins(keys: Rows, trained: int) -> Rows:
+    """For each row after the first `trained`, one among those with the same key, or -1."""
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    twins = first[inverse[trained:]]
+    return np.where(twins < trained, twins, -1)
+
+
+def _leave_out(task: Task, twins: Rows) -> Task:
+    if (twins < 0).all():
+        return task
+    dropped = {
+        _row_name(task.test, "test", row): _row_name(task.train, "train", twins[row])
+        for row in np.flatnonzero(twins >= 0)
+    }
+    kept = task.test.take(np.flatnonzero(twins < 0))
+    return replace(task, test=kept, left_out={**task.left_out, **dropped})
+
+
+def _join(task: Task, originals: Rows) -> Rows:
+    """The groups of the training and then the test rows, merged where they share a picture."""
+    if task.train.groups is None or task.test.groups is None:
+        return originals
+    from scipy.sparse import coo_array, csgraph
+
+    _, groups, sizes = np.unique(
+        np.concatenate([task.train.groups, task.test.groups]),
+        return_inverse=True,
+        return_counts=True,
+    )
+    pictures = np.unique_inverse(originals)[1]
+    pictures, holders = np.unique([pictures, groups], axis=1)
+    telling = np.bincount(pictures, sizes[holders] > 1)[pictures] <= _MOST_GROUPS_JOINED
+    ends, nodes = (holders[telling], len(sizes) + pictures[telling]), len(sizes) + len(originals)
+    graph = coo_array((np.ones(telling.sum()), ends), shape=(nodes, nodes))
+    return csgraph.connected_components(graph, directed=False)[1][groups].astype(np.int64)
+
+
+def _concatenate(first: Split, second: Split) -> Split:
+    def join(one: NDArray | None, other: NDArray | None) -> NDArray | None:
+        return None if one is None or other is None else np.concatenate([one, other])
+
+    return Split(
+        first.images + second.images,
+        np.concatenate([first.labels, second.labels]),
+        {
+            name: np.concatenate([own, second.features[name]])
+            for name, own in first.features.items()
+        },
+        join(first.groups, second.groups),
+        join(first.stored_rows, second.stored_rows),
+    )
+
+
+def _check_classes_kept(plain: Task, grouped: Task, column: GroupColumn) -> None:
+    """A column called `subject` may as well say what is in the picture as whose it is."""
+    lost = _untested(plain, grouped)
+    if lost and column.guessed:
+        raise ValueError(
+            f"{grouped.source}: the column {column.name!r} can be read in two ways. If it marks "
+            f"related images, which must stay on one side of the split, no test image is left "
+            f"for {lost}: pass --group {column.name} to go on without scoring them. If it does "
+            "not, pass --group none"
+        )
+    if not _present(grouped.test, grouped).any():
+        raise ValueError(
+            f"{grouped.source} has no test image left once each {column.name} is kept on one side "
+            "of the split: it needs more groups, or --group none"
+        )
+    _report_untested(plain, grouped, f"each {column.name}")
+
+
+def _untested(before: Task, after: Task) -> str:
+    lost = np.array(before.classes)[_present(before.test, before) & ~_present(after.test, after)]
+    more = len(lost) - _CLASSES_NAMED
+    return ", ".join(lost[:_CLASSES_NAMED]) + f" and {more} more classes" * (more > 0)
+
+
+def _report_untested(before: Task, after: Task, related: str) -> None:
+    if lost := _untested(before, after):
+        message = f"{after.name}: keeping {related} on one side leaves no test image for {lost}"
+        warnings.warn(message, stacklevel=2)
+
+
+def _report_left_out(task: Task, known: Mapping[str, str], reason: str) -> None:
+    if new := [image for image in task.left_out if image not in known]:
+        message = f"{task.name}: leaving out {len(new)} test image(s) {reason}, such as {new[0]}"
+        warnings.warn(message, stacklevel=2)
+
+
+def _present(split: Split, task: Task) -> NDArray[np.bool_]:
+    return np.isin(np.arange(len(task.classes)), memberships(split.labels)[1])
+
+
+def _row_name(split: Split, role: str, row: int) -> str:
+    if split.images:
+        return str(split.images[row])
+    return f"{role} row {row if split.stored_rows is None else split.stored_rows[row]}"

@@ -1,0 +1,87 @@
+"""A classification task: labelled images or features, parted into a training and a test split."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from univfast.data.images.decoding import ImageSource
+from univfast.data.tasks.sampling import Rows, first_of_each
+
+# In a matrix of labels: the class is there, but too hard to see for the image to count for it.
+DIFFICULT = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Images, or ready features by name, with their labels.
+
+    Attributes:
+        labels: Each row's index in `Task.classes`, or for a multi-label task a matrix
+            `[rows, classes]` of 1, 0 and `DIFFICULT`.
+        groups: Related rows, such as one patient's, share a number, in both splits of a task.
+            None if no rows are known to be related.
+        stored_rows: Where the rows stood before any were taken out; None if they still do.
+    """
+
+    images: tuple[ImageSource, ...]
+    labels: NDArray[np.int64]
+    features: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+    groups: NDArray[np.int64] | None = None
+    stored_rows: Rows | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Rows) -> "Split":
+        """The split with only these rows, in this order."""
+        return Split(
+            tuple(self.images[row] for row in rows) if self.images else (),
+            self.labels[rows],
+            {name: matrix[rows] for name, matrix in self.features.items()},
+            None if self.groups is None else self.groups[rows],
+            np.asarray(rows) if self.stored_rows is None else self.stored_rows[rows],
+        )
+
+
+class GroupColumn(NamedTuple):
+    """Where a task's groups came from. It is `guessed` if only its name says that it holds them."""
+
+    name: str
+    guessed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A named classification problem, no group of which is in both splits.
+
+    Attributes:
+        source: Where it was read from.
+        split_seed: The seed that drew the splits, or None if they were given.
+        left_out: The test images that were dropped, each with a training image that it is
+            related to.
+    """
+
+    name: str
+    source: str
+    classes: tuple[str, ...]
+    train: Split
+    test: Split
+    tested_on: str = "its test split"
+    split_seed: int | None = None
+    group_column: GroupColumn | None = None
+    left_out: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def multilabel(self) -> bool:
+        return self.train.labels.ndim == 2
+
+    def with_shots(self, shots: int, seed: int) -> Self:
+        """Keep `shots` random training images of each class, from as many groups as it has.
+
+        More shots only add images.
+        """
+        rows = first_of_each(self.train.labels, shots, seed, self.train.groups)
+        return replace(self, train=self.train.take(rows), split_seed=None)

@@ -1,0 +1,1 @@
+"""Frozen networks: their names, checkpoints and stages, and running them."""

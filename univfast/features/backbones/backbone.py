@@ -1,0 +1,290 @@
+"""A frozen network that gives its pooled output, feature map and logits from one forward pass."""
+
+import copy
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
+from queue import SimpleQueue
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from univfast.common.threads import map_ahead, torch_threads
+from univfast.data import ImageSource
+from univfast.data.images.preprocessing import Preprocessing
+from univfast.features.backbones.folding import fold_batch_norms
+from univfast.features.backbones.layers import check_layer_name, output_of
+from univfast.features.backbones.maps import MapLayer, as_grid, find_map_layer
+from univfast.features.backbones.storage import StoredModule
+from univfast.features.encodings.concepts import region_crops
+
+_FOLDING_TOLERANCE = 1e-3
+_MAX_BATCHES_AT_ONCE = 16
+_KNOWN_CODE = ("torch.nn.", "timm.", "torchvision.", "univfast.")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a backbone computes for a batch, in float32. A part that it lacks is None."""
+
+    pooled: Tensor  # [B, D]
+    logits: Tensor | None  # [B, classes]
+    map: Tensor | None  # [B, C, H, W], channels-last
+    region_logits: Tensor | None = None  # [B, regions, classes], on request
+    region_pooled: Tensor | None = None  # [B, regions, D], on request
+
+
+class Backbone:
+    """A named network with its preprocessing.
+
+    A timm or torchvision classifier is read just before its last layer. Any other module's output
+    is the representation itself, averaged over space if it is a map or a sequence of tokens.
+
+    Args:
+        name: What results call this model.
+        network: Takes `[B, 3, H, W]`. It runs in eval mode, and is left as it was found.
+        preprocessing: By default the network's attribute of that name, a timm model's own, or
+            else ImageNet's.
+        layer: A submodule whose output is the representation, and the map if it is a grid.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        network: nn.Module,
+        preprocessing: Preprocessing | None = None,
+        layer: str | None = None,
+    ) -> None:
+        self.name = name
+        self.network = network
+        self.preprocessing = preprocessing or own_preprocessing(network)
+        self.layer = layer
+        self.precision = torch.float32
+        self.owns_network = False  # Whether it is a copy that nobody else sees.
+        self._from_timm = hasattr(network, "pretrained_cfg") and hasattr(network, "forward_head")
+        self._from_torchvision = type(network).__module__.startswith("torchvision.models.")
+        ours = isinstance(network, StoredModule) and has_only_known_layers(network)
+        self._tunable = self._from_timm or self._from_torchvision or ours
+
+        self.map_layer: MapLayer | None = None
+        self.has_classifier = False
+        if layer is not None:
+            check_layer_name(name, network, layer)
+        try:
+            with self.frozen_on(self._weight().device):
+                self._inspect(self.test_pattern())
+        except RuntimeError as error:
+            shape = list(self.preprocessing.input_size)
+            raise ValueError(f"{name} fails on images of {shape}: {error}") from error
+
+    def for_inference(self, precision: torch.dtype) -> Self:
+        """Return a faster equivalent, whose products and convolutions run in `precision`.
+
+        A network from timm, torchvision or a recipe is copied and tuned. Any other is shared, and
+        not changed.
+        """
+        tuned = copy.copy(self)
+        if self._tunable:
+            tuned.owns_network = True
+            tuned.network = self._folded_copy().to(memory_format=torch.channels_last)
+            # A recipe may use a linear layer's weights outside autocast.
+            ours = isinstance(self.network, StoredModule)
+            if self._weight().dtype == torch.float32:
+                for module in tuned.network.modules():
+                    if type(module) is nn.Conv2d or (type(module) is nn.Linear and not ours):
+                        module.to(precision)  # Autocast would convert them for every batch.
+        if list(self.network.parameters()):  # Fixed descriptors would only lose by it.
+            tuned.precision = precision
+        return tuned
+
+    def test_pattern(self) -> Tensor:
+        """One fixed image of noise, on the network's device."""
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(1, *self.preprocessing.input_size, generator=generator)
+        return noise.to(self._weight().device)
+
+    @contextmanager
+    def frozen_on(self, device: torch.device) -> Iterator[None]:
+        """Hold the network on `device`, in eval mode and without gradients, then put it back."""
+        home = self._weight().device
+        modes = {module: module.training for module in self.network.modules()}
+        try:
+            self.network.to(device).eval()
+            with torch.no_grad():
+                yield
+        finally:
+            self.network.to(home)
+            for module, training in modes.items():
+                module.training = training
+
+    def stream(
+        self,
+        images: Sequence[ImageSource],
+        batch_size: int,
+        device: torch.device,
+        regions: bool = False,
+    ) -> Generator[Outputs, None, None]:
+        """Yield the outputs for image files, batch by batch. Call it inside `frozen_on(device)`."""
+        if self.owns_network and device.type == "cpu":
+            return self._stream_side_by_side(images, batch_size, regions)
+        batches = self.preprocessing.batches(images, batch_size, device)
+        return (self(batch, regions) for batch in batches)
+
+    def __call__(self, images: Tensor, regions: bool = False) -> Outputs:
+        """Run one preprocessed batch, and with `regions` five crops of it. Use `frozen_on`."""
+        reduced = self.precision != torch.float32
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=reduced):
+            outputs = self._run(self._as_input(images))
+        if not regions:
+            return outputs
+        views: list[Any] = [outputs, *(replace(self(c), map=None) for c in region_crops(images))]
+        logits = None if outputs.logits is None else torch.stack([v.logits for v in views], dim=1)
+        pooled = torch.stack([view.pooled for view in views], dim=1)
+        return replace(outputs, region_logits=logits, region_pooled=pooled)
+
+    def pooled(self, images: Tensor) -> Tensor:
+        """The representation alone, with gradients and under the caller's autocast."""
+        if self.layer is not None:
+            return self._run(self._as_input(images)).pooled
+        return self._pool(self._representation_and_logits(self._as_input(images))[0])
+
+    def _stream_side_by_side(
+        self, images: Sequence[ImageSource], batch_size: int, regions: bool
+    ) -> Generator[Outputs, None, None]:
+        """Give each core whole batches, to decode and to run.
+
+        Cores that share a batch meet after every layer, and all wait for any that is decoding.
+        """
+        batches = [images[i : i + batch_size] for i in range(0, len(images), batch_size)]
+        threads = torch.get_num_threads()
+        workers = max(1, min(threads, len(batches), _MAX_BATCHES_AT_ONCE))
+        idle: SimpleQueue[Backbone] = SimpleQueue()
+        for _ in range(workers):
+            idle.put(self._replica())
+
+        @torch.no_grad()
+        def run(batch: Sequence[ImageSource]) -> Outputs:
+            pixels = [self.preprocessing.decode(image) for image in batch]
+            replica = idle.get()
+            try:
+                return replica(self.preprocessing.normalize(pixels, torch.device("cpu")), regions)
+            finally:
+                idle.put(replica)
+
+        with torch_threads(threads // workers), ThreadPoolExecutor(workers) as pool:
+            yield from map_ahead(pool, run, batches, ahead=2 * workers)
+
+    def _replica(self) -> Self:
+        """The same tensors in modules of their own, since a forward pass hangs hooks on them."""
+        tensors = chain(self.network.parameters(), self.network.buffers())
+        replica = copy.copy(self)
+        replica.network = copy.deepcopy(self.network, {id(tensor): tensor for tensor in tensors})
+        return replica
+
+    def _inspect(self, images: Tensor) -> None:
+        if self.layer is None:
+            self.has_classifier = self(images).logits is not None
+            if all(m.has_map for m in self.network.modules() if isinstance(m, StoredModule)):
+                self.map_layer = find_map_layer(self.network, self, images)
+        else:
+            output = output_of(self.network, self.layer, self._as_input(images))
+            self.map_layer = as_grid(self.layer, output, images)
+            self(images)  # Raises if the layer gives nothing that can be pooled.
+
+    def _folded_copy(self) -> nn.Module:
+        """Folding is wrong where something else reads a convolution's output, so it is checked."""
+        folded = copy.copy(self)
+        folded.network = copy.deepcopy(self.network)
+        images = self.test_pattern()
+        with folded.frozen_on(images.device):
+            before = folded(images)
+            if not fold_batch_norms(folded.network, lambda: folded(images)):
+                return folded.network
+            after = folded(images)
+        same = all(
+            old is None or (new - old).norm() <= _FOLDING_TOLERANCE * old.norm()
+            for old, new in zip(vars(before).values(), vars(after).values(), strict=True)
+        )
+        return folded.network if same else copy.deepcopy(self.network)
+
+    def _as_input(self, images: Tensor) -> Tensor:
+        if not self._tunable:
+            images = images.contiguous()  # Unknown code may `view` what it takes to be contiguous.
+        return images.to(self._weight().dtype) if self._weight().is_floating_point() else images
+
+    def _run(self, images: Tensor) -> Outputs:
+        if self.layer is not None:
+            output: Any = output_of(self.network, self.layer, images)
+            grid = self.map_layer.to_map(output) if self.map_layer else None
+            return Outputs(self._pool(output if grid is None else grid), None, grid)
+
+        maps: list[Tensor] = []
+        with ExitStack() as hooks:
+            if layer := self.map_layer:
+                hook = self.network.get_submodule(layer.name).register_forward_hook(
+                    lambda _module, _inputs, output: maps.append(layer.to_map(output))
+                )
+                hooks.enter_context(hook)
+            representation, logits = self._representation_and_logits(images)
+        return Outputs(
+            pooled=self._pool(representation),
+            logits=None if logits is None else logits.float(),
+            map=maps[-1] if maps else None,
+        )
+
+    def _representation_and_logits(self, images: Tensor) -> tuple[object, Tensor | None]:
+        network: Any = self.network
+        if self._from_timm:
+            features = network.forward_features(images)
+            logits = network.forward_head(features) if network.num_classes else None
+            return network.forward_head(features, pre_logits=True), logits
+        if self._from_torchvision and (name := torchvision_classifier(network)):
+            classifier, inputs = network.get_submodule(name), list[Tensor]()
+            with classifier.register_forward_pre_hook(lambda _module, args: inputs.extend(args)):
+                logits = network(images)
+            return inputs[0], logits
+        return network(images), None
+
+    def _pool(self, representation: object) -> Tensor:
+        if not isinstance(representation, Tensor) or representation.ndim not in (2, 3, 4):
+            got = getattr(representation, "shape", type(representation).__name__)
+            raise ValueError(
+                f"{self.name} must return a tensor [B, D], [B, tokens, D] or [B, D, H, W], "
+                f"got {got}"
+            )
+        if representation.ndim == 2:
+            return representation.float()
+        return representation.float().mean(dim=1 if representation.ndim == 3 else (2, 3))
+
+    def _weight(self) -> Tensor:
+        """A tensor with the network's device and type."""
+        return next(chain(self.network.parameters(), self.network.buffers()), torch.empty(0))
+
+
+def torchvision_classifier(network: nn.Module) -> str | None:
+    """The name of the submodule that turns the representation into logits."""
+    from torchvision.models import SqueezeNet
+
+    if isinstance(network, SqueezeNet):  # The one family that classifies with a convolution.
+        return "classifier"
+    *_, (name, last) = network.named_modules()
+    return name if isinstance(last, nn.Linear) else None
+
+
+def has_only_known_layers(network: nn.Module) -> bool:
+    """Whether it is safe in channels-last: unknown code may `view` what is not contiguous."""
+    return all(type(m).__module__.startswith(_KNOWN_CODE) for m in network.modules())
+
+
+def own_preprocessing(network: nn.Module) -> Preprocessing:
+    if isinstance(own := getattr(network, "preprocessing", None), Preprocessing):
+        return own
+    if not hasattr(network, "pretrained_cfg"):
+        starts_with = next(network.children(), None) if type(network) is nn.Sequential else None
+        return Preprocessing() if starts_with is None else own_preprocessing(starts_with)
+    from timm.data import resolve_model_data_config
+
+    return Preprocessing(**resolve_model_data_config(network))

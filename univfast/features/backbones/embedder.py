@@ -1,0 +1,67 @@
+"""Any backbone as a module from images to features, to be trained, built upon and saved."""
+
+import copy
+from dataclasses import replace
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from univfast.common.checks import check_integer
+from univfast.data.images.preprocessing import Preprocessing
+from univfast.features.backbones.backbone import Backbone, own_preprocessing
+from univfast.features.backbones.names import load_backbone
+from univfast.features.backbones.storage import StoredModule
+
+ImageModel = str | nn.Module | Backbone
+
+
+class Embedder(StoredModule):
+    """Maps `[B, 3, H, W]` to the `[B, dim]` that the evaluation reads from `network`.
+
+    The arguments are those of `Backbone`. It holds `network` itself; `Embedder.of` takes a copy.
+    """
+
+    preprocessing: Preprocessing
+
+    def __init__(
+        self,
+        network: nn.Module,
+        preprocessing: Preprocessing | None = None,
+        layer: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.backbone = Backbone(type(network).__name__, network, preprocessing, layer)
+        self.preprocessing = self.backbone.preprocessing
+        images = self.backbone.test_pattern()
+        with self.backbone.frozen_on(images.device):
+            self.dim: int = self(images).shape[1]
+
+    @classmethod
+    def of(cls, model: ImageModel, size: int | None = None) -> Self:
+        """From a name as in `univfast evaluate`, or from a copy of a module or a `Backbone`.
+
+        `size` is the side of its input, if that is not to be the model's own.
+        """
+        if not isinstance(model, ImageModel):
+            raise TypeError(
+                f"a model must be a name, an nn.Module or a Backbone, got {type(model).__name__}"
+            )
+        own = load_backbone(model) if isinstance(model, str) else copy.deepcopy(model)
+        if isinstance(own, Embedder):
+            network, preprocessing, layer = own.network, own.preprocessing, own.backbone.layer
+        elif isinstance(own, Backbone):
+            network, preprocessing, layer = own.network, own.preprocessing, own.layer
+        else:
+            network, preprocessing, layer = own, own_preprocessing(own), None
+        if size is not None:
+            size = check_integer("size", size, 1)
+            preprocessing = replace(preprocessing, input_size=(3, size, size))
+        return cls(network, preprocessing, layer)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.backbone.pooled(images)
+
+    def settings(self) -> dict[str, Any]:
+        layer = self.backbone.layer
+        return {"network": self.network, "preprocessing": self.preprocessing, "layer": layer}

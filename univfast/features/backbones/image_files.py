@@ -1,0 +1,32 @@
+"""A network's pooled features for a list of image files."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from univfast.common.devices import choose_device
+from univfast.data.images.decoding import ImageFiles, as_sources
+from univfast.features.backbones.embedder import Embedder, ImageModel
+
+_BATCH = 32
+
+
+def embed_images(
+    model: ImageModel,
+    images: ImageFiles,
+    regions: bool = False,
+    device: str | torch.device | None = None,
+) -> Tensor:
+    """Return `[images, dim]` on the CPU, or with `regions` `[images, 6, dim]`, the whole first.
+
+    `model` is as for `Embedder.of`. It runs in float32 on `device`, by default CUDA if available.
+    """
+    if not (files := as_sources(images)):
+        raise ValueError("images must list at least one file, got none")
+    where = choose_device(device)
+    embedder = model if isinstance(model, Embedder) else Embedder.of(model)
+    backbone = embedder.backbone.for_inference(torch.float32)
+    with backbone.frozen_on(where):
+        batches: Any = backbone.stream(files, _BATCH, where, regions)
+        return torch.cat([(b.region_pooled if regions else b.pooled).cpu() for b in batches])

@@ -1,0 +1,227 @@
+"""Modules as files: a record of the weights, and of the settings that rebuild the layers."""
+
+import copy
+import os
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import univfast
+from univfast.common.files import write_atomically
+from univfast.common.records import Record, as_arrays
+from univfast.data.images.preprocessing import Preprocessing
+from univfast.features.backbones import blueprints
+
+FORMAT_VERSION = 1
+
+FilePath = str | os.PathLike[str]
+_CLASSES: dict[str, type["StoredModule"]] = {}  # all of ours that a file may name
+_LOADING = ContextVar("loading", default=False)
+
+
+class StoredModule(nn.Module):
+    """Gives a module `save` and `load`. Loading runs no code from the file.
+
+    Attributes:
+        preprocessing: How images are prepared for it, which the evaluation follows. None if it
+            takes features.
+        has_map: False if no layer's feature map stands for its output, so that encoders which
+            need one are skipped.
+    """
+
+    preprocessing: Preprocessing | None = None
+    has_map = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("univfast."):
+            _CLASSES[_class_name(cls)] = cls
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments for a module whose tensors have the shapes that these have.
+
+        They may be numbers, text, arrays, tensors, a `Preprocessing`, other modules, and lists,
+        tuples and dicts of those. The state dict is loaded after construction.
+        """
+        raise NotImplementedError
+
+    def save(self, path: FilePath) -> None:
+        """Write one safetensors file, which is replaced whole or not at all."""
+        save(self, path)
+
+    @classmethod
+    def load(cls, path: FilePath, *instances: nn.Module) -> Self:
+        """Read what `save` wrote for a module of this class."""
+        module = load(path, *instances)
+        if not isinstance(module, cls):
+            raise ValueError(f"{path} holds a {type(module).__name__}, not a {cls.__name__}")
+        return module
+
+
+def save(module: nn.Module, path: FilePath) -> None:
+    """Write any module, such as a `Sequential` of stored ones, for `load`."""
+    writer = _Writer()
+    with torch.random.fork_rng([]):  # Blueprints are checked by building them.
+        content = writer.encode(module)
+    state = module.state_dict()
+    halves = [name for name, tensor in state.items() if tensor.dtype == torch.bfloat16]
+    notes = {"module_version": FORMAT_VERSION, "module": content, "bfloat16": halves}
+    arrays = as_arrays("state", state) | as_arrays("settings", writer.tensors)
+    write_atomically({Path(path): Record(arrays, notes).to_bytes()})
+
+
+def load(path: FilePath, *instances: nn.Module) -> Any:
+    """Read whichever module was saved at `path`. It comes on the CPU, in eval mode.
+
+    Args:
+        instances: One of each class of your own in it, which a file cannot build. The weights are
+            loaded into copies of them.
+    """
+    content, outer = Path(path).read_bytes(), _LOADING.set(True)
+    try:
+        record = Record.from_bytes(content)
+        if (version := record.notes.get("module_version")) is None:
+            raise ValueError("it holds something else")
+        if version != FORMAT_VERSION:
+            raise ValueError(f"it has format version {version}, and not {FORMAT_VERSION}")
+        with torch.random.fork_rng([]):
+            module = _Reader(record.tensors("settings"), instances).decode(record.notes["module"])
+        state = record.tensors("state")
+        state |= {name: state[name].bfloat16() for name in record.notes["bfloat16"]}
+        for name, tensor in module.state_dict(keep_vars=True).items():
+            tensor.data = tensor.data.to("cpu", state.get(name, tensor).dtype)
+        module.load_state_dict(state)
+    except Exception as error:  # Constructors refuse their settings with any type at all.
+        raise ValueError(f"cannot load {path} as a module that univfast saved: {error}") from error
+    finally:
+        _LOADING.reset(outer)
+    return module.eval()
+
+
+def check_not_named_by_file(name: str) -> None:
+    """Constructors take a model's name too, by which a file could download or open others."""
+    if _LOADING.get():
+        raise ValueError(f"it names the model {name!r}, where it should hold one")
+
+
+class _Writer:
+    """Turns settings into plain JSON values or {kind: content}, and sets their tensors aside."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._foreign = 0
+
+    def encode(self, value: Any) -> Any:
+        match value:
+            case np.generic():
+                return value.item()
+            case None | bool() | int() | float() | str():
+                return value
+            case list() | tuple():
+                return {"list" if isinstance(value, list) else "tuple": [*map(self.encode, value)]}
+            case dict():
+                return {"dict": self.encode(list(value.items()))}
+            case Tensor() | np.ndarray():
+                name = str(len(self.tensors))
+                self.tensors[name] = value if isinstance(value, Tensor) else torch.tensor(value)
+                return {"tensor" if isinstance(value, Tensor) else "array": name}
+            case Preprocessing():
+                return {"preprocessing": self.encode(asdict(value))}
+            case nn.Module():
+                layers, own = self._module(value), getattr(value, "preprocessing", None)
+                carries = isinstance(own, Preprocessing)
+                return {"prepared": [layers, self.encode(own)]} if carries else layers
+        raise TypeError(f"cannot save a {type(value).__name__} among a module's settings")
+
+    def _module(self, module: nn.Module) -> Any:
+        if isinstance(module, StoredModule) and type(module) in _CLASSES.values():
+            return {"stored": self.encode((_class_name(type(module)), module.settings()))}
+        if type(module) is nn.Sequential:
+            return {"sequential": self.encode(dict(module._modules))}
+        if type(module) is nn.ModuleList:
+            return {"modules": self.encode(list(module))}
+        for name, settings in blueprints.likely_blueprints(module):
+            with suppress(TypeError, ValueError):  # It was a wrong guess.
+                if found := self._from_blueprint(module, name, settings):
+                    return found
+        self._foreign += 1
+        return {"foreign": [type(module).__qualname__, repr(module)]}
+
+    def _from_blueprint(self, module: nn.Module, name: str, settings: dict[str, Any]) -> Any:
+        """The blueprint and the parts that were replaced since, if all of those can be built."""
+        replaced = blueprints.differing_parts(blueprints.build(name, settings), module)
+        if "" in replaced:
+            return None
+        before = self._foreign
+        content = self.encode((name, settings, {n: module.get_submodule(n) for n in replaced}))
+        complete, self._foreign = self._foreign == before, before
+        return {"blueprint": content} if complete else None
+
+
+class _Reader:
+    def __init__(self, tensors: dict[str, Tensor], instances: Sequence[nn.Module]) -> None:
+        self._tensors, self._instances = tensors, instances
+
+    def decode(self, value: Any) -> Any:
+        match value:
+            case {"list": items}:
+                return [*map(self.decode, items)]
+            case {"tuple": items}:
+                return tuple(map(self.decode, items))
+            case {"dict": pairs}:
+                return dict(self.decode(pairs))
+            case {"tensor": name}:
+                return self._tensors[name]
+            case {"array": name}:
+                return self._tensors[name].numpy()
+            case {"preprocessing": fields}:
+                return Preprocessing(**self.decode(fields))
+            case {"prepared": [layers, preprocessing]}:
+                module = self.decode(layers)
+                module.preprocessing = self.decode(preprocessing)
+                return module
+            case {"sequential": children}:
+                return nn.Sequential(OrderedDict(self.decode(children)))
+            case {"modules": children}:
+                return nn.ModuleList(self.decode(children))
+            case {"stored": content}:
+                return _build_stored(*self.decode(content))
+            case {"blueprint": content}:
+                name, settings, replaced = self.decode(content)
+                module = blueprints.build(name, settings)
+                for path, part in replaced.items():
+                    module.set_submodule(path, part)
+                return module
+            case {"foreign": [name, layers]}:
+                return self._instance(name, layers)
+            case dict() | list():
+                raise ValueError(f"unknown entry {value!r:.80}")
+        return value
+
+    def _instance(self, name: str, layers: str) -> nn.Module:
+        if not (given := [m for m in self._instances if type(m).__qualname__ == name]):
+            raise ValueError(
+                f"a file cannot build its {name}. Pass one that is made as the saved one was: "
+                f"load(path, {name}(...))"
+            )
+        return copy.deepcopy(max(given, key=lambda instance: repr(instance) == layers))
+
+
+def _build_stored(name: str, settings: dict[str, Any]) -> StoredModule:
+    getattr(univfast, name.partition(".")[0])  # Importing a package registers its classes.
+    if name not in _CLASSES:
+        raise ValueError(f"this univfast has no {name}")
+    return _CLASSES[name](**settings)
+
+
+def _class_name(kind: type) -> str:
+    """With its package but not its file, so that saved modules outlive a move between files."""
+    return f"{kind.__module__.split('.')[1]}.{kind.__name__}"

@@ -1,0 +1,1 @@
+"""Poolings and vocabularies, which turn local descriptors into one vector an image."""

@@ -1,0 +1,77 @@
+"""The visual vocabulary behind `fisher` and `super`: a PCA, then a diagonal Gaussian mixture."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from univfast import ops
+from univfast.features.encodings.pca import fit_pca
+
+PCA_DIMENSION = 64
+MIXTURE_COMPONENTS = 32
+IMAGES_PER_COMPONENT = 4
+MAX_DESCRIPTORS = 20_000
+_EM_ITERATIONS = 25
+# As a share of the mean variance. Flat backgrounds repeat one descriptor thousands of times.
+_VARIANCE_FLOOR = 1e-3
+
+
+class Vocabulary(nn.Module):
+    """A projection of local descriptors, and a mixture fitted to the projected ones."""
+
+    def __init__(
+        self, center: Tensor, projection: Tensor, weights: Tensor, means: Tensor, variances: Tensor
+    ) -> None:
+        super().__init__()
+        self.center = nn.Buffer(center)  # [C]
+        self.projection = nn.Buffer(projection)  # [C, D]
+        self.weights = nn.Buffer(weights)  # [K]
+        self.means = nn.Buffer(means)  # [K, D]
+        self.variances = nn.Buffer(variances)  # [K, D]
+
+    @classmethod
+    def fit(cls, maps: Sequence[Tensor], seed: int, components: int = MIXTURE_COMPONENTS) -> Self:
+        """Fit to at most `MAX_DESCRIPTORS` cells drawn from batches of `[B, C, H, W]` maps."""
+        from sklearn.exceptions import ConvergenceWarning
+
+        from univfast.estimators import GaussianMixture
+
+        cells = torch.cat([_descriptors(batch).flatten(0, 1) for batch in maps])
+        chosen = np.random.default_rng(seed).permutation(len(cells))[:MAX_DESCRIPTORS]
+        sample = cells[chosen].cpu().double()
+
+        center, axes = fit_pca(sample, min(PCA_DIMENSION, sample.shape[1]))
+        sample -= center
+        # Both encodings are blind to one common scale, and at unit scale the floor is relative.
+        projection = axes / ((sample @ axes).square().mean().sqrt().item() or 1.0)
+
+        mixture = GaussianMixture(
+            min(components, len(sample)),
+            reg_covar=_VARIANCE_FLOOR,
+            max_iter=_EM_ITERATIONS,
+            random_state=seed,
+        )
+        # A vocabulary only has to cover the descriptors, so EM is stopped early on purpose.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            mixture.fit((sample @ projection).to(cells))
+
+        parts = center, projection, mixture.weights_, mixture.means_, mixture.covariances_
+        return cls(*(torch.as_tensor(part).to(cells) for part in parts))
+
+    def encode(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the Fisher vectors and the super-codes of `[B, C, H, W]` maps, from one pass."""
+        projected = (_descriptors(maps) - self.center) @ self.projection
+        return ops.mixture_encodings(projected, self.weights, self.means, self.variances)
+
+
+def components_for(training_images: int) -> int:
+    """Given few images, a large mixture learns each by heart, and their codes say little."""
+    return min(MIXTURE_COMPONENTS, max(2, training_images // IMAGES_PER_COMPONENT))
+
+
+def _descriptors(maps: Tensor) -> Tensor:
+    return maps.flatten(2).transpose(1, 2)
