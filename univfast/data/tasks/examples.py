@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from univfast.data.images.decoding import ImageSource
+from univfast.data.tasks.groups import number_groups
 from univfast.data.tasks.splits import task_from_splits
-from univfast.data.tasks.task import DIFFICULT, Split, Task
+from univfast.data.tasks.task import DIFFICULT, GroupColumn, Split, Task
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
@@ -27,10 +28,16 @@ class Example(NamedTuple):
     image: ImageSource
     classes: Sequence[str]
     difficult: Sequence[str] = ()
+    group: str = ""
 
 
 def task_from_examples(
-    name: str, source: str, examples: Mapping[str, Sequence[Example]], multilabel: bool, seed: int
+    name: str,
+    source: str,
+    examples: Mapping[str, Sequence[Example]],
+    multilabel: bool,
+    seed: int,
+    group_column: GroupColumn | None = None,
 ) -> Task:
     """Match classes by name across the splits `train`, `val` and `test`, of which one is needed."""
     examples = without_spare_split(source, examples)
@@ -48,11 +55,19 @@ def task_from_examples(
             row[[index[label] for label in example.classes]] = 1
         return matrix
 
+    ends = np.cumsum([len(split) for split in examples.values()])
+    groups = dict(
+        zip(examples, np.split(number_groups([e.group for e in every]), ends), strict=False)
+    )
     splits = {
-        role: Split(tuple(example.image for example in split), labels_of(split))
+        role: Split(
+            tuple(example.image for example in split),
+            labels_of(split),
+            groups=groups[role] if group_column else None,
+        )
         for role, split in examples.items()
     }
-    return task_from_splits(clean_name(name), source, classes, splits, seed)
+    return task_from_splits(clean_name(name), source, classes, splits, seed, group_column)
 
 
 def without_spare_split(source: str, splits: Mapping[str, _T]) -> Mapping[str, _T]:

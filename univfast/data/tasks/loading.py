@@ -11,7 +11,14 @@ from univfast.data.tasks.published import PREFIX, read_published
 from univfast.data.tasks.task import Task
 
 
-def load_task(source: str | os.PathLike[str], seed: int = 0) -> Task:
+def load_task(
+    source: str | os.PathLike[str],
+    seed: int = 0,
+    *,
+    label: str | None = None,
+    group: str | None = None,
+    images: str | os.PathLike[str] | None = None,
+) -> Task:
     """List the images of a task, without decoding them.
 
     Args:
@@ -31,5 +38,7 @@ def load_task(source: str | os.PathLike[str], seed: int = 0) -> Task:
     if path.is_dir():
         return read_folders(name, path, seed)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return read_manifest(name, path, seed)
+        return read_manifest(
+            name, path, seed, label, group, Path(images).absolute() if images else None
+        )
     raise ValueError(f"the task {source} is not a folder, or a .csv, .parquet or .safetensors file")
