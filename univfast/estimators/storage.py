@@ -12,6 +12,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 
 from univfast.common.files import write_atomically
+from univfast.common.saved_classes import saved_class
 
 FORMAT_VERSION = 1
 _HEADER = "univfast"
@@ -108,7 +109,7 @@ def _decode(value: Any, file: Any) -> Any:
         case {"estimator": [name, state]}:
             state = {key: _decode(item, file) for key, item in state.items()}
             learned = {key: state.pop(key) for key in list(state) if key.endswith("_")}
-            estimator = _CLASSES[name](**state)
+            estimator = saved_class(name, Stored)(**state)
             vars(estimator).update(learned)
             return estimator
         case dict() | list():
