@@ -1,6 +1,7 @@
 """Labelled image sets on disk, and the images in them."""
 
-from univfast.data.images.decoding import MAX_PIXELS, ImageSource, read_bytes, read_image
+from univfast.data.images.decoding import ImageSource, read_bytes, read_image
+from univfast.data.images.formats import MAX_PIXELS
 from univfast.data.semantics.hierarchy import Hierarchy
 from univfast.data.semantics.words import WordVectors
 from univfast.data.tasks.loading import load_task

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from univfast.common.arrays import as_tensor, is_array
 from univfast.data import ImageSource, read_image
-from univfast.data.images.decoding import to_rgb
 from univfast.features.descriptors.frames import as_pixels
 
 _OVERSHOOT = 0.5  # Resampling and noise may take floats a little outside [0, 1].
@@ -35,7 +34,7 @@ def read_pixels(image: Any, min_side: int, max_side: int) -> Tensor:
     if isinstance(image, ImageSource):
         image = read_image(image)
     if isinstance(image, Image.Image):
-        image = np.array(to_rgb(image))
+        image = np.array(read_image(image))
     image = as_tensor("each image", image)
     if image.ndim < 2 or image.shape[2:] not in ((), (3,)) or image.numel() == 0:
         raise ValueError(f"each image must have shape [H, W] or [H, W, 3], got {list(image.shape)}")

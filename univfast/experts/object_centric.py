@@ -13,7 +13,6 @@ from sklearn.utils.validation import check_is_fitted
 from univfast.common.arrays import Array, is_array
 from univfast.common.checks import check_integer
 from univfast.data import MAX_PIXELS, ImageSource, read_image
-from univfast.data.images.decoding import to_rgb
 from univfast.estimators import LatentSVM, Scene
 from univfast.estimators.settings import seed_from
 from univfast.estimators.storage import Stored
@@ -120,6 +119,6 @@ def draw_detections(image: Any, detections: Detections, top: int = 1) -> Image.I
     boxes, labels, scores = map(np.asarray, detections)
     best = np.argsort(-scores, kind="stable")[: check_integer("top", top, 1)]
     captions = [f"{labels[row]} {scores[row]:.2f}" for row in best]
-    pixels = pil_to_tensor(to_rgb(_opened(image)))
+    pixels = pil_to_tensor(read_image(_opened(image)))
     corners = torch.tensor(boxes[best]).view(-1, 4)
     return to_pil_image(draw_bounding_boxes(pixels, corners, captions, "yellow", width=2))

@@ -9,7 +9,7 @@ from sklearn.cluster import KMeans
 from torch import Tensor
 
 from univfast.common.arrays import Array
-from univfast.data.images.decoding import to_rgb
+from univfast.data import read_image
 from univfast.features import Backbone, llc_codes, multiscale_sift
 
 CELL = 16  # pixels
@@ -21,7 +21,7 @@ def resized(image: Image.Image, side: int) -> Image.Image:
     """With a long side of about `side`, and a whole number of cells each way."""
     cells = side / CELL / max(image.size)
     width, height = (CELL * max(2, round(length * cells)) for length in image.size)
-    return to_rgb(image).resize((width, height), Image.Resampling.BICUBIC)
+    return read_image(image).resize((width, height), Image.Resampling.BICUBIC)
 
 
 def learn_codebook(images: Iterable[Image.Image], count: int, words: int, seed: int) -> Array:

@@ -14,7 +14,7 @@ from PIL import Image
 from scipy import ndimage
 
 from univfast.common.checks import check_integer
-from univfast.data.images.decoding import to_rgb
+from univfast.data import read_image
 
 _WORKING_SIDE = 192  # larger images are shrunk to this, which bounds the time
 _SEGMENT_SCALES = (50, 150)
@@ -33,7 +33,7 @@ def propose_boxes(image: Image.Image, max_boxes: int = 1500) -> NDArray[np.float
     check_integer("max_boxes", max_boxes, 1)
     if not isinstance(image, Image.Image):
         raise TypeError(f"image must be a PIL image, got {type(image).__name__}")
-    small = to_rgb(image).copy()
+    small = read_image(image).copy()
     small.thumbnail((_WORKING_SIDE, _WORKING_SIDE))
     hierarchies = []
     for space in ("RGB", "HSV", "YCbCr"):

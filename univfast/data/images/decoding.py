@@ -1,32 +1,55 @@
-"""Decode an image file to what a viewer shows: upright 8-bit sRGB."""
+"""Decode a file, a PIL image or an array to what a viewer shows: upright 8-bit sRGB."""
 
-import io
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
+from univfast.common.arrays import as_tensor, is_array
+from univfast.common.records import digest
+from univfast.data.images import formats, metadata
+from univfast.data.images.colour import to_rgb
+from univfast.data.images.grey_range import GreyRange, Levels, own_span
+from univfast.data.images.samples import Samples, split_alpha
 from univfast.data.images.spool import SpooledImage
 
-MAX_PIXELS = 80_000_000
-# Backbones enlarge the short side to some hundred pixels, which makes a thin strip enormous.
-MAX_ASPECT_RATIO = 500
-
-# Pillow picks a decoder by content, and some of its others start external programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _DECODED_SUFFIXES = (
-    ".jpg .jpeg .jpe .jfif .png .webp .tif .tiff .bmp .gif .pbm .pgm .ppm .pnm .jp2 .avif"
+    ".jpg .jpeg .jpe .jfif .mpo .png .webp .tif .tiff .bmp .gif .pbm .pgm .ppm .pnm .jp2 .avif"
 )
 # Listed so that they are refused by name, not passed over as stray files.
 _UNDECODED_SUFFIXES = ".heic .heif .jxl"
 IMAGE_SUFFIXES = frozenset(f"{_DECODED_SUFFIXES} {_UNDECODED_SUFFIXES}".split())
 
-ImageSource = Path | SpooledImage
-ImageFiles = Iterable[str | os.PathLike[str] | SpooledImage]
+
+@dataclass(frozen=True, slots=True)
+class RangedImage:
+    """An image, and the range that it is shown in if it is deep."""
+
+    source: Any
+    grey_range: GreyRange
+
+    def read_bytes(self) -> bytes:
+        return read_bytes(self.source)
+
+    def __str__(self) -> str:
+        return _name(self.source)
+
+
+ImageSource = Path | SpooledImage | RangedImage
+ImageFiles = Iterable[str | os.PathLike[str] | SpooledImage | RangedImage]
+AnyImage = Any  # A file, a PIL image, or an array [H, W] or [H, W, 1 to 4].
+
+
+def with_grey_range(image: AnyImage, grey_range: GreyRange | None) -> Any:
+    """The image as a source that carries the range, in place of any that it had."""
+    source = image.source if isinstance(image, RangedImage) else image
+    source = Path(source) if isinstance(source, str | os.PathLike) else source
+    return source if grey_range is None else RangedImage(source, grey_range)
 
 
 def as_sources(images: ImageFiles) -> list[ImageSource]:
@@ -35,93 +58,154 @@ def as_sources(images: ImageFiles) -> list[ImageSource]:
         raise TypeError(f"images must be a list of files, got a single one: {str(images)!r}")
     files = list(images)
     for file in files:
-        if not isinstance(file, str | os.PathLike | SpooledImage):
+        if not isinstance(file, str | os.PathLike | ImageSource):
             raise TypeError(f"images must be a list of files, got a {type(file).__name__} in it")
-    return [file if isinstance(file, SpooledImage) else Path(file) for file in files]
+    return [file if isinstance(file, ImageSource) else Path(file) for file in files]
 
 
-def read_image(source: ImageSource) -> Image.Image:
+@dataclass(frozen=True, eq=False)
+class Decoded:
+    """An upright image at its full depth."""
+
+    source: AnyImage
+    pixels: Image.Image | Samples
+
+    @property
+    def levels(self) -> Levels | None:
+        """For `fit_grey_range`. None for an 8-bit image."""
+        return self.pixels.levels if isinstance(self.pixels, Samples) else None
+
+    def digest(self) -> str:
+        """The same for the same picture in any lossless format."""
+        if isinstance(self.pixels, Samples):
+            return self.pixels.digest()
+        return digest(self.pixels.size, self.pixels.tobytes())
+
+    def shown(self, grey_range: GreyRange | None = None) -> Image.Image:
+        """In sRGB. Without a range, a deep image is scaled by its own levels."""
+        if not isinstance(samples := self.pixels, Samples):
+            return samples
+        if grey_range is None:
+            return samples.shown(own_span(samples.levels))
+        with _naming(self.source):
+            span = grey_range.fitted_span(samples.kind) or grey_range.guessed_span(samples.levels)
+        return samples.shown(span)
+
+
+def decode(image: AnyImage) -> Decoded:
+    """Decode the first frame, once for all that is asked of it. Raises as `read_image` does."""
+    source = with_grey_range(image, None)
+    content = read_bytes(source) if isinstance(source, ImageSource) else None
+    if content is None and not isinstance(source, Image.Image):
+        return Decoded(source, _from_array(source))
+    with _naming(source), metadata.quietly():
+        return Decoded(source, _from_pillow(source) if content is None else _from_file(content))
+
+
+def read_image(image: AnyImage) -> Image.Image:
     """Return the first frame in sRGB, turned as its EXIF tag says, over a white background.
+
+    A deep image is scaled by the range that it carries, or else by its type's whole range.
 
     Raises:
         ValueError: The file is unreadable, damaged or too large. The message names it.
     """
-    content = io.BytesIO(read_bytes(source))
-    with _naming(source):
-        image: Image.Image = Image.open(content, formats=_FORMATS)
-        _check_size(*image.size)
-        profile = image.info.get("icc_profile")
-        ImageOps.exif_transpose(image, in_place=True)
-        return to_rgb(image, profile)
-
-
-def to_rgb(image: Image.Image, profile: bytes | None = None) -> Image.Image:
-    """Deep grey is rescaled and transparency shows white. An RGB image may come back itself."""
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
-    if not image.has_transparency_data:
-        return _to_srgb(image, profile)
-    grey = image.mode in ("1", "L", "LA")
-    image = image.convert("RGBA")
-    shown = Image.new("RGB", image.size, "white")
-    shown.paste(_to_srgb(image.convert("L") if grey else image, profile), mask=image)
-    return shown
+    if isinstance(image, RangedImage):
+        return decode(image).shown(image.grey_range)
+    source = with_grey_range(image, None)
+    # Results without a range were fitted to Pillow's reading, even where that drops bits.
+    with suppress(Exception), metadata.quietly():
+        if isinstance(source, ImageSource):
+            return _by_type(_from_pillow(formats.read_with_pillow(read_bytes(source)), own=True))
+    pixels = decode(source).pixels
+    if isinstance(pixels, Samples) and not isinstance(source, Image.Image):
+        return pixels.shown(pixels.nominal_span())
+    return _by_type(pixels)
 
 
 def read_bytes(source: ImageSource) -> bytes:
     """Return the image as it is stored, or raise as `read_image` does."""
+    if isinstance(source, RangedImage):
+        return source.read_bytes()
     with _naming(source):
         if isinstance(source, Path) and not source.is_file():  # Reading a pipe would hang.
             raise ValueError("it is not a file" if source.exists() else "there is no such file")
         return source.read_bytes()
 
 
+def _from_file(content: bytes) -> Image.Image | Samples:
+    if not (samples := formats.read_deep(content)):
+        try:
+            return _from_pillow(formats.read_with_pillow(content), own=True)
+        except Exception:
+            if not (samples := formats.read_tiff(content)):  # It minds odd tags less.
+                raise
+    shallow = samples.values.dtype == np.uint8
+    return samples.shown(samples.nominal_span()) if shallow else samples
+
+
+def _from_pillow(image: Image.Image, own: bool = False) -> Image.Image | Samples:
+    """Unless it is our `own`, the image is left as it was."""
+    image.load()  # Pillow turns a TIFF here, and finds the metadata that follow a PNG's pixels.
+    formats.check_size(*image.size)
+    profile = image.info.get("icc_profile")
+    turned = (
+        image
+        if image.format == "TIFF"
+        else metadata.upright(image, metadata.orientation(image.info))
+    )
+    if image.mode.startswith(("I", "F")):
+        return Samples(np.asarray(turned)[..., None], profile=profile)
+    return to_rgb(turned.copy() if turned is image and not own else turned, profile)
+
+
+def _from_array(array: Any) -> Image.Image | Samples:
+    if not is_array(array):
+        raise TypeError(
+            f"an image must be a file, a PIL image or an array, got {type(array).__name__}"
+        )
+    if not isinstance(array, np.ndarray):
+        tensor = as_tensor("an image", array).detach().cpu()
+        array = (
+            tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+        ).numpy()
+    if array.ndim not in (2, 3) or not array.size or np.atleast_3d(array).shape[2] > 4:
+        raise ValueError(f"an image must have shape [H, W] or [H, W, 3], got {list(array.shape)}")
+    if array.dtype.kind not in "buif":
+        raise TypeError(f"an image must hold real numbers, got {array.dtype}")
+    bands = np.atleast_3d(array * np.uint8(255) if array.dtype == bool else array)
+    if bands.dtype == np.uint8:
+        return to_rgb(Image.fromarray(bands[..., 0] if bands.shape[2] == 1 else bands))
+    return Samples(*split_alpha(bands, 1 if bands.dtype.kind == "f" else 65535))
+
+
+def _by_type(pixels: Image.Image | Samples) -> Image.Image:
+    """Scale Pillow's deep grey by 0 to 65,535, or 0 to 1 for floats, widened to hold it all."""
+    if not isinstance(pixels, Samples):
+        return pixels
+    values = np.nan_to_num(pixels.values[..., 0].astype(np.float32), posinf=0, neginf=0)
+    nominal_white = 1.0 if pixels.kind == "float" else 65535.0
+    black, white = min(0.0, values.min()), max(nominal_white, values.max())
+    with np.errstate(all="ignore"):
+        grey = np.rint((values - black) * (255 / (white - black))).astype(np.uint8)
+    return to_rgb(Image.fromarray(grey), pixels.profile)
+
+
+def _name(image: AnyImage) -> str:
+    return str(image) if isinstance(image, ImageSource) else f"given as {type(image).__name__}"
+
+
 @contextmanager
-def _naming(source: ImageSource) -> Iterator[None]:
+def _naming(image: AnyImage) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Decoders report damage with many unrelated exception types.
-        raise ValueError(f"cannot read the image {source}: {_cause(error)}") from error
-
-
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-        raise ValueError(f"{width} x {height} is over the aspect ratio limit of {MAX_ASPECT_RATIO}")
+        raise ValueError(f"cannot read the image {_name(image)}: {_cause(error)}") from error
 
 
 def _cause(error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError):
-        return f"it is over the limit of {MAX_PIXELS:,} pixels"
+        return f"it is over the limit of {formats.MAX_PIXELS:,} pixels"
     if isinstance(error, UnidentifiedImageError):
-        return f"it is damaged, or not one of {', '.join(_FORMATS)}"
+        return f"it is damaged, or not one of {', '.join(formats.FORMATS)}"
     return str(error)
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Rescale 16-bit, 32-bit or floating-point grey, which Pillow's own conversion would clip."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    nominal_white = 1.0 if image.mode == "F" else 65535.0
-    black, white = min(0.0, values.min()), max(nominal_white, values.max())
-    return Image.fromarray(np.rint((values - black) * (255 / (white - black))).astype(np.uint8))
-
-
-def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if image.mode not in ("RGB", "L", "CMYK"):
-        image = image.convert("RGB")
-    if profile and (transform := _srgb_transform(profile, image.mode)):
-        return transform.apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-@lru_cache(maxsize=16)
-def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None if the colours are sRGB already, or the profile is unusable, which viewers ignore."""
-    try:
-        stored = ImageCms.getOpenProfile(io.BytesIO(profile))
-        if (stored.profile.profile_description or "").startswith("sRGB IEC61966"):
-            return None
-        return ImageCms.buildTransform(stored, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except ImageCms.PyCMSError:
-        return None

@@ -1,0 +1,160 @@
+"""Which values of a task's deep images are black and white: one scale, fitted to them all."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+Span = tuple[float, float]
+
+_TAIL = 0.001  # The share of an image that may be clipped at each end.
+_HIGH_FILLS = (9999, 32767, 65535, 99999, 999999, 2**31 - 1, 2**31, 2**32 - 1, 2**32)
+_INTEGER_WHITES = (255, 1023, 4095, 16383, 65535)
+_SAME_UNIT = 3  # Types whose values differ in size by less than this share a scale.
+
+
+class Levels(TypedDict):
+    """What `fit_grey_range` needs to know of one deep image. It is plain JSON."""
+
+    type: str  # Such as "uint16" or "float".
+    span: list[float]  # Low and high, without the fills. Empty if nothing else is there.
+    fills: list[float]  # Extreme values that may stand for "no data". Only a task can tell.
+
+
+def measure_levels(kind: str, values: NDArray[np.float64]) -> Levels:
+    """Summarise a flat sample of an image's measurements."""
+    fills = []
+    if values.size and values.max() in _HIGH_FILLS:
+        fills.append(float(values.max()))
+        values = values[values < fills[-1]]
+    for _ in range(2):  # A map may have both -9999 and a border of zeros.
+        if values.size and values.min() <= 0:
+            fills.append(float(values.min()))
+            values = values[values > fills[-1]]
+    span = np.quantile(values, [_TAIL, 1 - _TAIL], method="nearest") if values.size else []
+    return Levels(type=kind, span=[float(end) for end in span], fills=fills)
+
+
+@dataclass(frozen=True)
+class GreyRange:
+    """Black and white for each type of deep pixel that a task has. It may have none."""
+
+    spans: tuple[tuple[str, float, float], ...] = ()
+
+    def to_json(self) -> dict[str, list[float]]:
+        return {kind: [black, white] for kind, black, white in self.spans}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        spans = sorted((str(kind), float(low), float(high)) for kind, (low, high) in stored.items())
+        if not all(-np.inf < black < white < np.inf for _, black, white in spans):
+            raise ValueError(f"a grey range must rise from black to white, got {stored}")
+        return cls(tuple(spans))
+
+    def fitted_span(self, kind: str) -> Span | None:
+        return next(((black, white) for own, black, white in self.spans if own == kind), None)
+
+    def guessed_span(self, levels: Levels) -> Span:
+        """For a type that was not fitted: a fitted span in the same unit, or else a usual one."""
+        low, high = own = _used_span([levels])
+        for _, black, white in self.spans:
+            if low <= white and high >= black and 1 / 8 < _size(own) / _size((black, white)) < 2:
+                return black, white
+        if usual := _usual_span(own, levels["type"] == "float", 0):
+            return usual
+        fitted = ", ".join(f"{kind} from {a:g} to {b:g}" for kind, a, b in self.spans) or "8-bit"
+        raise ValueError(
+            f"its pixels are {levels['type']} from {low:g} to {high:g}, and the training images "
+            f"were {fitted}: convert it as they were"
+        )
+
+
+def fit_grey_range(
+    training: Iterable[Levels | None], others: Iterable[Levels | None] = ()
+) -> GreyRange | None:
+    """Fit to the levels of the training images, in any order. None if no image is deep.
+
+    `others`, such as the test images, count only for a type and unit that no training image has.
+    """
+    training = list(training)
+    # Beside 8-bit files, a usual range is what makes the same picture look the same.
+    least_cover = 1 / 8 if None in training else 1 / 2
+    spans: dict[str, Span] = {}
+    for levels in (training, others):
+        by_type = defaultdict(list)
+        for image in levels:
+            if image is not None and image["type"] not in spans:
+                by_type[image["type"]].append(image)
+        fitted = list(spans.values())
+        for kinds in _by_unit(by_type):
+            used = _used_span([image for kind in kinds for image in by_type[kind]])
+            span = next((span for span in fitted if _same_unit(span, used)), None)
+            span = span or _usual_span(used, kinds == ["float"], least_cover) or _widened(used)
+            spans.update(dict.fromkeys(kinds, span))
+    return GreyRange.from_json(spans) if spans else None
+
+
+def own_span(levels: Levels) -> Span:
+    """The span that shows one image best, whatever its unit."""
+    used = _used_span([levels])
+    return _usual_span(used, levels["type"] == "float", 1 / 2) or _widened(used)
+
+
+def _by_unit(by_type: Mapping[str, Sequence[Levels]]) -> list[list[str]]:
+    """Counts saved now as integers and now as floats go together. Floats in [0, 1] stay apart."""
+    used = {kind: _used_span(images) for kind, images in by_type.items()}
+    groups: list[list[str]] = []
+    for kind in sorted(used, key=lambda kind: (_size(used[kind]), kind)):
+        if groups and _same_unit(used[groups[-1][0]], used[kind]):
+            groups[-1].append(kind)
+        else:
+            groups.append([kind])
+    return groups
+
+
+def _used_span(images: Sequence[Levels]) -> Span:
+    """From the lowest to the highest value, without stray images and far-off fills."""
+    fills = sorted({fill for image in images for fill in image["fills"]}, key=lambda v: (abs(v), v))
+    if spans := [image["span"] for image in images if image["span"]]:
+        lows, highs = np.sort(spans, axis=0).T
+        strays = (len(spans) + 5) // 10
+        low, high = lows[strays], highs[-1 - strays]
+        reach = (high - low) or np.inf
+        low, high = lows[lows >= low - reach][0], highs[highs <= high + reach][-1]
+    else:
+        low = high = fills[0] if fills else 0.0
+    width = high - low
+    for fill in fills:
+        # Zero is more often a black background than a gap in the data.
+        if not width or max(low - fill, fill - high) <= width * (4 if fill == 0 else 1 / 2):
+            low, high = min(low, fill), max(high, fill)
+            width = width or high - low
+    return float(low), float(high)
+
+
+def _usual_span(used: Span, floats: bool, least_cover: float) -> Span | None:
+    """[0, 1] or a whole number of bits, if the values fit in that and cover enough of it."""
+    low, high = used
+    slack = 0.05 if floats else 0  # Resampling takes floats a little outside their range.
+    for white in (1, *_INTEGER_WHITES) if floats else _INTEGER_WHITES:
+        if -slack * white <= low and high <= (1 + slack) * white:
+            # Larger floats are mostly measurements, which only by chance are below a power of two.
+            cover = max(least_cover, 1 / 2) if floats and white > 1 else least_cover
+            return (0.0, float(white)) if high - low >= cover * white else None
+    return None
+
+
+def _widened(span: Span) -> Span:
+    low, high = span
+    return span if low < high else (low, low + max(1.0, abs(low)))
+
+
+def _size(span: Span) -> float:
+    return max(abs(span[0]), abs(span[1]))
+
+
+def _same_unit(one: Span, other: Span) -> bool:
+    return max(_size(one), _size(other)) <= _SAME_UNIT * min(_size(one), _size(other))
