@@ -1,3 +1,7 @@
+import faulthandler
+import os
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -11,10 +15,49 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+SLOW_TEST_SECONDS = 1800
+STDERR = pytest.StashKey[int]()
+
 
 def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="test the CUDA kernels on the CPU")
     parser.addoption("--no-cublas", action="store_true", help="multiply for knn in plain torch")
+
+
+def pytest_configure(config):
+    config.stash[STDERR] = os.dup(2)  # While a test runs, 2 itself is captured.
+    config.add_cleanup(lambda: os.close(config.stash[STDERR]))
+
+
+def pytest_collection_modifyitems(config, items):
+    sanitized = "libasan" in os.environ.get("LD_PRELOAD", "")  # The emulation and the fuzzer.
+    for item in items:
+        if sanitized or item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.timeout(SLOW_TEST_SECONDS))
+
+
+def pytest_timeout_set_timer(item, settings):
+    """pytest-timeout acts through Python, which stuck native code never returns to.
+
+    So a little later a watchdog that needs no GIL prints the stacks and ends the process.
+    """
+    seconds = 1.1 * settings.timeout + 1
+    faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[STDERR])
+
+
+def pytest_timeout_cancel_timer():
+    faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture(autouse=True)
+def _however_pytest_was_started(monkeypatch):
+    """A background job inherits an ignored SIGINT, and a terminal its width and colours."""
+    monkeypatch.setenv("COLUMNS", "100")
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session")

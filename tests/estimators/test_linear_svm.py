@@ -209,9 +209,11 @@ def test_fits_in_a_forked_child():
         assert_same_planes(pool.apply_async(LinearSVM().fit, (X, y)).get(60), parent)
 
 
-def test_an_endless_fit_can_be_interrupted():
+def test_an_endless_fit_can_be_interrupted(request):
     X = np.random.default_rng(0).normal(size=(2000, 20))
-    threading.Timer(0.2, _thread.interrupt_main).start()
+    timer = threading.Timer(0.2, _thread.interrupt_main)
+    request.addfinalizer(timer.cancel)  # If the fit fails at once, it would stop the whole run.
+    timer.start()
     with pytest.raises(KeyboardInterrupt):
         LinearSVM(1e6, "hinge", tol=0, max_iter=10**15).fit(X, np.arange(2000) % 3)
 
