@@ -1,21 +1,206 @@
-"""Compare two images closely: do resizing, compression and conversion explain their difference?"""
+"""Compare two images closely: do resizing, compression and conversion explain their difference?
 
+All three keep the mean of a few neighbouring pixels, but for an error that grows with the contrast
+around them. A real difference changes that mean somewhere, or is noise that nothing explains.
+"""
+
+import io
+import math
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.Image import Resampling
+from PIL.JpegImagePlugin import JpegImageFile
 
-Plane = NDArray[np.float32]
+Floats = NDArray[np.float32]
+Size = tuple[int, int]
 
-# The weights by which programs make grey: Rec. 601, Rec. 709 and the mean.
+# The weights by which programs make grey: Rec. 601 (JPEG's luma), Rec. 709 and the mean.
 GREYS = np.array([[0.299, 0.587, 0.114], [0.2126, 0.7152, 0.0722], [1 / 3] * 3], np.float32)
 CHROMA = np.array([[-0.1687, -0.3313, 0.5], [0.5, -0.4187, -0.0813]], np.float32)
 
+SHORTEST_SIDE = 12  # Fewer pixels cannot tell a copy from a look-alike.
+_LONGEST_SIDE = 768  # Larger pairs are reduced to this.
+_CELL = 4
+_BLOCKS_PER_SIDE = 32
+_COEFFICIENTS_FITTED = 1000
+
+# How far means may move: so many grey levels of 255, plus a share of the contrast around them.
+_CELL_ERROR = 5.0, 0.15
+_AREA_ERROR = 1.8, 0.03  # An area is 4 x 4 cells.
+_CHROMA_ERROR = 6.0, 0.5
+_MEAN_ERROR, _MEAN_CHROMA_ERROR = 1.2, 2.0
+_PALETTE_SLACK = 3
+_LEAST_CORRELATION = 0.7
+
 
 def is_copy(first: Image.Image, second: Image.Image) -> bool:
+    """Whether two RGB images are one picture. Their order does not matter."""
     size = min(first.width, second.width), min(first.height, second.height)
-    a, b = (np.asarray(i.resize(size).convert("L"), np.float32) for i in (first, second))
-    if first.size == second.size or min(size) < 12:
+    if min(size) < SHORTEST_SIDE:
         return False
-    low = np.asarray(Image.fromarray(a - b).reduce(4))
-    return bool(np.abs(low).max() < 5 and low.std() < 0.2 * a.std())
+    greys = is_grey(first) + is_grey(second)
+    palette = not greys and (_has_palette_of(first, second) or _has_palette_of(second, first))
+    factor = min(math.ceil(max(size) / _LONGEST_SIDE), min(size) // SHORTEST_SIDE)
+
+    def agree(resize: Callable[[Image.Image, Size], Image.Image]) -> bool:
+        a, b = (
+            np.asarray((i if i.size == size else resize(i, size)).reduce(factor), np.float32)
+            for i in (first, second)
+        )
+        if greys:
+            return any(_lumas_agree(a @ w, b @ w) for w in GREYS[: 3 if greys == 1 else 1])
+        return _colours_agree(a, b, _PALETTE_SLACK if palette else 1)
+
+    if first.size != second.size:
+        return any(map(agree, _RESIZERS))
+    return agree(_RESIZERS[0]) and (greys == 1 or palette or _differ_by_loss(first, second))
+
+
+def is_grey(image: Image.Image) -> bool:
+    def equal_channels(pixels: bytes) -> bool:
+        return pixels[0::3] == pixels[1::3] == pixels[2::3]
+
+    # A sample spares most colour images the copy of all their pixels.
+    sample = image.resize((8, 8), Resampling.NEAREST)
+    return equal_channels(sample.tobytes()) and equal_channels(image.tobytes())
+
+
+def dct_matrix(length: int) -> Floats:
+    """The orthonormal DCT-II, as [frequency, position]."""
+    basis = np.cos(np.pi * np.outer(np.arange(length), np.arange(length) + 0.5) / length)
+    return (basis / np.linalg.norm(basis, axis=1, keepdims=True)).astype(np.float32)
+
+
+def _has_palette_of(image: Image.Image, source: Image.Image) -> bool:
+    colours = len(image.getcolors(256) or ())
+    return colours >= 8 and source.getcolors(max(256, 2 * colours)) is None
+
+
+def _sample(image: Image.Image, size: Size, method: Resampling, shift: float = 0) -> Image.Image:
+    """Resize without antialiasing, sampling `shift` pixels away from the new pixels' centres."""
+    x, y = image.width / size[0], image.height / size[1]
+    return image.transform(size, Image.Transform.AFFINE, (x, 0, shift * x, 0, y, shift * y), method)
+
+
+# Trying each way to resize keeps the tolerances tight: none has to cover another's aliasing.
+_RESIZERS: list[Callable[[Image.Image, Size], Image.Image]] = [
+    partial(Image.Image.resize, resample=Resampling.BICUBIC, reducing_gap=3),
+    partial(Image.Image.resize, resample=Resampling.BILINEAR, reducing_gap=3),
+    partial(Image.Image.resize, resample=Resampling.NEAREST),
+    partial(Image.Image.resize, resample=Resampling.BOX),
+    partial(_sample, method=Resampling.BILINEAR),  # These two are OpenCV's and PyTorch's.
+    partial(_sample, method=Resampling.NEAREST, shift=-0.4999),
+]
+
+
+def _colours_agree(a: Floats, b: Floats, slack: float) -> bool:
+    spill = np.zeros((), np.float32)
+    for axis in CHROMA:
+        cells = _pool(a @ axis, _CELL), _pool(b @ axis, _CELL)
+        contrast = np.minimum(*map(_range, cells))
+        difference = cells[0] - cells[1]
+        if abs(difference.mean()) > slack * _MEAN_CHROMA_ERROR + 0.01 * contrast.mean():
+            return False
+        if not _within(_pool(difference, 2), _CHROMA_ERROR, _pool(contrast, 2), slack):
+            return False
+        spill = np.maximum(spill, contrast / 2)
+    # Blurred chroma is clipped at the edges of saturated colours, which moves the luma there.
+    return _lumas_agree(a @ GREYS[0], b @ GREYS[0], slack, spill)
+
+
+def _lumas_agree(a: Floats, b: Floats, slack: float = 1, spill: Floats | float = 0) -> bool:
+    cells = _pool(a, _CELL), _pool(b, _CELL)
+    difference = cells[0] - cells[1]
+    # Flat images agree within any tolerance, so there must be a pattern that both show.
+    if difference.var() + 1e-4 >= (1 - _LEAST_CORRELATION) * (cells[0].var() + cells[1].var()):
+        return False
+    # The lesser contrast, lest a mark on one image excuse itself.
+    contrast = np.minimum(_deviation(a, cells[0]), _deviation(b, cells[1])) + spill
+    return (
+        bool(abs(difference.mean()) <= slack * _MEAN_ERROR + 0.01 * np.mean(spill))
+        and _within(difference, _CELL_ERROR, contrast, slack)
+        and _within(_pool(difference, 4), _AREA_ERROR, _pool(contrast, 4), slack)
+    )
+
+
+def _within(difference: Floats, error: tuple[float, float], contrast: Floats, slack: float) -> bool:
+    return bool((np.abs(difference) <= slack * error[0] + error[1] * contrast).all())
+
+
+def _pool(plane: Floats, side: int) -> Floats:
+    """Means of about `side` x `side` values. A thin remainder at the edge would be noisier."""
+    size = max(1, round(plane.shape[1] / side)), max(1, round(plane.shape[0] / side))
+    return np.asarray(Image.fromarray(plane).resize(size, Resampling.BOX))
+
+
+def _around(cells: Floats, combine: np.ufunc) -> Floats:
+    """Combine each cell with its eight neighbours."""
+    for _ in range(2):
+        padded = np.concatenate([cells[:1], cells, cells[-1:]])
+        cells = combine(combine(padded[:-2], padded[2:]), cells).T
+    return cells
+
+
+def _range(cells: Floats) -> Floats:
+    return _around(cells, np.maximum) - _around(cells, np.minimum)
+
+
+def _deviation(plane: Floats, cells: Floats) -> Floats:
+    """The standard deviation of the pixels in and around each cell."""
+    mean, square = (_around(p, np.add) / 9 for p in (cells, _pool(plane * plane, _CELL)))
+    return np.sqrt(np.maximum(square - mean * mean, 0))
+
+
+_BLOCK_DCT = np.kron(dct_matrix(8), dct_matrix(8))
+_FINE = np.add.outer(np.arange(8), np.arange(8)).ravel() >= 5
+
+
+def _differ_by_loss(first: Image.Image, second: Image.Image) -> bool:
+    """Whether two images of one size show compression or blur, rather than noise of their own."""
+    a, b = _block_spectra(first), _block_spectra(second)
+    lost = (np.log1p(np.abs(a)) - np.log1p(np.abs(b)))[:, _FINE]
+    # With equal noise in both, the sum over the norm is a standard normal.
+    if abs(lost.sum()) > 5 * np.linalg.norm(lost) + 1:
+        return True
+    (fit_a, error_a), (fit_b, error_b) = _jpeg_fit(a), _jpeg_fit(b)
+    if (np.abs(fit_a - fit_b) > 0.15 + 3 * np.hypot(error_a, error_b)).any():
+        return True
+    # Saving a JPEG again at its own quality, or a much higher one, changes next to nothing.
+    return bool((np.minimum(fit_a - 4 * error_a, fit_b - 4 * error_b) > 0.2).any()) and bool(
+        (a - b).std() < 1
+    )
+
+
+def _block_spectra(image: Image.Image) -> Floats:
+    """The DCT [blocks, 64] of the luma of evenly spread blocks on JPEG's grid."""
+    rows, columns = image.height // 8, image.width // 8
+    blocks = np.asarray(image.convert("L"))[: 8 * rows, : 8 * columns].reshape(rows, 8, columns, 8)
+    down, across = math.ceil(rows / _BLOCKS_PER_SIDE), math.ceil(columns / _BLOCKS_PER_SIDE)
+    return blocks[::down, :, ::across].swapaxes(1, 2).reshape(-1, 64) @ _BLOCK_DCT.T
+
+
+def _jpeg_fit(spectra: Floats) -> tuple[Floats, Floats]:
+    """For each quality, how well coefficients fall on its steps (up to 1), and the standard error."""
+    blocks, frequencies = np.nonzero(np.abs(spectra[:, 1:]) > 1.5)
+    stride = len(blocks) // _COEFFICIENTS_FITTED + 1
+    blocks, frequencies = blocks[::stride], frequencies[::stride] + 1
+    steps = np.abs(spectra[blocks, frequencies]) / _jpeg_tables()[:, frequencies]
+    used = steps > 0.5  # Zero fits every quality.
+    counts = np.maximum(used.sum(1, dtype=np.float32), 1)
+    return (np.cos(2 * np.pi * steps) * used).sum(1) / counts, np.sqrt(0.5 / counts)
+
+
+@cache
+def _jpeg_tables() -> Floats:
+    """libjpeg's steps for luma [qualities, 64]."""
+
+    def table(quality: int) -> list[int]:
+        file = io.BytesIO()
+        Image.new("L", (8, 8)).save(file, "JPEG", quality=quality)
+        return JpegImageFile(io.BytesIO(file.getvalue())).quantization[0]
+
+    return np.array([table(quality) for quality in range(40, 98)], np.float32)
