@@ -1,4 +1,4 @@
-"""Backbones by name: `timm/<name>` or `torchvision/<name>`, then `@<layer>`, then `=<file>`.
+"""Backbones by name: `timm/<name>` or `torchvision/<name>`, then `@<layer>`, then `=<file>#<key>`.
 
 The local descriptors have bare names, and no weights. A saved module goes by its file's path.
 """
@@ -6,16 +6,22 @@ The local descriptors have bare names, and no weights. A saved module goes by it
 import re
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import nn
 
 from univfast.data.images.preprocessing import Preprocessing
 from univfast.features.backbones import storage
-from univfast.features.backbones.backbone import Backbone, torchvision_classifier
+from univfast.features.backbones.architectures import (
+    TimmArchitecture,
+    TorchvisionArchitecture,
+    torchvision_preprocessing,
+    torchvision_weights,
+)
+from univfast.features.backbones.backbone import Backbone
 from univfast.features.backbones.checkpoints import load_checkpoint
 from univfast.features.backbones.local import LOCAL_DESCRIPTORS, local_backbone
 
@@ -24,12 +30,16 @@ _SAVED_MODULE = re.compile(r"(?!(timm|torchvision)/.*=).+\.safetensors")
 
 @dataclass(frozen=True)
 class ModelName:
-    """The parts of `<library>/<model>[@<layer>][=<checkpoint>]`. A saved module has the last."""
+    """The parts of `<library>/<model>[@<layer>][=<checkpoint>[#<key>]]`.
+
+    A saved module has only a checkpoint.
+    """
 
     library: str
     model: str
     layer: str | None
     checkpoint: Path | None
+    key: str | None = None
 
     @classmethod
     def parse(cls, name: str) -> Self:
@@ -38,8 +48,11 @@ class ModelName:
         name, _, checkpoint = name.partition("=")
         name, _, layer = name.partition("@")
         library, _, model = name.partition("/")
+        key = ""
+        if "#" in Path(checkpoint).name and not Path(checkpoint).expanduser().is_file():
+            checkpoint, _, key = checkpoint.rpartition("#")
         path = Path(checkpoint).expanduser().absolute() if checkpoint else None
-        return cls(library, model, layer or None, path)
+        return cls(library, model, layer or None, path, key or None)
 
     def __str__(self) -> str:
         """The name in a form that holds in any working directory."""
@@ -48,7 +61,8 @@ class ModelName:
         layer = f"@{self.layer}" if self.layer else ""
         checkpoint = f"={self.checkpoint}" if self.checkpoint else ""
         model = f"/{self.model}" if self.model else ""
-        return f"{self.library}{model}{layer}{checkpoint}"
+        key = f"#{self.key}" if self.key else ""
+        return f"{self.library}{model}{layer}{checkpoint}{key}"
 
 
 def check_model_name(name: str, pretrained: bool = True) -> None:
@@ -83,9 +97,8 @@ def load_backbone(name: str, pretrained: bool = True) -> Backbone:
         raise ValueError(f"{name} names a file of weights, so pretrained must be True")
     if not parsed.library:
         return Backbone(name, storage.load(str(parsed)))
-    build = _timm if parsed.library == "timm" else _torchvision
     try:
-        network, preprocessing = build(parsed, pretrained)
+        network, preprocessing = _build(parsed, pretrained)
     except Exception as error:  # Hub clients and checkpoint readers share no exception type.
         raise OSError(f"cannot load the weights of {name}: {error}") from error
     return Backbone(name, network, preprocessing, parsed.layer)
@@ -97,7 +110,7 @@ def weight_files(name: str, network: nn.Module) -> list[Path]:
     if parsed.checkpoint:
         return [parsed.checkpoint]
     if parsed.library == "torchvision":
-        url = _torchvision_weights(parsed).url
+        url = torchvision_weights(parsed.model).url
         return [Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])]
 
     from huggingface_hub import try_to_load_from_cache
@@ -109,56 +122,20 @@ def weight_files(name: str, network: nn.Module) -> list[Path]:
     return [Path(found), Path(found).parents[2] / "refs" / "main"]
 
 
-def torchvision_preprocessing(weights: Any) -> Preprocessing:
-    """The equivalent of `weights.transforms()`."""
-    preset = weights.transforms()
-    (crop,), (resize,) = preset.crop_size, preset.resize_size
-    return Preprocessing(
-        input_size=(3, crop, crop),
-        crop_pct=crop / resize,
-        interpolation=preset.interpolation.value,
-        mean=tuple(preset.mean),
-        std=tuple(preset.std),
-    )
+def _build(name: ModelName, pretrained: bool) -> tuple[nn.Module, Preprocessing | None]:
+    if name.checkpoint:
+        architecture = TimmArchitecture if name.library == "timm" else TorchvisionArchitecture
+        built = load_checkpoint(architecture(name.model), name.checkpoint, name.key)
+        return built.network, built.preprocessing
+    if name.library == "timm":
+        import timm
 
-
-def _timm(name: ModelName, pretrained: bool) -> tuple[nn.Module, None]:
-    import timm
-
-    if name.checkpoint is None:
         return timm.create_model(name.model, pretrained=pretrained), None
-    build = partial(timm.create_model, name.model)
-    return load_checkpoint(build, _timm_classifiers, name.checkpoint), None
-
-
-def _timm_classifiers(network: Any) -> list[str]:
-    names = network.pretrained_cfg["classifier"] or []
-    return [names] if isinstance(names, str) else list(names)
-
-
-def _torchvision(name: ModelName, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
     from torchvision.models import get_model
 
-    architecture, weights = name.model.partition(".")[0], _torchvision_weights(name)
-    if name.checkpoint is None:
-        network = get_model(architecture, weights=weights if pretrained else None)
-        return network, torchvision_preprocessing(weights)
-
-    def build(num_classes: int = 1000) -> nn.Module:
-        network = get_model(architecture, num_classes=max(num_classes, 1))
-        if num_classes == 0:
-            network.set_submodule(str(torchvision_classifier(network)), nn.Identity())
-        return network
-
-    network = load_checkpoint(build, lambda n: [str(torchvision_classifier(n))], name.checkpoint)
+    weights = torchvision_weights(name.model)
+    network = get_model(name.model.partition(".")[0], weights=weights if pretrained else None)
     return network, torchvision_preprocessing(weights)
-
-
-def _torchvision_weights(name: ModelName) -> Any:
-    from torchvision.models import get_model_weights
-
-    architecture, _, tag = name.model.partition(".")
-    return get_model_weights(architecture)[tag or "DEFAULT"]
 
 
 @cache
