@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[1] / "univfast"
 RECIPES = {"experts", "universal", "fewshot"}
 LAYERS = [
     {"__main__"},
-    {"cli"},
+    {"cli", "loading"},
     RECIPES,
     {"evaluation"},
     {"training"},

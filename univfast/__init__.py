@@ -30,6 +30,7 @@ _EXPORTS = {
     "ShallowExpert": "experts",
     "WeightedFusion": "estimators",
     "evaluate": "evaluation",
+    "load": "loading",
 }
 
 __all__ = [*_SUBPACKAGES, *_EXPORTS]

@@ -9,6 +9,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import KFold
 
 import univfast as uf
+from univfast.common.records import Record
 from univfast.estimators import load
 
 X, y = load_iris(return_X_y=True)
@@ -38,6 +39,7 @@ def test_round_trip(estimator, X, y, method, path):
     assert vars(loaded).keys() == vars(estimator).keys()
     results = (getattr(one, method)(X) for one in (loaded, estimator))
     np.testing.assert_array_equal(*results, strict=True)
+    assert all(a.flags.writeable for a in vars(loaded).values() if isinstance(a, np.ndarray))
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -57,27 +59,48 @@ def test_what_cannot_be_saved_is_named_and_leaves_the_file(path):
 
 
 @pytest.mark.parametrize(
-    ("header", "message"),
+    ("version", "content", "message"),
     [
-        ({"format_version": 2}, "has format version 2"),
-        ({"format_version": 1, "content": {"estimator": ["Popen", {}]}}, "not an estimator"),
-        ({"format_version": 1, "content": 5}, "not an estimator"),
-        ([], "not an estimator"),
+        (3, None, "has format version 3"),
+        (2, {"estimator": ["subprocess.Popen", {}]}, "which this univfast does not have"),
+        (2, {"estimator": ["universal.MulDiPNet", {}]}, "where that cannot stand"),
+        (2, {"pickle": ""}, "unknown entry"),
+        (2, 5, "not an estimator"),
     ],
 )
-def test_foreign_headers_are_refused(header, message, path):
+def test_foreign_contents_are_refused(version, content, message, path):
+    path.write_bytes(Record({}, {"estimator_version": version, "estimator": content}).to_bytes())
+    with pytest.raises(ValueError, match=message):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ({"format_version": 1, "content": {"estimator": ["Popen", {}]}}, "does not have"),
+        ([], "univfast did not write it"),
+    ],
+)
+def test_foreign_headers_of_version_1_are_refused(header, message, path):
     safetensors.numpy.save_file({}, path, {"univfast": json.dumps(header)})
     with pytest.raises(ValueError, match=message):
         load(path)
+
+
+def test_a_users_subclass_is_not_saved_as_ours(path):
+    with pytest.raises(TypeError, match="cannot save it, a LinearSVM"):
+        type("LinearSVM", (uf.LinearSVM,), {})().fit(X, y).save(path)
 
 
 def test_other_and_damaged_files_are_refused(path):
     uf.LinearSVM().fit(X, y).save(path)
     with pytest.raises(ValueError, match="holds a LinearSVM, not a GaussianMixture"):
         uf.GaussianMixture.load(path)
-    path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(ValueError, match="not an estimator"):
-        load(path)
+    whole, weights = path.read_bytes(), load(path).coef_.tobytes()
+    for content in (whole[:-1], whole.replace(weights, weights[::-1])):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged"):
+            load(path)
 
 
 def test_a_failed_save_names_the_path_that_was_given(tmp_path):

@@ -11,6 +11,7 @@ from torch import nn
 
 import univfast as uf
 from univfast.cli import main
+from univfast.common import saved_classes
 from univfast.common.records import Record
 from univfast.data.samples import write_sample_tasks
 from univfast.evaluation.models import name_models
@@ -31,8 +32,6 @@ class Mine(nn.Module):
 
 
 class Bank(StoredModule):
-    __module__ = "univfast.universal.planted"
-
     def __init__(self, names, notes):
         super().__init__()
         self.names, self.notes = names, notes
@@ -171,7 +170,9 @@ def test_a_timm_network_with_other_options_is_never_rebuilt_without_them(tmp_pat
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_a_module_that_grew_keeps_its_size_settings_and_type(dtype, tmp_path):
+def test_a_module_that_grew_keeps_its_size_settings_and_type(dtype, tmp_path, monkeypatch):
+    monkeypatch.setitem(saved_classes.HOMES, "Bank", "univfast.universal")
+    monkeypatch.setattr(uf.universal, "Bank", Bank, raising=False)
     bank = Bank(["é"], {1: (2.5, None), "a": np.arange(3), "t": torch.ones(2)})
     bank.names.append("dog")
     bank.weight = torch.randn(2, 3).to(dtype)

@@ -43,17 +43,18 @@ def images_for(results):
 
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_an_estimator_answers_as_it_did(name, tmp_path):
-    estimator = uf.estimators.load(f"estimators/{name}.safetensors")
+    estimator = uf.load(f"estimators/{name}.safetensors")
     assert type(estimator).__name__ == name.partition("-")[0]
     estimator.save(tmp_path / "again")
-    for own in (estimator, type(estimator).load(tmp_path / "again")):
+    by_class = type(estimator).load(f"estimators/{name}.safetensors")
+    for own in (estimator, by_class, uf.estimators.load(tmp_path / "again")):
         assert_answers(questions.ask_estimator(own, INPUTS, RELEASE), ESTIMATORS[name])
 
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_answers_as_it_did(name, tmp_path):
     instances = [questions.OwnNetwork({"rows": 0 * INPUTS["rows"]})] if "own" in name else []
-    module = uf.universal.load(f"modules/{name}.safetensors", *instances)
+    module = uf.load(f"modules/{name}.safetensors", *instances)
     assert type(module).__name__ == name.partition("-")[0]
     uf.universal.save(module, tmp_path / "again")
     for own in (module, uf.universal.load(tmp_path / "again", *instances)):

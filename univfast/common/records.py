@@ -60,10 +60,12 @@ class Record:
 def as_arrays(group: str, state: torch.nn.Module | Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
     """A module's state, or any named tensors, each named `<group>.<tensor>`."""
     tensors = state.state_dict() if isinstance(state, torch.nn.Module) else state
-    return {  # NumPy has no bfloat16, and float32 holds it exactly.
-        f"{group}.{name}": (t.float() if t.dtype == torch.bfloat16 else t).numpy(force=True)
-        for name, t in tensors.items()
-    }
+    return {f"{group}.{name}": as_array(tensor) for name, tensor in tensors.items()}
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """NumPy has no bfloat16, and float32 holds it exactly."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def digest(*values: object) -> str:

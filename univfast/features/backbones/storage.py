@@ -1,7 +1,6 @@
 """Modules as files: a record of the weights, and of the settings that rebuild the layers."""
 
 import copy
-import os
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,20 +9,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-import univfast
 from univfast.common.files import write_atomically
 from univfast.common.records import Record, as_arrays
+from univfast.common.saved_classes import saved_class, saved_name
+from univfast.common.stored import Decoder, Encoder, FilePath, loading, read_saved, saved_content
 from univfast.data.images.preprocessing import Preprocessing
 from univfast.features.backbones import blueprints
 
 FORMAT_VERSION = 1
 
-FilePath = str | os.PathLike[str]
-_CLASSES: dict[str, type["StoredModule"]] = {}  # all of ours that a file may name
+_SETTINGS = "settings."  # Starts the names of their arrays.
 _LOADING = ContextVar("loading", default=False)
 
 
@@ -39,11 +37,6 @@ class StoredModule(nn.Module):
 
     preprocessing: Preprocessing | None = None
     has_map = True
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if cls.__module__.startswith("univfast."):
-            _CLASSES[_class_name(cls)] = cls
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments for a module whose tensors have the shapes that these have.
@@ -68,13 +61,13 @@ class StoredModule(nn.Module):
 
 def save(module: nn.Module, path: FilePath) -> None:
     """Write any module, such as a `Sequential` of stored ones, for `load`."""
-    writer = _Writer()
+    encoder = _ModuleEncoder()
     with torch.random.fork_rng([]):  # Blueprints are checked by building them.
-        content = writer.encode(module)
+        content = encoder.encode(module)
     state = module.state_dict()
     halves = [name for name, tensor in state.items() if tensor.dtype == torch.bfloat16]
     notes = {"module_version": FORMAT_VERSION, "module": content, "bfloat16": halves}
-    arrays = as_arrays("state", state) | as_arrays("settings", writer.tensors)
+    arrays = as_arrays("state", state) | {_SETTINGS + k: v for k, v in encoder.arrays.items()}
     write_atomically({Path(path): Record(arrays, notes).to_bytes()})
 
 
@@ -85,24 +78,22 @@ def load(path: FilePath, *instances: nn.Module) -> Any:
         instances: One of each class of your own in it, which a file cannot build. The weights are
             loaded into copies of them.
     """
-    content, outer = Path(path).read_bytes(), _LOADING.set(True)
+    with loading(path, "a module"):
+        return module_from(read_saved(path), instances)
+
+
+def module_from(record: Record, instances: Sequence[nn.Module]) -> nn.Module:
+    content, outer = saved_content(record, "module", FORMAT_VERSION), _LOADING.set(True)
     try:
-        record = Record.from_bytes(content)
-        if (version := record.notes.get("module_version")) is None:
-            raise ValueError("it holds something else")
-        if version != FORMAT_VERSION:
-            raise ValueError(f"it has format version {version}, and not {FORMAT_VERSION}")
         with torch.random.fork_rng([]):
-            module = _Reader(record.tensors("settings"), instances).decode(record.notes["module"])
-        state = record.tensors("state")
-        state |= {name: state[name].bfloat16() for name in record.notes["bfloat16"]}
-        for name, tensor in module.state_dict(keep_vars=True).items():
-            tensor.data = tensor.data.to("cpu", state.get(name, tensor).dtype)
-        module.load_state_dict(state)
-    except Exception as error:  # Constructors refuse their settings with any type at all.
-        raise ValueError(f"cannot load {path} as a module that univfast saved: {error}") from error
+            module = _ModuleDecoder(record, instances).decode(content)
     finally:
         _LOADING.reset(outer)
+    state = record.tensors("state")
+    state |= {name: state[name].bfloat16() for name in record.notes["bfloat16"]}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        tensor.data = tensor.data.to("cpu", state.get(name, tensor).dtype)
+    module.load_state_dict(state)
     return module.eval()
 
 
@@ -112,38 +103,25 @@ def check_not_named_by_file(name: str) -> None:
         raise ValueError(f"it names the model {name!r}, where it should hold one")
 
 
-class _Writer:
-    """Turns settings into plain JSON values or {kind: content}, and sets their tensors aside."""
-
+class _ModuleEncoder(Encoder):
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        super().__init__()
         self._foreign = 0
 
-    def encode(self, value: Any) -> Any:
+    def encode_object(self, value: Any, name: str) -> Any:
         match value:
-            case np.generic():
-                return value.item()
-            case None | bool() | int() | float() | str():
-                return value
-            case list() | tuple():
-                return {"list" if isinstance(value, list) else "tuple": [*map(self.encode, value)]}
-            case dict():
-                return {"dict": self.encode(list(value.items()))}
-            case Tensor() | np.ndarray():
-                name = str(len(self.tensors))
-                self.tensors[name] = value if isinstance(value, Tensor) else torch.tensor(value)
-                return {"tensor" if isinstance(value, Tensor) else "array": name}
             case Preprocessing():
                 return {"preprocessing": self.encode(asdict(value))}
             case nn.Module():
                 layers, own = self._module(value), getattr(value, "preprocessing", None)
                 carries = isinstance(own, Preprocessing)
                 return {"prepared": [layers, self.encode(own)]} if carries else layers
-        raise TypeError(f"cannot save a {type(value).__name__} among a module's settings")
+        return super().encode_object(value, name)
 
     def _module(self, module: nn.Module) -> Any:
-        if isinstance(module, StoredModule) and type(module) in _CLASSES.values():
-            return {"stored": self.encode((_class_name(type(module)), module.settings()))}
+        if isinstance(module, StoredModule) and (kind := saved_name(type(module))):
+            settings = self.encode(module.settings(), type(module).__name__)
+            return {"stored": {"tuple": [kind, settings]}}
         if type(module) is nn.Sequential:
             return {"sequential": self.encode(dict(module._modules))}
         if type(module) is nn.ModuleList:
@@ -166,22 +144,13 @@ class _Writer:
         return {"blueprint": content} if complete else None
 
 
-class _Reader:
-    def __init__(self, tensors: dict[str, Tensor], instances: Sequence[nn.Module]) -> None:
-        self._tensors, self._instances = tensors, instances
+class _ModuleDecoder(Decoder):
+    def __init__(self, record: Record, instances: Sequence[nn.Module]) -> None:
+        super().__init__({name.removeprefix(_SETTINGS): a for name, a in record.arrays.items()})
+        self._instances = instances
 
-    def decode(self, value: Any) -> Any:
+    def decode_object(self, value: Any) -> Any:
         match value:
-            case {"list": items}:
-                return [*map(self.decode, items)]
-            case {"tuple": items}:
-                return tuple(map(self.decode, items))
-            case {"dict": pairs}:
-                return dict(self.decode(pairs))
-            case {"tensor": name}:
-                return self._tensors[name]
-            case {"array": name}:
-                return self._tensors[name].numpy()
             case {"preprocessing": fields}:
                 return Preprocessing(**self.decode(fields))
             case {"prepared": [layers, preprocessing]}:
@@ -193,7 +162,8 @@ class _Reader:
             case {"modules": children}:
                 return nn.ModuleList(self.decode(children))
             case {"stored": content}:
-                return _build_stored(*self.decode(content))
+                name, settings = self.decode(content)
+                return saved_class(name, StoredModule)(**settings)
             case {"blueprint": content}:
                 name, settings, replaced = self.decode(content)
                 module = blueprints.build(name, settings)
@@ -202,9 +172,7 @@ class _Reader:
                 return module
             case {"foreign": [name, layers]}:
                 return self._instance(name, layers)
-            case dict() | list():
-                raise ValueError(f"unknown entry {value!r:.80}")
-        return value
+        return super().decode_object(value)
 
     def _instance(self, name: str, layers: str) -> nn.Module:
         if not (given := [m for m in self._instances if type(m).__qualname__ == name]):
@@ -213,15 +181,3 @@ class _Reader:
                 f"load(path, {name}(...))"
             )
         return copy.deepcopy(max(given, key=lambda instance: repr(instance) == layers))
-
-
-def _build_stored(name: str, settings: dict[str, Any]) -> StoredModule:
-    getattr(univfast, name.partition(".")[0])  # Importing a package registers its classes.
-    if name not in _CLASSES:
-        raise ValueError(f"this univfast has no {name}")
-    return _CLASSES[name](**settings)
-
-
-def _class_name(kind: type) -> str:
-    """With its package but not its file, so that saved modules outlive a move between files."""
-    return f"{kind.__module__.split('.')[1]}.{kind.__name__}"
