@@ -97,6 +97,19 @@ def _parser() -> argparse.ArgumentParser:
         help="avg (default), spm, fisher, super, cbs or cle; may be repeated",
     )
     option("--out", required=True, metavar="DIR", help="folder for the report and the results")
+    option("--label", metavar="COLUMN", help="a table's column of labels (default: by its name)")
+    option(
+        "--group",
+        metavar="COLUMN",
+        help="its column that marks related images, which stay on one side of every split, or "
+        "none (default: a column named group, patient, subject or video)",
+    )
+    option("--images", metavar="DIR", help="the folder of its images (default: the table's own)")
+    option(
+        "--metric",
+        default="balanced",
+        help="balanced (default), the mean of the classes' recalls; or accuracy",
+    )
     option(
         "--probe",
         metavar="P",
@@ -111,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--episodes", type=int, metavar="N", help="score by N few-shot episodes of each task")
     option("--ways", type=int, metavar="N", help="classes in an episode (default: up to 5)")
     option("--queries", type=int, metavar="N", help="its test images per class (default: up to 15)")
-    option("--reference", metavar="M:E", help="pair to measure gains from (default: lowest Avg)")
+    option("--reference", metavar="M:E", help="rank by mNRG from this pair (default: rank by Avg)")
     caching = evaluate.add_mutually_exclusive_group()
     caching.add_argument("--cache", metavar="DIR", help="default: ~/.cache/univfast/features")
     caching.add_argument("--no-cache", action="store_true", help="keep nothing for later runs")
@@ -165,6 +178,10 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         arguments.tasks,
         arguments.model,
         arguments.encoder or "avg",
+        label=arguments.label,
+        group=arguments.group,
+        images=arguments.images,
+        metric=arguments.metric,
         probe=arguments.probe,
         shots=arguments.shots,
         episodes=arguments.episodes,
@@ -208,7 +225,10 @@ def _predict(arguments: argparse.Namespace) -> None:
 def _demo(arguments: argparse.Namespace) -> None:
     from univfast.data.samples import write_sample_tasks
     from univfast.evaluation import evaluate
+    from univfast.evaluation.folder import check_replaceable
 
+    if arguments.out:
+        check_replaceable(Path(arguments.out))
     with TemporaryDirectory() as scratch:
         tasks = write_sample_tasks(Path(arguments.out or scratch, "demo-tasks"))
         evaluation = evaluate(tasks, arguments.model, _DEMO_ENCODERS, out=arguments.out)
@@ -226,7 +246,7 @@ def _score(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(metrics_as_json(metrics), indent=2))
     else:
-        _print_ranking(metrics, arguments.reference, arguments.vdc_factor)
+        _print_ranking(metrics, "mNRG", arguments.reference, arguments.vdc_factor)
 
 
 def _info(arguments: argparse.Namespace) -> None:
@@ -257,7 +277,7 @@ def _print_evaluation(evaluation: Evaluation, out: str | None) -> None:
         _print_table(f"Test {' or '.join(kinds)} (%)", _rounded(evaluation.scores))
     print()
     vdc_factor = evaluation.details["settings"]["vdc_factor"]
-    _print_ranking(evaluation.metrics, evaluation.reference, vdc_factor)
+    _print_ranking(evaluation.metrics, evaluation.ranked_by, evaluation.reference, vdc_factor)
     if tied := evaluation.tied_with_best:
         print(f"\nWithin noise of the first: {', '.join(tied)}")
     if out is not None:
@@ -280,8 +300,8 @@ def _print_episodes(evaluation: Evaluation) -> None:
         _print_table(f"Gain over {reference}, paired by episode", gains.drop(reference))
 
 
-def _print_ranking(metrics: pd.DataFrame, reference: str, vdc_factor: float) -> None:
-    title = f"Ranking by mNRG (reference {reference}, VDC factor {vdc_factor:g})"
+def _print_ranking(metrics: pd.DataFrame, by: str, reference: str, vdc_factor: float) -> None:
+    title = f"Ranking by {by} (reference {reference}, VDC factor {vdc_factor:g})"
     _print_table(title, _rounded(metrics))
 
 

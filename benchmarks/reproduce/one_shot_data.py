@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from univfast.common.sampling import first_of_each
 from univfast.data import load_task
-from univfast.data.tasks.sampling import first_of_each
 from univfast.features import Embedder, Preprocessing
 from univfast.training import Training, seeded, train
 from univfast.training.images import Images

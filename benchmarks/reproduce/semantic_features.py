@@ -18,8 +18,8 @@ from timm.data import ImageNetInfo
 from torch import Tensor
 
 import univfast as uf
+from univfast.common.sampling import first_of_each
 from univfast.data import Hierarchy, ImageSource, Split, load_task
-from univfast.data.tasks.sampling import first_of_each
 from univfast.features import Embedder, embed_images
 from univfast.universal import ConceptBank, SemanticCode
 

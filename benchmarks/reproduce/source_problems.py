@@ -15,8 +15,8 @@ from reporting import TASKS, Report, make_parser
 from torch import nn
 
 import univfast as uf
+from univfast.common.sampling import first_of_each
 from univfast.data import Hierarchy, Task, load_task
-from univfast.data.tasks.sampling import first_of_each
 from univfast.training import Training
 from univfast.universal import (
     MulDiPNet,

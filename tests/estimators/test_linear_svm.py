@@ -18,7 +18,7 @@ from sklearn.svm import LinearSVC
 
 from univfast import AveragedLinearSVM, LinearSVM, LinearSVMCV, ops
 from univfast.estimators import _solver
-from univfast.estimators.folds import stratified_folds
+from univfast.common.sampling import stratified_folds
 from univfast.estimators.svm import _thin_negatives
 from univfast.ops import _native, products
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ from torch import nn
 
 from univfast.common import records
 from univfast.common.records import Record
-from univfast.evaluation import extraction
+from univfast.evaluation import cache as caching
+from univfast.evaluation import extraction, load_results
 from univfast.features import Backbone, Preprocessing
 
 IMAGES = 48
@@ -152,6 +154,38 @@ def test_a_full_disk_costs_only_the_cache(cached, cache, tiny_backbone, monkeypa
     with pytest.warns(UserWarning, match="cannot add to the cache.*No space") as notes:
         assert outcome(cached(tiny_backbone)) == expected
     assert (len(notes), list(cache.iterdir())) == (1, [])
+
+
+def test_the_cache_leaves_the_last_of_a_disk_alone(cached, cache, tiny_backbone, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
+    with pytest.warns(UserWarning, match="cannot add to the cache.*nearly full"):
+        cached(tiny_backbone)
+    assert not list(cache.iterdir())
+
+
+def test_the_cache_gives_up_its_room_to_the_results(
+    cached, cache, tiny_backbone, tmp_path, monkeypatch
+):
+    def full_while_anything_is_cached(_):
+        if len(list(cache.iterdir())) > 1:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    cache.mkdir()
+    save_file({"mine": torch.ones(3)}, stranger := cache / f"{'0' * 32}.safetensors")
+    monkeypatch.setattr(os, "fsync", full_while_anything_is_cached)
+    result = cached(tiny_backbone, out=tmp_path / "out")
+    assert load_results(tmp_path / "out").scores.equals(result.scores)
+    assert list(cache.iterdir()) == [stranger]
+
+
+def test_rebuilt_kernels_compute_again(cached, tiny_backbone, images_run, tmp_path, monkeypatch):
+    kernels = tmp_path / "_C.so"
+    monkeypatch.setattr(caching, "find_spec", lambda _: SimpleNamespace(origin=kernels))
+    monkeypatch.setattr(caching, "_software", caching._software.__wrapped__)
+    for build, runs in (b"one", 1), (b"one", 1), (b"two", 2):
+        kernels.write_bytes(build)
+        cached(tiny_backbone)
+        assert len(images_run) == runs * IMAGES
 
 
 def test_runs_share_a_cache_at_the_same_time(cached, tiny_backbone):

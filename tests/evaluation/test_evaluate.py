@@ -28,7 +28,7 @@ def test_scores_are_the_planted_accuracies(evaluate, make_task, tiny_backbone):
     assert result.scores.to_dict(orient="list") == {"one": [90] * 4, "three": [70] * 4}
 
 
-def test_ranks_by_gain_over_the_weakest_pair_in_any_order(
+def test_gains_are_from_the_first_pair_unless_one_is_named(
     evaluate, make_task, tiny_backbone, blind_backbone
 ):
     task = make_task(mislabelled=1)
@@ -37,11 +37,10 @@ def test_ranks_by_gain_over_the_weakest_pair_in_any_order(
     assert list(result.metrics.index) == list(result.scores.index) == ["tiny:avg", "blind:avg"]
     blind = result.scores.loc["blind:avg", "colours"]
     assert list(result.metrics["mNRG"]) == pytest.approx([100 * (90 - blind) / (100 - blind), 0])
-    pd.testing.assert_frame_equal(
-        evaluate(task, [tiny_backbone, blind_backbone]).metrics, result.metrics
-    )
-    chosen = evaluate(task, [tiny_backbone, blind_backbone], reference="tiny:avg")
-    assert chosen.metrics.loc["blind:avg", "RG"] == blind - 90
+    named = evaluate(task, [tiny_backbone, blind_backbone], reference="blind:avg")
+    pd.testing.assert_frame_equal(named.metrics, result.metrics)
+    assert (result.ranked_by, named.ranked_by) == ("Avg", "mNRG")
+    assert evaluate(task, [tiny_backbone, blind_backbone]).metrics["RG"].iloc[1] == blind - 90
 
 
 def test_modules_are_named_by_their_class_or_by_a_dict(evaluate, make_task):
@@ -64,7 +63,7 @@ def test_a_perfect_reference_still_gives_saved_results(
         result = evaluate(make_task("=été"), tiny_backbone, out=tmp_path / "new/out")
     pd.testing.assert_frame_equal(read_scores(tmp_path / "new/out/scores.csv"), result.scores)
     record = json.loads((tmp_path / "new/out/results.json").read_bytes())
-    assert record["format_version"] == 1
+    assert record["format_version"] == 2
     assert record["scores"] == {"tiny:avg": {"=été": 100}}
     assert record["metrics"]["tiny:avg"]["mNRG"] is None
     assert record["models"]["tiny"][0]["preprocessing"]["input_size"] == [3, 16, 16]
@@ -115,6 +114,7 @@ def damage_two_images(task):
         (lambda task: {"device": "cuda:99"}, "cannot use the device 'cuda:99'"),
         (lambda task: {"batch_size": 0}, "batch_size"),
         (lambda task: {"shots": 0}, "shots"),
+        (lambda task: {"metric": "f1"}, "metric must be balanced or accuracy"),
         (lambda task: {"probe": "tree"}, "unknown probe 'tree'"),
         (lambda task: {"precision": "int8"}, "precision must be"),
         (lambda task: {"models": "features/dino"}, "colours, which holds only images"),
@@ -139,7 +139,7 @@ def test_test_images_that_are_trained_on_are_left_out_and_named(evaluate, make_t
     (task / "test/red/repeat.png").write_bytes((task / "test/red/0.png").read_bytes())
     with pytest.warns(UserWarning, match=r"leaving out 1 test image.*same pixels\.bmp"):
         result = evaluate(task, tiny_backbone)
-    assert result.scores.iloc[0, 0] == pytest.approx(100 * 9 / 11)
+    assert result.scores.iloc[0, 0] == pytest.approx(100 * (5 / 5 + 4 / 6) / 2)
     assert result.details["tasks"]["colours"]["left_out"] == {
         str(task / "test/red/same pixels.bmp"): str(task / "train/red/0.png")
     }

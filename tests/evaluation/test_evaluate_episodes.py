@@ -32,7 +32,7 @@ def planted(tmp_path):
 
 
 def test_scores_and_intervals_are_those_of_a_plain_loop(evaluate, planted):
-    result = evaluate(planted, episodes=30, shots=3)
+    result = evaluate(planted, episodes=30, shots=3, reference="features/noise:avg")
     task = load_task(planted, 0)
     episodes = task_episodes(task, 30, Settings.resolve(episodes=30, shots=3))
     assert episodes.support.max() < len(task.train) <= episodes.queries.min()
@@ -54,13 +54,23 @@ def test_scores_and_intervals_are_those_of_a_plain_loop(evaluate, planted):
     ):
         ends = values.mean() + 1.96 * stats.sem(values) * np.array([-1, 1])
         assert [interval.low.at[cell], interval.high.at[cell]] == pytest.approx(ends)
-    resampled = result.intervals.metrics.high.at[cell[0], "Avg"] - good.mean()
-    assert resampled == pytest.approx(1.96 * stats.sem(good), rel=0.2)
+    assert result.intervals.metrics.high.at[cell[0], "Avg"] > good.mean() + 1.96 * stats.sem(good)
+
+
+def test_more_episodes_do_not_make_the_luck_of_few_images_a_lead(evaluate, tmp_path):
+    generator, labels, leads = np.random.default_rng(0), np.arange(5).repeat(40), 0
+    np.save(tmp_path / "labels.npy", labels)
+    for _ in range(12):
+        for name in "ab":
+            np.save(tmp_path / f"{name}.npy", generator.normal(2 * np.eye(5)[labels]))
+        leads += not evaluate(tmp_path, episodes=600, shots=5, queries=10).tied_with_best
+    assert leads <= 2
 
 
 def test_the_command_prints_saves_repeats_and_refuses_to_predict(univfast, planted, monkeypatch):
     monkeypatch.chdir(planted.parent)
     options = "--episodes=40", "--ways=4", "--shots=2", "--queries=3", "--probe=svm"
+    options += ("--reference=features/noise:avg",)
     status, table, _ = univfast("evaluate", planted, *options, "--out=first")
     first = json.loads((planted.parent / "first/results.json").read_bytes())
     assert status == 0

@@ -5,9 +5,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, PredefinedSplit
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
+from sklearn.utils.class_weight import compute_sample_weight
 
-from univfast.estimators.folds import stratified_folds
+from univfast.common.sampling import stratified_folds
 from univfast.evaluation.probe import FOLDS, PROBES, fit_probe
 
 
@@ -42,6 +44,35 @@ def test_the_svm_matches_a_grid_search(class_sizes, dimension):
     np.testing.assert_allclose(head.weight[-classes:], svm.coef_, atol=1e-3)
     np.testing.assert_allclose(head.bias[-classes:], svm.intercept_, atol=1e-3)
     np.testing.assert_array_equal(decisions.argmax(axis=1), svm.predict(rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "estimator"), [("svm", LinearSVC), ("logistic", LogisticRegression)]
+)
+def test_a_balanced_probe_is_fitted_with_scikit_learns_weights(name, estimator):
+    rows, labels = clusters([60, 12, 6], 10, noise=2)
+    head, setting = fit_probe(name, torch.from_numpy(rows), labels, seed=0, balanced=True)
+    weights = compute_sample_weight("balanced", labels)
+    expected = estimator(**setting, tol=1e-8).fit(rows.astype(float), labels, weights)
+    np.testing.assert_allclose(head.weight, expected.coef_, atol=2e-2)
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_balance_changes_nothing_on_even_classes(name):
+    rows, labels = clusters([9, 9, 9], 10, noise=2)
+    head, _ = fit_probe(name, torch.from_numpy(rows), labels, seed=0, balanced=True)
+    np.testing.assert_array_equal(head(torch.from_numpy(rows)), fit(name, rows, labels)[0])
+
+
+@pytest.mark.parametrize("name", ["svm", "logistic"])
+def test_siblings_in_other_folds_do_not_reward_learning_by_heart(name):
+    generator, groups = np.random.default_rng(0), np.arange(240).repeat(4)
+    photos = generator.normal(size=(240, 120))
+    photos[:, :10] += 0.5 * (np.arange(240)[:, None] % 2 - 0.5)
+    rows = torch.from_numpy(normalize(generator.normal(photos[groups], 0.05))).float()
+    settings = (fit_probe(name, rows, groups % 2, 0, given)[1] for given in (groups, None))
+    sound, leaky = (PROBES[name].values.index(*setting.values()) for setting in settings)
+    assert sound < leaky  # The values run from the smoothest probe to the closest fit.
 
 
 def test_logistic_regression_matches_a_grid_search():

@@ -24,7 +24,9 @@ def prepare_folder(folder: str | os.PathLike[str], purpose: str) -> Path:
         trial.unlink()
     except OSError as error:
         cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise OSError(f"cannot write {purpose} to {folder}: {cause}") from error
+        refusal = OSError(f"cannot write {purpose} to {folder}: {cause}")
+        refusal.errno = error.errno
+        raise refusal from error
     for leftover in folder.glob(TEMPORARY_FILES):
         with suppress(OSError):  # Another run may finish or remove it first.
             if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.model_selection import check_cv
+from sklearn.utils import check_array
 
-from univfast.common.arrays import Array
+from univfast.common.arrays import Array, on_host
 from univfast.common.checks import check_integer
+from univfast.common.sampling import NEVER_HELD_OUT, Rows, stratified_folds
 from univfast.estimators.targets import Targets
-
-NEVER_HELD_OUT = -1
 
 
 class Fold(NamedTuple):
@@ -20,42 +20,49 @@ class Fold(NamedTuple):
     test: Array
 
 
-def make_folds(cv: Any, X: Array, targets: Targets, seed: int) -> list[Fold]:
+def make_folds(
+    cv: Any, X: Array, targets: Targets, seed: int, groups: Array | None = None
+) -> list[Fold]:
     """The folds that `cv` describes, or none if the classes are too small to validate on."""
+    if groups is not None:
+        groups = check_array(on_host(groups), dtype=None, ensure_2d=False, input_name="groups")
+        if groups.shape != targets.row_weights.shape:
+            raise ValueError(
+                f"groups must have shape {targets.row_weights.shape}, got {groups.shape}"
+            )
     if isinstance(cv, numbers.Integral):
-        return _dealt_folds(check_integer("cv", cv, 2), targets, seed)
+        own = np.arange(len(targets.labels)) if groups is None else _numbered(groups)
+        return _dealt_folds(check_integer("cv", cv, 2), targets, seed, own)
     y = targets.labels if targets.multilabel else targets.classes[targets.labels]
 
     def weights(part: Array) -> Array:
         return targets.row_weights * np.bincount(np.arange(len(y))[part], minlength=len(y))
 
-    pairs = check_cv(cv, y, classifier=True).split(X, y)
+    pairs = check_cv(cv, y, classifier=True).split(X, y, groups)
     folds = [Fold(weights(train), weights(test)) for train, test in pairs]
     if not any(fold.train.any() and fold.test.any() for fold in folds):
         raise ValueError("cv must give a split with rows to train on and rows to test on")
     return folds
 
 
-def _dealt_folds(count: int, targets: Targets, seed: int) -> list[Fold]:
+def _numbered(groups: Array) -> Rows:
+    try:
+        return np.unique_inverse(groups).inverse_indices
+    except TypeError as error:
+        raise TypeError("groups must be all numbers or all text, with none missing") from error
+
+
+def _dealt_folds(count: int, targets: Targets, seed: int, groups: Rows) -> list[Fold]:
     weights = targets.row_weights
     used = weights > 0
     strata = np.zeros(used.sum(), int) if targets.multilabel else targets.labels[used]
-    # Validating on the few larger classes alone would reward a C that ignores all the others.
-    if (np.unique_counts(strata).counts == 1).mean() >= 0.5:
-        return []
     fold_of_row = np.full(len(weights), NEVER_HELD_OUT)
-    fold_of_row[used] = stratified_folds(strata, count, seed)
+    fold_of_row[used] = stratified_folds(strata, count, seed, groups[used])
+    # Validating on the few larger classes alone would reward a C that ignores all the others.
+    if 2 * len(np.unique(strata[fold_of_row[used] != NEVER_HELD_OUT])) <= len(np.unique(strata)):
+        return []
     held_out = [fold_of_row == fold for fold in np.setdiff1d(fold_of_row, NEVER_HELD_OUT)]
     return [Fold(weights * ~rows, weights * rows) for rows in held_out]
-
-
-def stratified_folds(labels: Array, count: int, seed: int) -> Array:
-    """Each row's fold. Unlike StratifiedKFold, this deals out classes of any size."""
-    by_class = np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))
-    folds = np.empty_like(labels)
-    folds[by_class] = np.arange(len(labels)) % count
-    folds[np.bincount(labels)[labels] == 1] = NEVER_HELD_OUT
-    return folds
 
 
 class Tally:

@@ -158,8 +158,8 @@ class LinearSVMCV(_LinearClassifier):
     Args:
         Cs: The values to try.
         cv: A number of stratified folds, a scikit-learn splitter, or (train, test) index pairs.
-            With a number, a class's only row is never held out, and if half the classes or more
-            have only one, C is the value nearest to 1.
+            With a number, a class's only row or group is never held out, and if half the classes
+            or more have only one, C is the value nearest to 1.
         cv_tol: `tol` for the fits inside the folds, which only have to rank the values of C.
         random_state: Also decides the folds, if `cv` is a number.
 
@@ -191,15 +191,17 @@ class LinearSVMCV(_LinearClassifier):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
-        """Chooses C, then fits to all rows with it."""
+    def fit(
+        self, X: Array, y: Array, sample_weight: Array | None = None, groups: Array | None = None
+    ) -> Self:
+        """Chooses C, then fits to all rows with it. Rows of one of `groups` share a fold."""
         if np.ndim(self.Cs) != 1 or len(self.Cs) == 0:
             raise ValueError(f"Cs must be a sequence of at least one value, got {self.Cs!r}")
         Cs = np.unique([check_positive("each of Cs", C) for C in self.Cs])
         check_number("cv_tol", self.cv_tol, 0)
         X, targets = self._prepare(X, y, sample_weight)
         seed = seed_from(self.random_state)
-        folds = make_folds(self.cv, X, targets, seed)
+        folds = make_folds(self.cv, X, targets, seed, groups)
         rows = self._hold(X, Cs[-1], targets.problems * (len(folds) * len(Cs) + 1))
         self.Cs_ = Cs
         if folds:

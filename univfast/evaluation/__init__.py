@@ -7,9 +7,9 @@ would take longer than all the rest. So they are imported where they are used.
 from univfast.evaluation.episode_classifiers import classify, classify_episodes, prototype_logits
 from univfast.evaluation.episodes import Episodes, draw_episodes
 from univfast.evaluation.labels import check_disjoint
+from univfast.evaluation.pipeline import evaluate
 from univfast.evaluation.predictor import Predictor
-from univfast.evaluation.protocol import evaluate
-from univfast.evaluation.results import Evaluation, load_predictor
+from univfast.evaluation.results import Evaluation, load_predictor, load_results
 
 __all__ = [
     "Episodes",
@@ -21,5 +21,6 @@ __all__ = [
     "draw_episodes",
     "evaluate",
     "load_predictor",
+    "load_results",
     "prototype_logits",
 ]

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, as_arrays, digest
-from univfast.data.tasks.sampling import Rows
+from univfast.common.sampling import Rows
 from univfast.evaluation.encoders import MIXTURE_ENCODERS, REGION_ENCODER, encode, fit_vocabulary
 from univfast.evaluation.models import Part
+from univfast.evaluation.scan import check_unchanged
 from univfast.evaluation.settings import Run, Settings
 from univfast.evaluation.survey import SurveyedTask
 from univfast.features import Backbone, Outputs
@@ -39,7 +40,7 @@ class Features:
 
 def part_key(part: Part, settings: Settings) -> str:
     """All that decides a network's outputs, beside the image."""
-    return digest(part.card, part.behaviour, settings.precision, settings.device.type)
+    return digest(part.card, part.behaviour, settings.device.type)
 
 
 class Extractor:
@@ -116,7 +117,8 @@ class Extractor:
     def _outputs(self, chunk: "_Chunk", encoders: Sequence[str]) -> Iterator[Outputs]:
         settings = self.run.settings
         if self._tuned is None:
-            self._tuned = self.part.backbone().for_inference(PRECISIONS[settings.precision])
+            precision = self.part.card.get("precision", "float32")
+            self._tuned = self.part.backbone().for_inference(PRECISIONS[precision])
             if self._tuned.owns_network:  # Then it need not travel back after each chunk.
                 self._tuned.network.to(settings.device)
             self.part.release()
@@ -129,7 +131,8 @@ class Extractor:
                     raise ValueError(f"{self.part.name} gives NaN or infinite features on {task}")
                 self.run.progress.advance(len(batch.pooled) * self.run.team.size)
                 yield batch
-        chunk.surveyed.check_unchanged(chunk.images)
+        for image, row in zip(chunk.images, chunk.rows, strict=True):
+            check_unchanged(image, chunk.surveyed.file_digests[row])
 
 
 class _Chunk:

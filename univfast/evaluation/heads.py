@@ -24,17 +24,24 @@ class LinearHead(nn.Module):
 
 
 class NeighborHead(nn.Module):
-    """Decides by each class's share of the k nearest training rows' votes, less a half."""
+    """Decides by each class's share of the k nearest training rows' votes, less a half.
 
-    def __init__(self, bank: Tensor, members: Tensor, k: Tensor) -> None:
+    `weights` multiplies each row's vote.
+    """
+
+    def __init__(
+        self, bank: Tensor, members: Tensor, k: Tensor, weights: Tensor | None = None
+    ) -> None:
         super().__init__()
         self.bank = nn.Buffer(bank)
         self.members = nn.Buffer(members)  # [rows, classes] of bool
         self.k = nn.Buffer(k)
+        self.weights = nn.Buffer(bank.new_ones(len(bank)) if weights is None else weights)
 
     def forward(self, features: Tensor) -> Tensor:
         squared_distances, neighbors = ops.knn(features, self.bank, int(self.k))
-        weights = (-squared_distances / (2 * NEIGHBOR_TEMPERATURE)).softmax(dim=1)
+        closeness = -squared_distances / (2 * NEIGHBOR_TEMPERATURE)
+        weights = (closeness + self.weights[neighbors].log()).softmax(dim=1)
         votes = torch.zeros(len(features), self.members.shape[1], device=features.device)
         for weight, neighbor in zip(weights.T, neighbors.T, strict=True):
             votes += weight[:, None] * self.members[neighbor]

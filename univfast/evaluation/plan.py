@@ -5,15 +5,15 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
-from univfast.common.records import digest
+from univfast.common.records import Record, digest
 from univfast.data import Task, load_task
 from univfast.evaluation.encoders import ENCODERS, missing_part
-from univfast.evaluation.episodes import Episodes
-from univfast.evaluation.models import READY_PREFIX, Model, Models, make_models, name_models
+from univfast.evaluation.models import READY_PREFIX, Model, Models, Part, make_models, name_models
 from univfast.evaluation.settings import Run, Settings
 from univfast.evaluation.survey import SurveyedTask, survey
-from univfast.evaluation.task_episodes import task_episodes
+from univfast.features.backbones.precision import keeps_features
 
 TaskSource = str | os.PathLike[str] | Task
 Tasks = TaskSource | Iterable[TaskSource]
@@ -24,9 +24,9 @@ class Plan:
     """Readable tasks, and models with the encoders that each can serve."""
 
     tasks: list[SurveyedTask]
-    episodes: dict[str, Episodes]  # By task, if the run has any.
     encoders: dict[Model, list[str]]
     skipped: dict[str, str]  # The reason, by pair.
+    reference: str | None
 
 
 def pair_name(model: str, encoder: str) -> str:
@@ -57,12 +57,10 @@ def make_plan(
         for task in loaded:
             _check_inputs(model, task)
 
-    settings = vars(run.settings) | {"device": run.settings.device.type}
+    settings = vars(run.settings) | {"device": run.settings.device.type, "images": None}
     names = [task.name for task in loaded]
     run.team.check_agreement(arguments=digest(names, pairs, reference), settings=digest(settings))
     surveyed = [survey(task, run) for task in loaded]
-    count = run.settings.episodes
-    episodes = {s.task.name: task_episodes(s.task, count, run.settings) for s in surveyed if count}
     parts = [part for model in made for part in model.parts]
     for part in parts:
         run.progress.start(f"loading {part.name}")
@@ -71,7 +69,26 @@ def make_plan(
         tasks=digest([task.digest() for task in surveyed]),
         weights=digest([part.card.get("weights") for part in parts]),
     )
-    return Plan(surveyed, episodes, *_possible_pairs(made, encoders, reference))
+    served, skipped = _possible_pairs(made, encoders, reference)
+    for part in dict.fromkeys(part for model in served for part in model.parts):
+        if part.card.get("parameters"):
+            part.card["precision"] = _precision(part, run)
+    return Plan(surveyed, served, skipped, reference)
+
+
+def _precision(part: Part, run: Run) -> str:
+    """For "auto", bfloat16 only if that keeps this network's features."""
+    if run.settings.precision != "auto":
+        return run.settings.precision
+    device = run.settings.device
+    key = "precision", part.card, part.behaviour, device.type
+
+    def verdict() -> Record:
+        run.progress.start(f"trying {part.name} in bfloat16")
+        return run.cache.put(key, Record(notes={"kept": keeps_features(part.backbone(), device)}))
+
+    kept = run.team.from_leader(lambda: run.cache.get(key) or verdict()).notes["kept"]
+    return "bfloat16" if kept else "float32"
 
 
 def _possible_pairs(
@@ -99,11 +116,16 @@ def _possible_pairs(
 
 def _load_tasks(tasks: Tasks, settings: Settings) -> list[Task]:
     sources = [tasks] if isinstance(tasks, str | os.PathLike | Task) else tasks
-    loaded = [s if isinstance(s, Task) else load_task(s, settings.seed) for s in sources]
+    read = partial(
+        load_task,
+        seed=settings.seed,
+        label=settings.label,
+        group=settings.group,
+        images=settings.images,
+    )
+    loaded = [source if isinstance(source, Task) else read(source) for source in sources]
     _check_names("task", [task.name for task in loaded], "rename one, or link to it")
-    if settings.shots is None or settings.episodes:
-        return loaded
-    return [task.with_shots(settings.shots, settings.seed) for task in loaded]
+    return loaded
 
 
 def _encoder_names(encoders: str | Iterable[str]) -> list[str]:

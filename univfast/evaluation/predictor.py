@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from univfast.common.records import Record
 from univfast.data import ImageSource
+from univfast.data.images import GreyRange, with_grey_range
 from univfast.data.images.decoding import ImageFiles, as_sources
 from univfast.evaluation.encoders import REGION_ENCODER, concatenate, encode
 from univfast.evaluation.extraction import CHUNK_IMAGES
@@ -23,6 +24,7 @@ class Predictor(nn.Module):
     Attributes:
         classes: The name of each column of the decisions.
         multilabel: Whether each positive decision names a label, and not just the highest.
+        grey_range: Black and white in images of more than 8 bits.
     """
 
     def __init__(
@@ -32,9 +34,10 @@ class Predictor(nn.Module):
         fitted: Record,
         classes: Sequence[str],
         multilabel: bool,
+        grey_range: GreyRange | None,
     ) -> None:
         super().__init__()
-        self.classes, self.multilabel = tuple(classes), multilabel
+        self.classes, self.multilabel, self.grey_range = tuple(classes), multilabel, grey_range
         self.parts = nn.ModuleList(
             _UnitLength()
             if backbone is None
@@ -57,14 +60,14 @@ class Predictor(nn.Module):
         self, images: ImageFiles, batch_size: int | None = None
     ) -> Iterator[tuple[Tensor, ...]]:
         """Decode and preprocess image files, and yield the arguments of `forward`."""
-        sources, device = as_sources(images), next(self.head.buffers()).device
+        sources, device = self._sources(images), next(self.head.buffers()).device
         batch_size = batch_size or default_batch_size(device)
         preprocessings = [part.backbone.preprocessing for part in self._image_parts()]
         return zip(*(p.batches(sources, batch_size, device) for p in preprocessings), strict=True)
 
     def predict(self, images: ImageFiles) -> list[str] | list[list[str]]:
         """Return each file's class, or its list of labels in a multi-label task."""
-        sources, device = as_sources(images), next(self.head.buffers()).device
+        sources, device = self._sources(images), next(self.head.buffers()).device
         rows: list[Tensor] = []
         for start in range(0, len(sources), CHUNK_IMAGES):
             chunk = sources[start : start + CHUNK_IMAGES]
@@ -73,6 +76,9 @@ class Predictor(nn.Module):
         if self.multilabel:
             return [[self.classes[label] for label in (row > 0).nonzero()] for row in rows]
         return [self.classes[row.argmax()] for row in rows]
+
+    def _sources(self, images: ImageFiles) -> list[ImageSource]:
+        return [with_grey_range(image, self.grey_range) for image in as_sources(images)]
 
     def _image_parts(self) -> list["_Encoded"]:
         parts = [part for part in self.parts if isinstance(part, _Encoded)]

@@ -1,10 +1,11 @@
 """Probes: simple classifiers with one setting, chosen by cross-validation on the training rows.
 
-The folds depend on the labels and the seed alone, so all pairs get the same ones.
+The folds depend on the labels, the groups and the seed alone, so all pairs get the same ones.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from univfast.common.sampling import Labels, Rows, balancing_weights
 from univfast.evaluation.heads import LinearHead, NeighborHead
 from univfast.metrics import task_score
 
@@ -20,65 +22,82 @@ FOLDS = 3
 _SVM_TOLERANCE = 1e-6
 _LBFGS_ITERATIONS = 300
 
-_Labels = NDArray[np.int64]
+
+class _Sample(NamedTuple):
+    features: Tensor
+    members: Tensor  # [rows, classes] of bool
+    weights: Tensor
+    multilabel: bool
 
 
 @dataclass(frozen=True)
 class Probe:
     """`fit` yields a head for each of the values that it is given. Ties go to the earlier value."""
 
-    fit: Callable[[Tensor, Tensor, bool, Sequence[float]], Iterator[nn.Module]]
+    fit: Callable[[_Sample, Sequence[float]], Iterator[nn.Module]]
     setting: str
     values: tuple[float, ...]
     unvalidated: float  # For tasks too small to hold anything out.
 
 
 def fit_probe(
-    name: str, features: Tensor, labels: _Labels, seed: int
+    name: str,
+    features: Tensor,
+    labels: Labels,
+    seed: int,
+    groups: Rows | None = None,
+    balanced: bool = False,
 ) -> tuple[nn.Module, dict[str, float]]:
-    """Return the head, on the features' device, and its chosen setting."""
+    """Return the head, on the features' device, and its chosen setting.
+
+    If `balanced`, every class of a single-label task weighs the same, in the fit and in the choice.
+    """
     from univfast.estimators import LinearSVMCV
 
     probe, multilabel = PROBES[name], labels.ndim == 2
+    weights = balancing_weights(labels) if balanced and not multilabel else np.ones(len(labels))
     if name == "svm" and not multilabel:  # It shares most of the work between folds and values.
         svm = LinearSVMCV(
             probe.values, FOLDS, tol=_SVM_TOLERANCE, cv_tol=_SVM_TOLERANCE, random_state=seed
-        ).fit(features, labels)
+        ).fit(features, labels, weights, groups)
         return _svm_head(svm.coef_, svm.intercept_).to(features.device), {"C": svm.C_}
 
     members = labels != 0 if multilabel else labels[:, None] == np.arange(labels.max() + 1)
-    targets = torch.from_numpy(members).to(features.device)
+    columns = features, torch.from_numpy(members).to(features.device), features.new_tensor(weights)
+
+    def score(head: nn.Module, rows: NDArray[np.bool_]) -> float:
+        decisions = head(features[torch.from_numpy(rows)]).numpy(force=True)
+        if multilabel:
+            return rows.sum() * np.nan_to_num(task_score(decisions, labels[rows]))
+        return weights[rows] @ (decisions.argmax(axis=1) == labels[rows])
+
     value = probe.unvalidated
-    if folds := _folds(labels, seed):
+    if folds := _folds(labels, seed, groups):
         scores = np.zeros(len(probe.values))
         for held_out in folds:
-            rest = torch.from_numpy(~held_out)
-            heads = probe.fit(features[rest], targets[rest], multilabel, probe.values)
-            decisions = (head(features[~rest]).numpy(force=True) for head in heads)
-            fold_scores = [task_score(rows, labels[held_out]) for rows in decisions]
-            scores += held_out.sum() * np.nan_to_num(fold_scores)
+            rows, own, weighing = (column[torch.from_numpy(~held_out)] for column in columns)
+            heads = probe.fit(_Sample(rows, own, weighing, multilabel), probe.values)
+            scores += [score(head, held_out) for head in heads]
         value = probe.values[scores.round(6).argmax()]
-    (head,) = probe.fit(features, targets, multilabel, [value])
+    (head,) = probe.fit(_Sample(*columns, multilabel), [value])
     return head, {probe.setting: value}
 
 
-def _folds(labels: _Labels, seed: int) -> list[NDArray[np.bool_]]:
+def _folds(labels: Labels, seed: int, groups: Rows | None) -> list[NDArray[np.bool_]]:
     """The rows that `LinearSVMCV` would hold out."""
     from univfast.estimators.folds import make_folds
     from univfast.estimators.targets import Targets
 
     targets = Targets(labels if labels.ndim == 1 else labels != 0, None, None)
-    return [fold.test > 0 for fold in make_folds(FOLDS, None, targets, seed)]
+    return [fold.test > 0 for fold in make_folds(FOLDS, None, targets, seed, groups)]
 
 
-def _svms(
-    features: Tensor, members: Tensor, _multilabel: bool, Cs: Sequence[float]
-) -> Iterator[nn.Module]:
+def _svms(sample: _Sample, Cs: Sequence[float]) -> Iterator[nn.Module]:
     from univfast.estimators import LinearSVM
 
     for C in Cs:
-        svm = LinearSVM(C, tol=_SVM_TOLERANCE).fit(features, members.int())
-        yield _svm_head(svm.coef_, svm.intercept_).to(features.device)
+        svm = LinearSVM(C, tol=_SVM_TOLERANCE).fit(sample.features, sample.members.int())
+        yield _svm_head(svm.coef_, svm.intercept_).to(sample.features.device)
 
 
 def _svm_head(weight: NDArray[np.float32], bias: NDArray[np.float32]) -> LinearHead:
@@ -87,10 +106,9 @@ def _svm_head(weight: NDArray[np.float32], bias: NDArray[np.float32]) -> LinearH
     return LinearHead(torch.from_numpy(weight), torch.from_numpy(bias))
 
 
-def _logistic_regressions(
-    features: Tensor, members: Tensor, multilabel: bool, Cs: Sequence[float]
-) -> Iterator[nn.Module]:
+def _logistic_regressions(sample: _Sample, Cs: Sequence[float]) -> Iterator[nn.Module]:
     """Minimise scikit-learn's objective, `|w|^2 / 2 + C sum(loss)`, each C from the one before."""
+    features, members, row_weights, multilabel = sample
     # Unit features crowd around their mean, which slows L-BFGS. The free bias absorbs the shift.
     center = features.mean(dim=0)
     centered, targets = features - center, members.to(features.dtype)
@@ -108,8 +126,8 @@ def _logistic_regressions(
 
         def objective() -> Tensor:
             solver.zero_grad()
-            total = loss(F.linear(centered, weight, bias), targets, reduction="sum")
-            value = total + weight.square().sum() / (2 * C)
+            losses = loss(F.linear(centered, weight, bias), targets, reduction="none")
+            value = (row_weights @ losses).sum() + weight.square().sum() / (2 * C)
             value.backward()
             return value
 
@@ -120,11 +138,10 @@ def _logistic_regressions(
         yield LinearHead(weight.detach().clone(), (bias - weight @ center).detach())
 
 
-def _neighbor_votes(
-    features: Tensor, members: Tensor, _multilabel: bool, ks: Sequence[float]
-) -> Iterator[nn.Module]:
+def _neighbor_votes(sample: _Sample, ks: Sequence[float]) -> Iterator[nn.Module]:
+    bank, members, weights, _ = sample
     for k in ks:
-        yield NeighborHead(features, members, torch.tensor(min(int(k), len(features))))
+        yield NeighborHead(bank, members, torch.tensor(min(int(k), len(bank))), weights)
 
 
 PROBES = {

@@ -1,110 +1,183 @@
-"""What an evaluation found, the files that record it, and the way back from them to a model."""
+"""What an evaluation found, and the way from it, saved or not, to a classifier."""
 
-import json
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from univfast.common.devices import PRECISIONS
-from univfast.common.files import prepare_folder, write_atomically
 from univfast.common.records import Record
-from univfast.evaluation.confusions import Confusion
-from univfast.evaluation.models import PartSource, as_backbone, weights_digest
+from univfast.data.images import GreyRange
+from univfast.evaluation import folder as files
+from univfast.evaluation.compare import Comparison
+from univfast.evaluation.models import PartSource
 from univfast.evaluation.predictor import Predictor
-from univfast.evaluation.report import render_report
-from univfast.features import Backbone, Preprocessing
+from univfast.evaluation.restore import restore_backbone
 from univfast.metrics import Interval, Intervals, format_scores, metrics_as_json
 
-# Raised whenever a key of results.json is removed or changes its meaning.
-FORMAT_VERSION = 1
+Networks = PartSource | Sequence[PartSource]
 
-_FITTED_FILE = re.compile(r"[0-9a-f]{32}\.safetensors")
+_DETAILS = ("tasks", "models", "probes", "skipped", "settings", "versions")
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluation:
+class Evaluation(Comparison):
     """The outcome of `evaluate`. Rows are named `model:encoder` and ranked, best first.
 
     Attributes:
-        scores: Test accuracy or mAP in percent, with one column per task.
+        scores: Balanced accuracy, accuracy or mAP in percent, with one column per task.
         metrics: The columns `Avg RG VDC BC aNRG mNRG`.
         reference: The row that gains are measured from.
+        ranked_by: Avg; with a named reference mNRG, or RG if that is perfect on every task.
         intervals: 95% confidence intervals for both tables, and for differences within them.
         details: The tasks, models, probes, skipped pairs, settings and library versions.
+        report: The page that `save` writes.
         confusions: The best row's commonest mistakes, by task; none for episodes.
         episodes: By task, the accuracy in each episode, with a column for each row of `scores`.
     """
 
-    scores: pd.DataFrame
-    metrics: pd.DataFrame
-    reference: str
-    intervals: Intervals = field(repr=False)
     details: dict[str, Any] = field(repr=False)
-    confusions: dict[str, list[Confusion]] = field(repr=False)
-    episodes: dict[str, pd.DataFrame] = field(repr=False)
-    _fitted: dict[str, dict[str, Record]] = field(repr=False)  # By pair, then by task.
-    _sources: dict[str, list[PartSource]] = field(repr=False)  # By model.
+    report: str = field(repr=False)
+    _fitted_files: dict[str, dict[str, str]] = field(repr=False)  # By pair, then by task.
+    _read_fitted: Callable[[str], Record] = field(repr=False)
+    _networks: Mapping[str, Sequence[PartSource]] = field(repr=False)  # By model, if at hand.
+    _format_version: int = field(default=files.FORMAT_VERSION, repr=False)
 
-    @property
-    def ranked_by(self) -> str:
-        """mNRG, or RG if the reference is perfect on every task."""
-        return "RG" if self.metrics["mNRG"].isna().all() else "mNRG"
+    def predictor(
+        self, task: str, model: str | None = None, *, network: Networks | None = None
+    ) -> Predictor:
+        """Return the module that a row fitted to a task.
 
-    @property
-    def tied_with_best(self) -> list[str]:
-        """The other rows whose gap to the first, in `ranked_by`, may be noise."""
-        clear = self.intervals.gaps.excludes_zero[self.ranked_by]
-        return [pair for pair in self.metrics.index[1:] if not clear[pair]]
+        Args:
+            task: The name of the task whose classes are wanted.
+            model: A row, `model:encoder`; by default the best.
+            network: The module or name of each part, if it cannot be loaded by its recorded name.
+                Its weights must be the ones that were evaluated.
+        """
+        pair = self._choose_pair(task, model)
+        name, _, encoder = pair.rpartition(":")
+        fitted = self._read_fitted(self._fitted_files[pair][task])
+        cards, facts = self.details["models"][name], self.details["tasks"][task]
+        sources: Sequence[PartSource | None]
+        if network is None:
+            sources = self._networks.get(name) or [card.get("source") for card in cards]
+        else:
+            sources = [network] if isinstance(network, PartSource) else list(network)
+        if len(sources) != len(cards):
+            raise ValueError(f"{pair} has {len(cards)} part(s), and network has {len(sources)}")
 
-    def predictor(self, task: str, model: str | None = None) -> Predictor:
-        """Return the module that a row, by default the best, fitted to the task."""
-        summary = self._summary()
-        pair = _choose_pair(summary, task, model)
-        sources = self._sources[pair.rpartition(":")[0]]
-        return _assemble(summary, task, pair, self._fitted[pair][task], sources)
+        def restore(card: dict[str, Any], source: PartSource | None) -> Any:
+            if "ready_features" in card:
+                return None
+            backbone = restore_backbone(
+                name,
+                card,
+                source,
+                encoder=encoder,
+                dimension=fitted.notes["dimension"] if len(cards) == 1 else None,
+                format_version=self._format_version,
+            )
+            precision = card.get("precision", self.details["settings"]["precision"])
+            return backbone.for_inference(PRECISIONS[precision])
+
+        backbones = list(map(restore, cards, sources))
+        # Version 1 had none, and scaled each deep image by the whole range of its type.
+        grey_range = GreyRange.from_json(facts["grey_range"]) if "grey_range" in facts else None
+        multilabel = facts["metric"] == "mAP"
+        return Predictor(backbones, encoder, fitted, facts["classes"], multilabel, grey_range)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `report.html`, `scores.csv`, `results.json` and `fitted/`, or change nothing."""
-        folder = prepare_folder(folder, "results")
-        fitted_folder = prepare_folder(folder / "fitted", "results")
-        summary = self._summary()
-        fitted = {
-            fitted_folder / summary["fitted"][pair][task]: record.to_bytes()
-            for pair, by_task in self._fitted.items()
-            for task, record in by_task.items()
-        }
-        texts = {
-            "report.html": render_report(self),
-            "scores.csv": format_scores(self.scores),
-            "results.json": json.dumps(summary, indent=2, ensure_ascii=False, allow_nan=False),
-        }
-        # Paths need not be valid Unicode.
-        files = {folder / name: t.encode(errors="backslashreplace") for name, t in texts.items()}
-        write_atomically(fitted | files)
-        for path in fitted_folder.iterdir():
-            if _FITTED_FILE.fullmatch(path.name) and path not in fitted:
-                path.unlink(missing_ok=True)
+        names = (name for by_task in self._fitted_files.values() for name in by_task.values())
+        fitted = {name: self._read_fitted(name) for name in names}
+        scores = format_scores(self.scores)
+        files.write_folder(Path(folder), self._summary(), scores, self.report, fitted)
 
     def _summary(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": self._format_version,
             "reference": self.reference,
+            "ranked_by": self.ranked_by,
             "ranking": list(self.metrics.index),
             "tied_with_best": self.tied_with_best,
             "metrics": metrics_as_json(self.metrics),
             "scores": self.scores.to_dict(orient="index"),
             "intervals": {name: _as_json(table) for name, table in vars(self.intervals).items()},
             **self.details,
-            "fitted": {
-                pair: {task: f"{record.checksum()}.safetensors" for task, record in by_task.items()}
-                for pair, by_task in self._fitted.items()
-            },
+            "fitted": self._fitted_files,
         }
+
+    def _choose_pair(self, task: str, pair: str | None) -> str:
+        if not self._fitted_files:
+            raise ValueError(
+                "the results are of episodes, which keep no classifier to predict with: "
+                "evaluate again without episodes, and with the same cache to reuse the features"
+            )
+        pair = self.scores.index[0] if pair is None else pair
+        for kind, name, known in ("task", task, self.scores), ("model", pair, self.scores.index):
+            if name not in known:
+                raise ValueError(f"the results have no {kind} {name!r}, only {', '.join(known)}")
+        return pair
+
+
+def make_evaluation(
+    comparison: Comparison,
+    details: dict[str, Any],
+    report: str,
+    fitted: Mapping[str, Mapping[str, Record]],
+    networks: Mapping[str, Sequence[PartSource]],
+) -> Evaluation:
+    """`fitted` is by pair and then by task, and `networks` by model."""
+    names = {
+        pair: {task: f"{record.checksum()}.safetensors" for task, record in by_task.items()}
+        for pair, by_task in fitted.items()
+    }
+    records = {names[pair][task]: fitted[pair][task] for pair in names for task in names[pair]}
+    return Evaluation(
+        **vars(comparison),
+        details=details,
+        report=report,
+        _fitted_files=names,
+        _read_fitted=records.__getitem__,
+        _networks=networks,
+    )
+
+
+def load_results(results: str | os.PathLike[str]) -> Evaluation:
+    """Open what `evaluate` saved. Nothing in it is run as code.
+
+    Its `confusions` and `episodes` are empty, and each probe is read when it is asked for.
+
+    Args:
+        results: The folder, or its `results.json`.
+    """
+    path = Path(results, files.SUMMARY) if Path(results).is_dir() else Path(results)
+    summary, folder = files.read_summary(path), path.absolute().parent
+    report = folder / files.REPORT
+    try:
+        metrics = _as_table(summary["metrics"])
+        version_1_order = "RG" if metrics["mNRG"].isna().all() else "mNRG"
+        return Evaluation(
+            scores=_as_table(summary["scores"]),
+            metrics=metrics,
+            reference=summary["reference"],
+            ranked_by=summary.get("ranked_by", version_1_order),
+            intervals=Intervals(**{k: _as_interval(v) for k, v in summary["intervals"].items()}),
+            confusions={},
+            episodes={},
+            details={key: summary[key] for key in _DETAILS},
+            report=report.read_text("utf-8", "replace") if report.is_file() else "",
+            _fitted_files=summary["fitted"],
+            _read_fitted=partial(files.read_fitted, folder),
+            _networks={},
+            _format_version=summary["format_version"],
+        )
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not the results of an evaluation: {error!r}") from error
 
 
 def load_predictor(
@@ -112,89 +185,23 @@ def load_predictor(
     task: str,
     model: str | None = None,
     *,
-    network: PartSource | Sequence[PartSource] | None = None,
+    network: Networks | None = None,
 ) -> Predictor:
-    """Rebuild a fitted pair from saved results. Nothing in them is run as code.
-
-    Args:
-        results: The folder that `evaluate` saved, or its `results.json`.
-        task: The name of the task whose classes are wanted.
-        model: A row, `model:encoder`; by default the best.
-        network: The module or name of each part, if it cannot be loaded by its recorded name.
-            Its weights must be the ones that were evaluated.
-    """
-    path = Path(results, "results.json") if Path(results).is_dir() else Path(results)
-    try:
-        summary = json.loads(path.read_bytes())
-        if (version := summary["format_version"]) != FORMAT_VERSION:
-            raise ValueError(f"{path} has format version {version}, and not {FORMAT_VERSION}")
-        pair = _choose_pair(summary, task, model)
-        file = path.parent / "fitted" / Path(summary["fitted"][pair][task]).name
-        cards = summary["models"][pair.rpartition(":")[0]]
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is not the results of an evaluation: {error!r}") from error
-    try:
-        fitted = Record.from_bytes(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"cannot load {file}: {error}") from error
-
-    if network is None:
-        sources = [card.get("source") for card in cards]
-    else:
-        sources = [network] if isinstance(network, PartSource) else list(network)
-    if len(sources) != len(cards):
-        raise ValueError(f"{pair} has {len(cards)} part(s), and network has {len(sources)}")
-    return _assemble(summary, task, pair, fitted, sources)
-
-
-def _choose_pair(summary: Mapping[str, Any], task: str, pair: str | None) -> str:
-    if not summary["fitted"]:
-        raise ValueError(
-            "the results are of episodes, which keep no classifier to predict with: "
-            "evaluate again without episodes, and with the same cache to reuse the features"
-        )
-    pair = summary["ranking"][0] if pair is None else pair
-    for kind, name, known in (
-        ("task", task, summary["tasks"]),
-        ("model", pair, summary["ranking"]),
-    ):
-        if name not in known:
-            raise ValueError(f"the results have no {kind} {name!r}, only {', '.join(known)}")
-    return pair
-
-
-def _assemble(
-    summary: Mapping[str, Any],
-    task: str,
-    pair: str,
-    fitted: Record,
-    sources: Sequence[PartSource | None],
-) -> Predictor:
-    model, _, encoder = pair.rpartition(":")
-    precision = PRECISIONS[summary["settings"]["precision"]]
-    backbones = [
-        None if "ready_features" in card else _rebuild(model, card, source).for_inference(precision)
-        for card, source in zip(summary["models"][model], sources, strict=True)
-    ]
-    facts = summary["tasks"][task]
-    return Predictor(backbones, encoder, fitted, facts["classes"], facts["metric"] == "mAP")
-
-
-def _rebuild(model: str, card: Mapping[str, Any], source: PartSource | None) -> Backbone:
-    if source is None:
-        raise ValueError(
-            f"{model} was a Python module, which results do not hold: "
-            "pass it to univfast.evaluation.load_predictor as network"
-        )
-    if isinstance(source, str | Backbone):
-        backbone = as_backbone(model, source)
-    else:
-        backbone = Backbone(model, source, Preprocessing(**card["preprocessing"]), card["layer"])
-    if weights_digest(backbone) != card["weights"]:
-        raise ValueError(f"the weights of {backbone.name} are not the ones that were evaluated")
-    return backbone
+    """Rebuild a fitted pair from saved results: short for `load_results(...).predictor(...)`."""
+    return load_results(results).predictor(task, model, network=network)
 
 
 def _as_json(interval: Interval) -> dict[str, dict[str, list[float | None]]]:
     lows, highs = metrics_as_json(interval.low), metrics_as_json(interval.high)
     return {row: {name: [lows[row][name], highs[row][name]] for name in lows[row]} for row in lows}
+
+
+def _as_interval(rows: dict[str, dict[str, list[float | None]]]) -> Interval:
+    ends = (
+        {row: {k: v[end] for k, v in own.items()} for row, own in rows.items()} for end in (0, 1)
+    )
+    return Interval(*map(_as_table, ends))
+
+
+def _as_table(rows: dict[str, dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="model"), dtype=float)

@@ -1,6 +1,8 @@
 """The choices that hold for a whole evaluation, and the means that all its steps share."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -13,12 +15,18 @@ from univfast.evaluation.episode_classifiers import CLASSIFIERS
 from univfast.evaluation.probe import PROBES
 from univfast.evaluation.team import Team
 
+METRICS = ("balanced", "accuracy")
+
 
 @dataclass(frozen=True)
 class Settings:
     device: torch.device
-    precision: str
+    precision: str  # It is still "auto" only where bfloat16 would be the faster.
     batch_size: int
+    label: str | None
+    group: str | None
+    images: str | None
+    metric: str
     probe: str
     shots: int | None
     seed: int
@@ -26,12 +34,21 @@ class Settings:
     ways: int | None
     queries: int | None
 
+    @property
+    def balanced(self) -> bool:
+        return self.metric == "balanced"
+
     @classmethod
     def resolve(
         cls,
+        *,
         device: str | torch.device | None = None,
         precision: str = "auto",
         batch_size: int | None = None,
+        label: str | None = None,
+        group: str | None = None,
+        images: str | os.PathLike[str] | None = None,
+        metric: str = "balanced",
         probe: str | None = None,
         shots: int | None = None,
         seed: int = 0,
@@ -41,7 +58,10 @@ class Settings:
     ) -> Self:
         """Check the arguments of `evaluate`, and fill in those that depend on the hardware."""
         device = choose_device(device)
-        precision = choose_precision(precision, device)
+        if choose_precision(precision, device) == "float32":
+            precision = "float32"
+        if metric not in METRICS:
+            raise ValueError(f"metric must be {' or '.join(METRICS)}, got {metric!r}")
         batch_size = default_batch_size(device) if batch_size is None else batch_size
         batch_size = check_integer("batch_size", batch_size, 1)
         episodes, ways = _count("episodes", episodes, 2), _count("ways", ways, 2)
@@ -57,7 +77,22 @@ class Settings:
             raise ValueError(f"unknown probe {probe!r} {use}: expected one of {', '.join(known)}")
         if not 0 <= seed < 2**32:
             raise ValueError(f"seed must be between 0 and 2**32 - 1, got {seed}")
-        return cls(device, precision, batch_size, probe, shots, seed, episodes, ways, queries)
+        images = None if images is None else str(Path(images).absolute())
+        return cls(
+            device=device,
+            precision=precision,
+            batch_size=batch_size,
+            label=label,
+            group=group,
+            images=images,
+            metric=metric,
+            probe=probe,
+            shots=shots,
+            seed=seed,
+            episodes=episodes,
+            ways=ways,
+            queries=queries,
+        )
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,9 @@
 """Scores on one task, and those that summarise how well a representation serves many."""
 
 from univfast.metrics.aggregates import metrics_as_json, rank, universality
-from univfast.metrics.bootstrap import (
-    Interval,
-    Intervals,
-    intervals,
-    resample_means,
-    resample_scores,
-)
 from univfast.metrics.boxes import Detections, Objects, box_iou
 from univfast.metrics.classification import task_score
+from univfast.metrics.confidence import Interval, Intervals
 from univfast.metrics.detection import ilsvrc_detection_map, voc_detection_map
 from univfast.metrics.estimates import Estimate, mean_interval, paired_difference
 from univfast.metrics.localization import corloc, localization_error, proposal_recall
@@ -41,7 +35,6 @@ __all__ = [
     "format_scores",
     "fpr_at_tpr",
     "ilsvrc_detection_map",
-    "intervals",
     "localization_error",
     "match_ranks",
     "mean_interval",
@@ -53,8 +46,6 @@ __all__ = [
     "rank",
     "read_scores",
     "recall_at_k",
-    "resample_means",
-    "resample_scores",
     "seen_unseen",
     "seen_unseen_curve",
     "task_score",

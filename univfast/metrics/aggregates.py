@@ -14,6 +14,7 @@ With `s` a model's score on a task, `r` the reference's and `b` the best possibl
 import math
 import warnings
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -67,12 +68,17 @@ def universality(
 
 
 def aggregate(
-    scores: Floats, reference: int, best: Floats | float, vdc_factor: float
+    scores: Floats, reference: int, best: Floats | float, vdc_factor: float, counted: Any = True
 ) -> dict[str, Floats]:
-    """`universality` for a stack of tables `[..., models, tasks]`, without checks or warnings."""
+    """`universality` for a stack of tables `[..., models, tasks]`, without checks or warnings.
+
+    Tasks that are not `counted` are treated as if the reference were perfect on them.
+    """
     errors = _errors(scores, best)
     reference_errors = errors[..., [reference], :]
-    relative_errors = errors / np.where(reference_errors > 0, reference_errors, math.nan)
+    relative_errors = errors / np.where(
+        counted & (reference_errors > 0), reference_errors, math.nan
+    )
     gains = 100 * (1 - relative_errors)
     points = _VDC_POINTS * (1 - relative_errors / vdc_factor).clip(min=0) ** 2
     # A model gets 1 point for itself, 1 for each that it beats and a half for each that it ties.
@@ -90,9 +96,10 @@ def aggregate(
         }
 
 
-def rank(metrics: pd.DataFrame) -> pd.DataFrame:
-    """Sort the result of `universality`, best first: by mNRG, then RG, then name."""
-    return metrics.sort_index().sort_values(["mNRG", "RG"], ascending=False)
+def rank(metrics: pd.DataFrame, by: str = "mNRG") -> pd.DataFrame:
+    """Sort the result of `universality`, best first. RG breaks ties, and then the name."""
+    keys = metrics[list(dict.fromkeys([by, "RG"]))].round(9).sort_index()
+    return metrics.loc[keys.sort_values(list(keys), ascending=False, kind="stable").index]
 
 
 def metrics_as_json(metrics: pd.DataFrame) -> dict[str, dict[str, float | None]]:

@@ -1,87 +1,86 @@
-"""Confidence intervals by a paired bootstrap: every model meets the same resampled test items."""
+"""The Bayesian bootstrap (Rubin, 1981) of test scores: random weights on whole groups of images.
 
-import warnings
+Every model meets the same weights, so differences are paired. No weight is zero, so no class
+ever drops out of a resample.
+"""
+
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from univfast.metrics.aggregates import Floats, aggregate
-from univfast.metrics.classification import task_score
+from univfast.common.sampling import Labels, Rows
+from univfast.metrics.aggregates import Floats
+from univfast.metrics.classification import class_rankings, image_weights
 
-CONFIDENCE = 0.95
 RESAMPLES = 1000
 _RESAMPLES_AT_ONCE = 50
 
 
 @dataclass(frozen=True, eq=False)
-class Interval:
-    """The two ends of the interval for each cell of a table."""
+class Resamples:
+    """Of several models' scores on one task."""
 
-    low: pd.DataFrame
-    high: pd.DataFrame
-
-    @property
-    def excludes_zero(self) -> pd.DataFrame:
-        """For a difference: whether it is more than noise."""
-        return (self.low > 0) | (self.high < 0)
-
-
-@dataclass(frozen=True, eq=False)
-class Intervals:
-    """Percentile intervals, with one row per model."""
-
-    scores: Interval  # By task.
-    gains: Interval  # By task: the score minus the reference's.
-    metrics: Interval  # By metric.
-    gaps: Interval  # By metric: the value minus that of the first row.
+    scores: Floats  # [estimates, RESAMPLES, models]. If there are two, the truth lies between.
+    unseen: Floats  # [RESAMPLES]: the share that one more of the heaviest group would have.
 
 
 def resample_scores(
-    decisions: Sequence[NDArray[Any]], labels: NDArray[Any], generator: np.random.Generator
-) -> Floats:
-    """Return `[RESAMPLES, models]` scores on one task, from each model's decisions."""
-    return np.concatenate(
-        [
-            np.stack([task_score(model, labels, counts) for model in decisions], axis=1)
-            for counts in _resampled_counts(len(labels), generator)
-        ]
-    )
+    decisions: Sequence[NDArray[Any]],
+    labels: Labels,
+    generator: np.random.Generator,
+    groups: Rows | None = None,
+    balanced: bool = False,
+) -> Resamples:
+    """Resample `task_score` of each model's decisions."""
+    groups = np.arange(len(labels)) if groups is None else np.unique_inverse(groups)[1]
+    weights = image_weights(labels, balanced)
+    masses = np.bincount(groups, weights)
+    if labels.ndim == 1:
+        errors = [np.bincount(groups, weights * (d.argmax(axis=1) != labels)) for d in decisions]
+        return _resample_errors(np.stack(errors, axis=1), masses, generator)
+
+    rankings = [class_rankings(own, labels, groups) for own in decisions]
+    sums, totals = [], []
+    for draws in _draws(len(masses), generator):
+        sums.append(np.stack([sum(r.resampled(draws) for r in own) for own in rankings], axis=2))
+        totals.append(draws @ masses)
+    total = np.concatenate(totals)
+    scores = (100 * np.concatenate(sums, axis=1) / total[:, None]).clip(0, 100)
+    return Resamples(scores, _unseen(masses, total, generator))
 
 
-def resample_means(values: Floats, generator: np.random.Generator) -> Floats:
-    """Return `[RESAMPLES, models]` means of `values [episodes, models]`."""
-    sums = [counts @ values for counts in _resampled_counts(len(values), generator)]
-    return np.concatenate(sums) / len(values)
+def resample_episodes(
+    right: Sequence[NDArray[np.bool_]], groups: Rows, generator: np.random.Generator
+) -> Resamples:
+    """Resample each model's mean of `right [episodes, queries]`, whose images are in `groups`.
+
+    The luck of the test images adds to that of the episodes, and more episodes do not shrink it.
+    """
+    groups = np.unique_inverse(groups.ravel())[1]
+    errors = np.stack([np.bincount(groups, ~own.ravel()) for own in right], axis=1)
+    by_image = _resample_errors(errors, np.bincount(groups).astype(float), generator)
+    errors = np.stack([(~own).mean(axis=1) for own in right], axis=1)
+    by_episode = _resample_errors(errors, np.ones(len(errors)), generator)
+    luck = by_episode.scores - 100 * (1 - errors.mean(axis=0))
+    return replace(by_image, scores=(by_image.scores + luck).clip(0, 100))
 
 
-def _resampled_counts(items: int, generator: np.random.Generator) -> Iterator[Floats]:
-    """Blocks of resamples, as how often each item was drawn."""
+def _resample_errors(errors: Floats, masses: Floats, generator: np.random.Generator) -> Resamples:
+    """`errors [groups, models]` is the part of each group's mass that is labelled wrongly."""
+    table = np.column_stack([masses, errors])
+    sums = np.concatenate([draws @ table for draws in _draws(len(masses), generator)])
+    scores = (100 * (1 - sums[:, 1:] / sums[:, :1])).clip(min=0)
+    return Resamples(scores[None], _unseen(masses, sums[:, 0], generator))
+
+
+def _draws(groups: int, generator: np.random.Generator) -> Iterator[Floats]:
     for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
-        draws = generator.integers(items, size=(_RESAMPLES_AT_ONCE, items))
-        yield np.array([np.bincount(draw, minlength=items) for draw in draws], np.float64)
+        yield generator.standard_exponential((_RESAMPLES_AT_ONCE, groups))
 
 
-def intervals(
-    resampled: Floats, models: pd.Index, tasks: pd.Index, reference: str, vdc_factor: float
-) -> Intervals:
-    """Summarise `[resamples, models, tasks]` scores in percent."""
-
-    def interval(values: Floats, columns: Any) -> Interval:
-        tail = (1 - CONFIDENCE) / 2
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Null metrics.
-            ends = np.nanquantile(values, [tail, 1 - tail], axis=0)
-        return Interval(*(pd.DataFrame(end, models, columns) for end in ends))
-
-    reference_row = list(models).index(reference)
-    by_name = aggregate(resampled, reference_row, 100, vdc_factor)
-    metrics = np.stack(list(by_name.values()), axis=-1)
-    return Intervals(
-        scores=interval(resampled, tasks),
-        gains=interval(resampled - resampled[:, [reference_row]], tasks),
-        metrics=interval(metrics, list(by_name)),
-        gaps=interval(metrics - metrics[:, :1], list(by_name)),
-    )
+def _unseen(masses: Floats, totals: Floats, generator: np.random.Generator) -> Floats:
+    mass = masses.max() * generator.standard_exponential(RESAMPLES)
+    return mass / (mass + totals)

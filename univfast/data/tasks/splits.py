@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from univfast.data.tasks.sampling import Rows, hold_out, memberships
+from univfast.common.sampling import Rows, hold_out, memberships
 from univfast.data.tasks.task import GroupColumn, Split, Task
 
 TEST_SHARE = 0.3
@@ -44,7 +44,9 @@ def task_from_splits(
     if role:
         plain = task = replace(task, tested_on=f"its {role} split")
     else:
-        plain = _draw(task, train, seed, None)
+        plain = _split(
+            task, replace(train, groups=None), hold_out(train.labels, TEST_SHARE, seed), seed
+        )
     if not _present(plain.test, task).any():
         raise ValueError(f"{source} has too few labelled images to keep any for testing")
     if group_column is None:
@@ -56,19 +58,21 @@ def task_from_splits(
         twins = _twins(np.concatenate([train.groups, test.groups]), len(train))
         task = _leave_out(task, twins)
     else:
-        task = _draw(task, train, seed, train.groups)
+        task = _split(task, train, hold_out(train.labels, TEST_SHARE, seed, train.groups), seed)
     _check_classes_kept(plain, task, group_column)
     _report_left_out(task, {}, f"whose {group_column.name} is also trained on")
     return task
 
 
-def separate_copies(task: Task, originals: Rows) -> Task:
+def separate_copies(task: Task, originals: Rows) -> tuple[Task, Rows]:
     """Make copies one group. Splits that were drawn are drawn again, and given ones lose tests.
 
-    `originals` has a number for each training and then each test row, which copies share.
+    `originals` has a number for each training and then each test row, which copies share. The
+    rows that come back say where those of the new task stood in that order.
     """
+    rows = np.arange(len(originals))
     if len(np.unique(originals)) == len(originals):
-        return task
+        return task, rows
     before, count = task, len(task.train)
     groups = _join(task, originals)
     train = replace(task.train, groups=groups[:count])
@@ -76,22 +80,21 @@ def separate_copies(task: Task, originals: Rows) -> Task:
     if task.split_seed is not None:
         every = _concatenate(task.train, task.test)
         held = hold_out(every.labels, TEST_SHARE, task.split_seed, groups)
-        task = _draw(task, every, task.split_seed, groups)
-        order, count = held.argsort(kind="stable"), len(task.train)
-        groups, originals = groups[order], originals[order]
+        task = _split(task, every, held, task.split_seed)
+        rows, count = held.argsort(kind="stable"), len(task.train)
 
-    copied = _twins(originals, count)
-    task = _leave_out(task, np.where(copied >= 0, copied, _twins(groups, count)))
+    copied = _twins(originals[rows], count)
+    twins = np.where(copied >= 0, copied, _twins(groups[rows], count))
+    task = _leave_out(task, twins)
     if not _present(task.test, task).any():
         raise ValueError(f"every labelled test image of {task.name} is a copy of a training image")
     _report_left_out(task, before.left_out, "that copy a training image")
     _report_untested(before, task, "copies")
-    return task
+    return task, np.delete(rows, count + np.flatnonzero(twins >= 0))
 
 
-def _draw(task: Task, every: Split, seed: int, groups: Rows | None) -> Task:
-    held = hold_out(every.labels, TEST_SHARE, seed, groups)
-    whole = "" if groups is None else " in whole groups"
+def _split(task: Task, every: Split, held: NDArray[np.bool_], seed: int) -> Task:
+    whole = "" if every.groups is None else " in whole groups"
     return replace(
         task,
         train=every.take(np.flatnonzero(~held)),
@@ -112,8 +115,8 @@ def _leave_out(task: Task, twins: Rows) -> Task:
     if (twins < 0).all():
         return task
     dropped = {
-        _row_name(task.test, "test", row): _row_name(task.train, "train", twins[row])
-        for row in np.flatnonzero(twins >= 0)
+        _row_name(task.test, "test", row): _row_name(task.train, "train", int(twins[row]))
+        for row in np.flatnonzero(twins >= 0).tolist()
     }
     kept = task.test.take(np.flatnonzero(twins < 0))
     return replace(task, test=kept, left_out={**task.left_out, **dropped})

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from univfast.common.sampling import Rows, first_of_each
 from univfast.data.images.decoding import ImageSource
-from univfast.data.tasks.sampling import Rows, first_of_each
 
 # In a matrix of labels: the class is there, but too hard to see for the image to count for it.
 DIFFICULT = -1

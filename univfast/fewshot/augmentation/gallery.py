@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
-from univfast.data.tasks.sampling import first_of_each
+from univfast.common.sampling import first_of_each
 from univfast.evaluation import Episodes, prototype_logits
 from univfast.fewshot.augmentation.course import Course
 from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support
@@ -43,6 +43,7 @@ class GalleryAugmenter(Augmenter):
     def __init__(self, backbone: AnyBackbone | None, base_classes: Iterable[Any]) -> None:
         super().__init__(backbone, base_classes)
         self.gallery = Gallery()
+        self.register_load_state_dict_post_hook(_resize_gallery)
 
     @torch.no_grad()
     def set_gallery(self, items: Any) -> Self:
@@ -88,6 +89,15 @@ class GalleryAugmenter(Augmenter):
                 f"item {episodes.queries[episode, place]}, a query of the class {name!r}, is also "
                 "in the gallery: take the gallery and the episodes from different items"
             )
+
+
+def _resize_gallery(augmenter: GalleryAugmenter, _: Any) -> None:
+    """Older files keep arrays at their own size, with fingerprints that no query has any more."""
+    gallery, preprocessing = augmenter.gallery, augmenter.preprocessing
+    if preprocessing and len(gallery) and gallery.stored.shape[-2:] != preprocessing.uncropped_size:
+        source = augmenter._items(gallery.stored)
+        gallery.stored = source.stored(torch.arange(len(source))).to(augmenter.device)
+        gallery.fingerprints = source.fingerprints
 
 
 def draw_partners(merits: Tensor, labels: Tensor, candidates: int, copies: int) -> Tensor:

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from univfast.evaluation import load_predictor
+from univfast.features import Backbone, Preprocessing
+
+DEPTHS = {
+    "8 bits": lambda grey: grey,
+    "10 bits in 16": lambda grey: grey.astype(np.uint16) * 4,
+    "12 bits in 16": lambda grey: grey.astype(np.uint16) * 16,
+    "kelvin": lambda grey: 290 + grey.astype(np.float32) * (20 / 255),
+}
+
+
+class Histogram(nn.Module):
+    """Blind to any difference that rounding to 8 bits, or scaling each image alone, removes."""
+
+    def forward(self, images):
+        return ((images.flatten(1)[..., None] * 8).floor() == torch.arange(8)).float().mean(1)
+
+
+@pytest.fixture
+def histogram():
+    return Backbone("h", Histogram(), Preprocessing((3, 16, 16), 1, mean=(0,) * 3, std=(1,) * 3))
+
+
+def write_task(folder, convert):
+    """Only brightness tells the classes apart."""
+    generator = np.random.default_rng(0)
+    for split in ("train", "test"):
+        for label, level in {"dim": 0, "middling": 50, "bright": 100}.items():
+            (folder / split / label).mkdir(parents=True)
+            for index in range(6):
+                grey = generator.integers(level, level + 156, (16, 16), dtype=np.uint8)
+                Image.fromarray(convert(grey)).save(folder / split / label / f"{index}.tif")
+    return folder
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_deep_images_score_and_predict_as_8_bits_do(evaluate, histogram, tmp_path, depth):
+    task = write_task(tmp_path / "deep", DEPTHS[depth])
+    assert evaluate(task, histogram, out=tmp_path / "out").scores.iat[0, 0] == 100
+    predictor = load_predictor(tmp_path / "out", "deep", network=histogram)
+    for image in task.glob("test/*/0.tif"):
+        assert predictor.predict([image]) == [image.parent.name]
+
+
+def test_the_range_comes_from_training_images_and_keys_the_cache(evaluate, histogram, tmp_path):
+    def run(cache=tmp_path / "cache"):
+        result = evaluate(task, histogram, cache=cache)
+        return result.details["tasks"]["deep"]["grey_range"], result.intervals.scores.low.iat[0, 0]
+
+    task = write_task(tmp_path / "deep", DEPTHS["kelvin"])
+    hotter = np.random.default_rng(1).uniform(300, 325, (2, 16, 16)).astype(np.float32)
+    fitted, _ = run()
+    assert fitted == {"float": pytest.approx([290, 310], abs=0.5)}
+    Image.fromarray(hotter[0]).save(task / "test/bright/hot.tif")
+    assert run()[0] == fitted
+    Image.fromarray(hotter[1]).save(task / "train/bright/hot.tif")
+    assert run() == run(cache=None)
+    assert run()[0] != fitted

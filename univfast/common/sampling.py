@@ -1,0 +1,114 @@
+"""Seeded draws of rows, class by class and in whole groups: shots, test splits and folds."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+Labels = NDArray[np.int64]  # A class for each row, or a matrix in which 1 marks a label.
+
+NEVER_HELD_OUT = -1
+
+
+def memberships(labels: Labels) -> tuple[Rows, ...]:
+    """The row and the class of every label that is given."""
+    return np.nonzero(labels == 1) if labels.ndim == 2 else (np.arange(len(labels)), labels)
+
+
+def first_of_each(labels: Labels, count: int, seed: int, groups: Rows | None = None) -> Rows:
+    """The rows that are among the first `count` of one of their classes, in a seeded order.
+
+    A class takes a second row from a group only once it has one from each.
+    """
+    order = np.random.default_rng(seed).permutation(len(labels))
+    rows, classes = memberships(labels[order])
+    if groups is not None:
+        turns = _places(classes * (groups.max() + 1) + groups[order[rows]]).argsort(kind="stable")
+        rows, classes = rows[turns], classes[turns]
+    return np.unique(order[rows[_places(classes) < count]])
+
+
+def hold_out(
+    labels: Labels, share: float, seed: int, groups: Rows | None = None
+) -> NDArray[np.bool_]:
+    """Mark about `share` of each class, and never all of one."""
+    grouped = _Groups.of(labels, groups)
+    generator, held = np.random.default_rng(seed), np.zeros(len(grouped.sizes), bool)
+    for members in _runs(grouped.strata):
+        members = generator.permutation(members)
+        sizes = grouped.sizes[members]
+        count = np.searchsorted(sizes.cumsum() - sizes / 2, round(share * sizes.sum()))
+        held[members[: min(max(count, 1), len(members) - 1)]] = True
+    _give_each_class_both_sides(held, grouped, generator)
+    return held[grouped.of_row]
+
+
+def stratified_folds(labels: Labels, count: int, seed: int, groups: Rows | None = None) -> Rows:
+    """Each row's fold, or `NEVER_HELD_OUT` in a class's only group.
+
+    Unlike StratifiedGroupKFold, this deals out classes of any size.
+    """
+    grouped = _Groups.of(labels, groups)
+    chances = np.random.default_rng(seed).random(len(grouped.sizes))
+    folds = np.empty_like(grouped.sizes)
+    folds[np.lexsort((chances, -grouped.sizes, grouped.strata))] = np.arange(len(folds)) % count
+    folds[grouped.holders[np.bincount(grouped.classes)[grouped.classes] == 1]] = NEVER_HELD_OUT
+    return folds[grouped.of_row]
+
+
+def balancing_weights(labels: Rows) -> NDArray[np.float64]:
+    """A weight for each row, of mean 1, that gives every class the same total."""
+    sizes = np.bincount(labels)
+    return len(labels) / np.count_nonzero(sizes) / sizes[labels]
+
+
+class _Groups(NamedTuple):
+    of_row: Rows
+    sizes: Rows
+    strata: Rows  # The rarest class in each group, or -1 if it has none.
+    holders: Rows  # With `classes`: every group and class that meet, once.
+    classes: Rows
+
+    @classmethod
+    def of(cls, labels: Labels, groups: Rows | None) -> Self:
+        of_row = np.arange(len(labels)) if groups is None else np.unique_inverse(groups)[1]
+        sizes, (rows, classes) = np.bincount(of_row), memberships(labels)
+        width = classes.max(initial=0) + 1
+        holders, classes = np.divmod(np.unique(of_row[rows] * width + classes), width)
+        by_rarity = np.lexsort((classes, np.bincount(classes)[classes]))
+        labelled, first = np.unique(holders[by_rarity], return_index=True)
+        strata = np.full(len(sizes), -1)
+        strata[labelled] = classes[by_rarity[first]]
+        return cls(of_row, sizes, strata, holders, classes)
+
+
+def _give_each_class_both_sides(
+    held: NDArray[np.bool_], grouped: _Groups, generator: np.random.Generator
+) -> None:
+    """Groups of several classes can leave one of them all on one side. Training comes first."""
+    holders, classes = grouped.holders, grouped.classes
+    for side in (False, True):
+        for pairs in _runs(classes):
+            own = holders[pairs]
+            if (held[own] == side).any() or (side and len(own) == 1):
+                continue
+            opposite = held[holders] != side
+            last = np.bincount(classes, opposite)[classes] == 1
+            spare = np.setdiff1d(own, holders[opposite & last])
+            if len(spare) or not side:
+                held[generator.choice(spare if len(spare) else own)] = side
+
+
+def _runs(keys: Rows) -> list[Rows]:
+    """The positions of each distinct key, in ascending order of both."""
+    order = keys.argsort(kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
+
+
+def _places(keys: Rows) -> Rows:
+    """How many equal keys come before each."""
+    order = keys.argsort(kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return places

@@ -1,0 +1,77 @@
+"""What was run on what: the part of the results that lets someone repeat them."""
+
+from typing import Any
+
+import numpy as np
+
+from univfast.evaluation import encoders
+from univfast.evaluation.cache import versions
+from univfast.evaluation.compare import VDC_FACTOR
+from univfast.evaluation.plan import Plan
+from univfast.evaluation.probe import FOLDS, PROBES
+from univfast.evaluation.settings import Settings
+from univfast.evaluation.survey import SurveyedTask
+from univfast.evaluation.trials import Trials
+from univfast.features.encodings import vocabulary
+from univfast.metrics.bootstrap import RESAMPLES
+from univfast.metrics.confidence import CONFIDENCE
+
+
+def describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
+    """`Evaluation.details`, ready for JSON."""
+    cards = {model.name: [part.card for part in model.parts] for model in plan.encoders}
+    precisions = {
+        card["precision"] for own in cards.values() for card in own if "precision" in card
+    }
+    validation = {}
+    if not settings.episodes:
+        probe = PROBES[settings.probe]
+        validation = {"probe_grid": {probe.setting: probe.values}, "probe_folds": FOLDS}
+    return {
+        "tasks": {task.name: _describe_task(task, settings) for task in plan.tasks},
+        "models": cards,
+        "probes": {
+            pair: {task: trial.fitted.notes for task, trial in by_task.items()}
+            for pair, by_task in trials.items()
+        },
+        "skipped": plan.skipped,
+        "settings": {
+            **vars(settings),
+            "device": str(settings.device),
+            "precision": "auto" if len(precisions) > 1 else next(iter(precisions), "float32"),
+            **validation,
+            "vdc_factor": VDC_FACTOR,
+            "confidence": CONFIDENCE,
+            "resamples": RESAMPLES,
+            "pyramid_levels": encoders.PYRAMID_LEVELS,
+            "concept_temperature": encoders.CONCEPT_TEMPERATURE,
+            "pca_dimension": vocabulary.PCA_DIMENSION,
+            "max_mixture_components": vocabulary.MIXTURE_COMPONENTS,
+            "max_descriptors": vocabulary.MAX_DESCRIPTORS,
+        },
+        "versions": dict(versions()),
+    }
+
+
+def _describe_task(surveyed: SurveyedTask, settings: Settings) -> dict[str, Any]:
+    task, episodes = surveyed.task, surveyed.episodes
+    accuracy = "balanced accuracy" if settings.balanced and not episodes else "accuracy"
+    train_groups, test_groups = (
+        len(split if split.groups is None else np.unique(split.groups))
+        for split in (task.train, task.test)
+    )
+    return {
+        "source": task.source,
+        "metric": "mAP" if task.multilabel else accuracy,
+        "classes": list(task.classes),
+        "train_images": len(task.train),
+        "test_images": len(task.test),
+        "group_column": task.group_column and task.group_column.name,
+        "train_groups": train_groups,
+        "test_groups": test_groups,
+        "tested_on": task.tested_on,
+        "left_out": dict(task.left_out),
+        "grey_range": surveyed.grey_range.to_json(),
+        "digest": surveyed.digest(),
+        **({"episodes": episodes.sizes} if episodes else {}),
+    }

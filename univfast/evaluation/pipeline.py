@@ -1,0 +1,165 @@
+"""An evaluation from end to end: plan, extract, probe, compare, report."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from univfast.common.files import prepare_folder
+from univfast.common.progress import show_progress
+from univfast.evaluation.cache import Cache
+from univfast.evaluation.compare import compare
+from univfast.evaluation.details import describe
+from univfast.evaluation.extraction import Extractor
+from univfast.evaluation.folder import check_replaceable
+from univfast.evaluation.models import Models
+from univfast.evaluation.plan import Plan, Tasks, make_plan, pair_name
+from univfast.evaluation.report import render_report
+from univfast.evaluation.results import Evaluation, make_evaluation
+from univfast.evaluation.settings import Run, Settings
+from univfast.evaluation.team import join_team
+from univfast.evaluation.trials import Trials, cached_trials, probe_features
+
+
+def evaluate(
+    tasks: Tasks,
+    models: Models | None = None,
+    encoders: str | Iterable[str] = "avg",
+    *,
+    label: str | None = None,
+    group: str | None = None,
+    images: str | os.PathLike[str] | None = None,
+    metric: str = "balanced",
+    probe: str | None = None,
+    shots: int | None = None,
+    episodes: int | None = None,
+    ways: int | None = None,
+    queries: int | None = None,
+    reference: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    batch_size: int | None = None,
+    seed: int = 0,
+    distributed: bool = False,
+    progress: bool = True,
+) -> Evaluation:
+    """Rank every model and encoder by how well a probe on it does across the tasks.
+
+    Encoders and probes are fitted to training images only. All arguments and image files are
+    checked before any image goes through a model.
+
+    Args:
+        tasks: Anything that `univfast.data.load_task` reads.
+        models: Names such as `"timm/resnet18.a1_in1k"` or `"torchvision/resnet50@layer3"`, modules,
+            or `Backbone`s. Within a list or a dict, which names them, a tuple is a concatenation.
+            By default, the ready features that the tasks hold.
+        encoders: Any of `avg`, `spm`, `fisher`, `super`, `cbs` and `cle`. An impossible pair, such
+            as `cbs` on a model with no classifier, is skipped with a warning.
+        label, group, images: As for `load_task`: a table's column of labels, its column of related
+            images or `"none"`, and the folder of its images.
+        metric: What a single-label task is scored by, and its probe fitted for: `balanced`, the
+            mean of the classes' recalls, or `accuracy`.
+        probe: `svm` (default), `logistic` or `knn`. For episodes, `prototype` (default), `knn` or
+            `svm`.
+        shots: The most training images per class, or how many an episode has (by default 1).
+        episodes: Score by the mean accuracy in this many few-shot episodes of each task.
+        ways, queries: An episode's classes, and its test images per class. By default 5 and 15, or
+            as many as the task allows.
+        reference: A `model:encoder` to measure gains from, and so to rank by mNRG. Without one,
+            the ranking is by the mean score, and gains are measured from the first pair.
+        out: A folder to save the results in. Only earlier results are ever replaced.
+        cache: A folder that keeps features and probes for later runs.
+        device: Where models and encoders run; by default CUDA if it is available.
+        precision: Of the models: `float32`, `bfloat16`, or `auto` for the latter where it is fast
+            and keeps a model's features.
+        batch_size: Images per forward pass; by default 8 on the CPU and 64 elsewhere.
+        seed: Decides drawn splits, shots, episodes, folds, vocabularies and the bootstrap.
+        distributed: Share the work with the other processes of `torch.distributed`, all of which
+            must make this call. Each gets the result, and the first saves it.
+        progress: Whether to report progress on standard error.
+    """
+    settings = Settings.resolve(
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        label=label,
+        group=group,
+        images=images,
+        metric=metric,
+        probe=probe,
+        shots=shots,
+        seed=seed,
+        episodes=episodes,
+        ways=ways,
+        queries=queries,
+    )
+    with _start(settings, cache, distributed, progress) as run:
+        folder = Path(out) if out is not None and run.team.leads else None
+        if folder:
+            check_replaceable(folder)
+        plan = make_plan(tasks, models, encoders, reference, run)
+        if folder:
+            run.cache.yield_room(folder, partial(prepare_folder, folder, "results"))
+
+        trials = _extract_and_probe(plan, run)
+        run.progress.start("resampling")
+        comparison = compare(plan, trials, settings)
+        details = describe(plan, trials, settings)
+        report = render_report(comparison, details)
+
+        fitted = {
+            pair: {task: trial.fitted for task, trial in trials[pair].items()}
+            for pair in ([] if settings.episodes else comparison.scores.index)
+        }
+        networks = {model.name: [part.source for part in model.parts] for model in plan.encoders}
+        evaluation = make_evaluation(comparison, details, report, fitted, networks)
+        if folder:
+            run.cache.yield_room(folder, partial(evaluation.save, folder))
+    return evaluation
+
+
+def _extract_and_probe(plan: Plan, run: Run) -> Trials:
+    """One model and task at a time, so that only their features are in memory."""
+    trials: Trials = defaultdict(dict)
+    number, steps = 0, len(plan.encoders) * len(plan.tasks)
+    for model, encoders in plan.encoders.items():
+        extractors = [Extractor(part, run) for part in model.parts]
+        for task in plan.tasks:
+            number, started = number + 1, time.perf_counter()
+            step, images = f"[{number}/{steps}] {model.name} on {task.name}", len(task.digests)
+            found = cached_trials(model, encoders, task, run)
+            if missing := [encoder for encoder in encoders if encoder not in found]:
+                run.progress.start(f"{step}: features", images * len(extractors))
+                by_part = [extractor.features(task, missing) for extractor in extractors]
+                run.progress.start(f"{step}: probes", len(missing))
+                found |= probe_features(model, missing, task, by_part, run)
+                del by_part
+            for encoder in encoders:
+                trials[pair_name(model.name, encoder)][task.name] = found[encoder]
+            took = f"in {time.perf_counter() - started:.1f} s" if missing else "from the cache"
+            run.progress.log(f"{step}: {images} images {took}")
+    return trials
+
+
+@contextmanager
+def _start(
+    settings: Settings, cache: str | os.PathLike[str] | None, distributed: bool, progress: bool
+) -> Iterator[Run]:
+    with ExitStack() as stack:
+        team = stack.enter_context(join_team(distributed))
+        if cache is None:  # Models that share a part still compute it once.
+            cache = stack.enter_context(TemporaryDirectory(prefix="univfast-"))
+        display = stack.enter_context(show_progress(progress and team.leads))
+        try:
+            yield Run(settings, Cache(cache), team, display)
+        except torch.OutOfMemoryError as error:
+            advice = f"try a batch size under {settings.batch_size}"
+            raise MemoryError(f"{settings.device} is out of memory: {advice}") from error
