@@ -37,7 +37,7 @@ def resample_scores(
     """Resample `task_score` of each model's decisions."""
     groups = np.arange(len(labels)) if groups is None else np.unique_inverse(groups)[1]
     weights = image_weights(labels, balanced)
-    masses = np.bincount(groups, weights)
+    masses = np.bincount(groups, weights).astype(float)
     if labels.ndim == 1:
         errors = [np.bincount(groups, weights * (d.argmax(axis=1) != labels)) for d in decisions]
         return _resample_errors(np.stack(errors, axis=1), masses, generator)
@@ -61,10 +61,10 @@ def resample_episodes(
     """
     groups = np.unique_inverse(groups.ravel())[1]
     errors = np.stack([np.bincount(groups, ~own.ravel()) for own in right], axis=1)
-    by_image = _resample_errors(errors, np.bincount(groups).astype(float), generator)
-    errors = np.stack([(~own).mean(axis=1) for own in right], axis=1)
-    by_episode = _resample_errors(errors, np.ones(len(errors)), generator)
-    luck = by_episode.scores - 100 * (1 - errors.mean(axis=0))
+    by_image = _resample_errors(errors.astype(float), np.bincount(groups).astype(float), generator)
+    rates = np.stack([(~own).mean(axis=1) for own in right], axis=1)
+    by_episode = _resample_errors(rates, np.ones(len(rates)), generator)
+    luck = by_episode.scores - 100 * (1 - rates.mean(axis=0))
     return replace(by_image, scores=(by_image.scores + luck).clip(0, 100))
 
 

@@ -7,7 +7,7 @@ Clopper-Pearson interval, and for the difference of two it is McNemar's exact te
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -64,14 +64,15 @@ def intervals(
         by_name = aggregate(table, base, 100, vdc_factor, counted=observed[base] < 100)
         return np.stack(list(by_name.values()), axis=-1)
 
-    def interval(lows: Floats, highs: Floats, at: Floats, columns: pd.Index, by: float) -> Interval:
-        low = np.minimum(_quantile(lows, _TAIL, by).min(axis=0), at)
-        high = np.maximum(_quantile(highs, 1 - _TAIL, by).max(axis=0), at)
+    def interval(tables: Iterable[Floats], columns: pd.Index, widening: float = 1) -> Interval:
+        lows, highs, at = tables
+        low = np.minimum(_quantile(lows, _TAIL, widening).min(axis=0), at)
+        high = np.maximum(_quantile(highs, 1 - _TAIL, widening).max(axis=0), at)
         return Interval(*(pd.DataFrame(end, scores.index, columns) for end in (low, high)))
 
     low, high = _extremes(resampled, unseen)
     gains = (_less(table, base) for table in (*_against(base, low, high), observed))
-    by_task = interval(low, high, observed, scores.columns, 1), interval(*gains, scores.columns, 1)
+    by_task = interval((low, high, observed), scores.columns), interval(gains, scores.columns)
 
     low, high = _extremes(resampled, unseen * _one_task_each(unseen))
     names = pd.Index(aggregate(observed, base, 100, vdc_factor))
@@ -81,8 +82,8 @@ def intervals(
     gaps = (_less(metrics(table), 0) for table in (*_against(0, low, high), observed))
     return Intervals(
         *by_task,
-        metrics=interval(*ends, metrics(observed), names, 1),
-        gaps=interval(*gaps, names, _widening(len(scores))),
+        metrics=interval((*ends, metrics(observed)), names),
+        gaps=interval(gaps, names, _widening(len(scores))),
     )
 
 
