@@ -71,7 +71,7 @@ def test_commands_parse(page, capsys):
         for command in COMMAND.findall(code.content.replace("\\\n", " ")):
             words = shlex.split(command, comments=True)
             if code.info == "sh" and not {"--help", "--version"} & set(words):
-                cli._parser().parse_args(words)
+                cli.make_parser().parse_args(words)
                 continue
             # A synopsis, or a mention in the text, need not be whole.
             with pytest.raises(SystemExit, match="0"):

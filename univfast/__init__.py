@@ -1,39 +1,13 @@
 """Find the frozen image representation that transfers best, on fast CPU and CUDA kernels."""
 
-import importlib
 import os
 import sys
 from typing import Any
 
-# Everything loads on first use, which keeps `univfast --help` free of torch.
-_SUBPACKAGES = (
-    "data",
-    "estimators",
-    "evaluation",
-    "experts",
-    "features",
-    "fewshot",
-    "metrics",
-    "nn",
-    "ops",
-    "training",
-    "universal",
-)
-_EXPORTS = {
-    "AveragedLinearSVM": "estimators",
-    "GaussianMixture": "estimators",
-    "LatentSVM": "estimators",
-    "LinearSVM": "estimators",
-    "LinearSVMCV": "estimators",
-    "MixtureEncoder": "estimators",
-    "Rectifier": "estimators",
-    "ShallowExpert": "experts",
-    "WeightedFusion": "estimators",
-    "evaluate": "evaluation",
-    "load": "loading",
-}
+import lazy_loader
 
-__all__ = [*_SUBPACKAGES, *_EXPORTS]
+# The names are in __init__.pyi. Each loads on first use, which keeps `--help` free of torch.
+_import, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def _use_one_thread() -> None:
@@ -46,14 +20,8 @@ os.register_at_fork(after_in_child=_use_one_thread)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name in _EXPORTS:
-        return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
     if name == "__version__":
-        return importlib.import_module("importlib.metadata").version(__name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib.metadata import version
 
-
-def __dir__() -> list[str]:
-    return __all__
+        return version(__name__)
+    return _import(name)

@@ -1,8 +1,8 @@
 """Choose where to compute, and in what precision."""
 
-import os
-
 import torch
+
+from univfast.common import torchrun
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -14,8 +14,12 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    if str(device) == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
-        device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+    if (
+        str(device) == "cuda"
+        and (rank := torchrun.local_rank()) is not None
+        and torch.cuda.is_available()
+    ):
+        device = f"cuda:{rank % torch.cuda.device_count()}"
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # It varies with the backend.

@@ -67,11 +67,11 @@ class Extractor:
         ]
         vocabulary = None
         if any(encoder in MIXTURE_ENCODERS for encoder in encoders):
-            fitted = self.run.team.from_leader(lambda: self._vocabulary(chunks[0], encoders))
+            fitted = self.run.processes.broadcast(lambda: self._vocabulary(chunks[0], encoders))
             vocabulary = Vocabulary(**fitted.tensors("vocabulary")).to(self.run.settings.device)
 
         matrices: dict[str, Tensor] = {}
-        records = self.run.team.map(lambda c: self._codes(c, encoders, vocabulary), chunks)
+        records = self.run.processes.map(lambda c: self._codes(c, encoders, vocabulary), chunks)
         for chunk, record in zip(chunks, records, strict=True):
             for encoder, codes in record.arrays.items():
                 if encoder not in matrices:
@@ -111,7 +111,7 @@ class Extractor:
             for encoder, codes in _encode_all(batches, missing, vocabulary).items():
                 found[encoder] = self.run.cache.put(key(encoder), Record({"codes": codes.numpy()}))
         elif not held:
-            self.run.progress.advance(len(chunk.rows) * self.run.team.size)
+            self.run.progress.advance(len(chunk.rows) * self.run.processes.size)
         return Record({encoder: record.arrays["codes"] for encoder, record in found.items()})
 
     def _outputs(self, chunk: "_Chunk", encoders: Sequence[str]) -> Iterator[Outputs]:
@@ -129,7 +129,7 @@ class Extractor:
                 if not batch.pooled.isfinite().all():
                     task = chunk.surveyed.task.name
                     raise ValueError(f"{self.part.name} gives NaN or infinite features on {task}")
-                self.run.progress.advance(len(batch.pooled) * self.run.team.size)
+                self.run.progress.advance(len(batch.pooled) * self.run.processes.size)
                 yield batch
         for image, row in zip(chunk.images, chunk.rows, strict=True):
             check_unchanged(image, chunk.surveyed.file_digests[row])

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from univfast.common.files import prepare_folder
+from univfast.common.processes import ProcessGroup, gloo_group
 from univfast.common.progress import show_progress
 from univfast.evaluation.cache import Cache
 from univfast.evaluation.compare import compare
@@ -23,7 +24,6 @@ from univfast.evaluation.plan import Plan, Tasks, make_plan, pair_name
 from univfast.evaluation.report import render_report
 from univfast.evaluation.results import Evaluation, make_evaluation
 from univfast.evaluation.settings import Run, Settings
-from univfast.evaluation.team import join_team
 from univfast.evaluation.trials import Trials, cached_trials, probe_features
 
 
@@ -102,7 +102,7 @@ def evaluate(
         queries=queries,
     )
     with _start(settings, cache, distributed, progress) as run:
-        folder = Path(out) if out is not None and run.team.leads else None
+        folder = Path(out) if out is not None and run.processes.is_main else None
         if folder:
             check_replaceable(folder)
         plan = make_plan(tasks, models, encoders, reference, run)
@@ -154,12 +154,12 @@ def _start(
     settings: Settings, cache: str | os.PathLike[str] | None, distributed: bool, progress: bool
 ) -> Iterator[Run]:
     with ExitStack() as stack:
-        team = stack.enter_context(join_team(distributed))
+        processes = stack.enter_context(gloo_group()) if distributed else ProcessGroup()
         if cache is None:  # Models that share a part still compute it once.
             cache = stack.enter_context(TemporaryDirectory(prefix="univfast-"))
-        display = stack.enter_context(show_progress(progress and team.leads))
+        display = stack.enter_context(show_progress(progress and processes.is_main))
         try:
-            yield Run(settings, Cache(cache), team, display)
+            yield Run(settings, Cache(cache), processes, display)
         except torch.OutOfMemoryError as error:
             advice = f"try a batch size under {settings.batch_size}"
             raise MemoryError(f"{settings.device} is out of memory: {advice}") from error

@@ -59,13 +59,15 @@ def make_plan(
 
     settings = vars(run.settings) | {"device": run.settings.device.type, "images": None}
     names = [task.name for task in loaded]
-    run.team.check_agreement(arguments=digest(names, pairs, reference), settings=digest(settings))
+    run.processes.check_agreement(
+        arguments=digest(names, pairs, reference), settings=digest(settings)
+    )
     surveyed = [survey(task, run) for task in loaded]
     parts = [part for model in made for part in model.parts]
     for part in parts:
         run.progress.start(f"loading {part.name}")
         part.complete_card()
-    run.team.check_agreement(
+    run.processes.check_agreement(
         tasks=digest([task.digest() for task in surveyed]),
         weights=digest([part.card.get("weights") for part in parts]),
     )
@@ -87,7 +89,7 @@ def _precision(part: Part, run: Run) -> str:
         run.progress.start(f"trying {part.name} in bfloat16")
         return run.cache.put(key, Record(notes={"kept": keeps_features(part.backbone(), device)}))
 
-    kept = run.team.from_leader(lambda: run.cache.get(key) or verdict()).notes["kept"]
+    kept = run.processes.broadcast(lambda: run.cache.get(key) or verdict()).notes["kept"]
     return "bfloat16" if kept else "float32"
 
 

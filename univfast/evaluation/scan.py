@@ -41,7 +41,7 @@ def scan_images(images: Sequence[ImageSource], run: Run) -> Scan:
             problems.append(str(error))
     present = [image for image in images if image in files]
     if not problems:
-        run.team.check_agreement(images=digest([files[image] for image in images]))
+        run.processes.check_agreement(images=digest([files[image] for image in images]))
 
     def look(batch: Sequence[ImageSource]) -> Record:
         key = "pixels", [files[image] for image in batch]
@@ -58,7 +58,7 @@ def scan_images(images: Sequence[ImageSource], run: Run) -> Scan:
     records, size = [], _IMAGES_PER_ENTRY
     batches = [present[start : start + size] for start in range(0, len(present), size)]
     # A process that lacks files has other batches than the rest, and so must work alone.
-    for record in map(look, batches) if problems else run.team.map(look, batches):
+    for record in map(look, batches) if problems else run.processes.map(look, batches):
         records.append(record)
         problems += record.notes.get("problems", [])
         run.progress.advance(size)
@@ -80,7 +80,7 @@ def scan_images(images: Sequence[ImageSource], run: Run) -> Scan:
         return run.cache.put(key, Record({"originals": find_copies(signatures, read)}))
 
     key = "copies", distinct
-    originals = run.team.from_leader(lambda: run.cache.get(key) or search()).arrays["originals"]
+    originals = run.processes.broadcast(lambda: run.cache.get(key) or search()).arrays["originals"]
     return Scan([files[image] for image in images], pixels, levels, originals[inverse])
 
 

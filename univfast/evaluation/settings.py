@@ -9,11 +9,11 @@ import torch
 
 from univfast.common.checks import check_integer
 from univfast.common.devices import choose_device, choose_precision
+from univfast.common.processes import ProcessGroup
 from univfast.common.progress import Progress
 from univfast.evaluation.cache import Cache
 from univfast.evaluation.episode_classifiers import CLASSIFIERS
 from univfast.evaluation.probe import PROBES
-from univfast.evaluation.team import Team
 
 METRICS = ("balanced", "accuracy")
 
@@ -99,7 +99,7 @@ class Settings:
 class Run:
     settings: Settings
     cache: Cache
-    team: Team
+    processes: ProcessGroup
     progress: Progress
 
 

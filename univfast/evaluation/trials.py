@@ -28,11 +28,11 @@ Trials = dict[str, dict[str, Trial]]  # By pair, then by task.
 def cached_trials(
     model: Model, encoders: Sequence[str], task: SurveyedTask, run: Run
 ) -> dict[str, Trial]:
-    """By encoder, those that the leader has: all processes must agree on what is left to do."""
+    """By encoder, those that the main process has: all must agree on what is left to do."""
 
     def cached(encoder: str) -> Record:
         key = _key(model, encoder, task, run)
-        return run.team.from_leader(lambda: run.cache.get(key) or Record())
+        return run.processes.broadcast(lambda: run.cache.get(key) or Record())
 
     return {e: _as_trial(record) for e in encoders if (record := cached(e)).arrays}
 
@@ -65,8 +65,8 @@ def probe_features(
         return Record(arrays, {**setting, "dimension": rows.shape[1]})
 
     trials = {}
-    for encoder, record in zip(encoders, run.team.map(fit, encoders), strict=True):
-        if run.team.leads:
+    for encoder, record in zip(encoders, run.processes.map(fit, encoders), strict=True):
+        if run.processes.is_main:
             run.cache.put(_key(model, encoder, task, run), record)
         trials[encoder] = _as_trial(record)
         run.progress.advance(1)

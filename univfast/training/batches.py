@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from univfast.common.processes import ProcessGroup
 from univfast.common.records import digest
-from univfast.training.processes import Processes
 from univfast.training.settings import Training, seeded
 
 Data = Sequence[Tensor] | Dataset[Any]
@@ -19,18 +19,16 @@ _ITEMS_IN_DIGEST = 16
 class Batches:
     """Sizes differ by one at most, so that no last batch is too small for batch norm."""
 
-    def __init__(self, data: Data, training: Training, processes: Processes) -> None:
+    def __init__(self, data: Data, training: Training, processes: ProcessGroup) -> None:
         self._data: Any = data
         self._training, self._processes = training, processes
         self.items = _count_items(data)
-        if min(self.items, training.batch_size) < processes.count:
+        if min(self.items, training.batch_size) < processes.size:
             raise ValueError(
-                f"training needs at least {processes.count} in a batch, one for each process: "
+                f"training needs at least {processes.size} in a batch, one for each process: "
                 f"got {self.items} items and batch_size {training.batch_size}"
             )
-        self._count = min(
-            math.ceil(self.items / training.batch_size), self.items // processes.count
-        )
+        self._count = min(math.ceil(self.items / training.batch_size), self.items // processes.size)
 
     def __len__(self) -> int:
         return self._count
@@ -39,7 +37,7 @@ class Batches:
         """Yield this process's part of each batch, with the sizes of the part and of the whole."""
         order = np.random.default_rng([self._training.seed, epoch]).permutation(self.items)
         wholes = np.array_split(order, len(self))
-        parts = [rows[self._processes.rank :: self._processes.count] for rows in wholes]
+        parts = [rows[self._processes.rank :: self._processes.size] for rows in wholes]
         for batch, part, whole in zip(self._load(parts), parts, wholes, strict=True):
             tensors = [tensor.to(self._processes.device, non_blocking=True) for tensor in batch]
             yield tensors, len(part), len(whole)

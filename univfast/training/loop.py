@@ -7,15 +7,16 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from univfast.common.checks import check_number
 from univfast.common.devices import choose_device, choose_precision
 from univfast.common.files import prepare_folder
+from univfast.common.processes import ProcessGroup, default_group
 from univfast.common.progress import Progress, show_progress
 from univfast.common.records import digest
 from univfast.training.batches import Batches, Data
 from univfast.training.checkpoint import History, State
-from univfast.training.processes import Processes
 from univfast.training.settings import Training, seeded
 
 Rates = Mapping[nn.Module | nn.Parameter, float]
@@ -48,18 +49,20 @@ def train(
     """
     training = training or Training()
     device = choose_device(training.device)
-    processes = Processes.join(device)
+    processes = default_group(device)
     batches = Batches(data, training, processes)
     reduced = choose_precision(training.precision, device) == "bfloat16"
     in_eval_mode = list(in_eval_mode)
 
     with (
         _lent(model, device, rates or {}) as trained,
-        show_progress(training.progress and processes.rank == 0) as progress,
+        show_progress(training.progress and processes.is_main) as progress,
     ):
         state = State(model, training.make_optimizer(trained), training.essentials())
         path = _resume(state, training, name, batches, processes, depends_on or {})
-        objective = processes.share(_Objective(model, loss, reduced))
+        objective: nn.Module = _Objective(model, loss, reduced)
+        if processes.size > 1:  # All start from the main one's weights, and average gradients.
+            objective = DistributedDataParallel(objective, find_unused_parameters=True)
         done = len(state.history.losses)
         progress.start(name, (training.epochs - done) * len(batches))
         for epoch in range(done, training.epochs):
@@ -68,23 +71,25 @@ def train(
                 part.eval()
             with seeded(training.seed, epoch, processes.rank):
                 total = _run_epoch(objective, state, batches, training, processes, progress)
-            mean = sum(processes.gather(total)) / batches.items
+            mean = sum(processes.all_values(total)) / batches.items
             if not math.isfinite(mean):
                 raise FloatingPointError(
                     f"the loss of {name} is {mean} in epoch {epoch + 1}: "
                     "check the data for NaN, or lower the learning rate"
                 )
             state.history.losses.append(mean)
-            processes.copy_buffers(model)
+            if processes.size > 1:  # Each has just updated the running statistics by itself.
+                for buffer in model.buffers():
+                    torch.distributed.broadcast(buffer, 0)
             if validate:
                 model.eval()
                 with torch.no_grad(), seeded(training.seed):
-                    state.add_score(processes.gather(float(validate()))[0])
-            if path and processes.rank == 0:
+                    state.add_score(processes.all_values(float(validate()))[0])
+            if path and processes.is_main:
                 state.save(path)
             score = f", validation {state.history.scores[-1]:.4g}" if validate else ""
             progress.log(f"{name}: epoch {epoch + 1} of {training.epochs}, loss {mean:.4g}{score}")
-        processes.gather(0)  # Nobody goes on to read a checkpoint that is still being written.
+        processes.barrier()  # Nobody goes on to read a checkpoint that is still being written.
         if state.best:
             model.load_state_dict(state.best)
     return state.history
@@ -107,7 +112,7 @@ def _run_epoch(
     state: State,
     batches: Batches,
     training: Training,
-    processes: Processes,
+    processes: ProcessGroup,
     progress: Progress,
 ) -> float:
     """Return the loss, summed over this process's items."""
@@ -117,7 +122,7 @@ def _run_epoch(
         training.set_rate(state.optimizer, step, training.epochs * len(batches))
         loss = objective(*batch)
         # The processes' gradients are averaged, but their parts may differ in size.
-        (loss * (own * processes.count / whole)).backward()
+        (loss * (own * processes.size / whole)).backward()
         state.optimizer.step()
         state.optimizer.zero_grad()
         total += own * loss.detach()
@@ -162,7 +167,7 @@ def _resume(
     training: Training,
     name: str,
     batches: Batches,
-    processes: Processes,
+    processes: ProcessGroup,
     depends_on: Mapping[str, object],
 ) -> Path | None:
     """Load the run's checkpoint if there is one, and return where the next ones go."""
@@ -175,7 +180,7 @@ def _resume(
     state.identity |= {key: digest(value) for key, value in depends_on.items()}
     if path.exists():
         state.restore(path)
-    if len(set(processes.gather(len(state.history.losses)))) > 1:
+    if len(set(processes.all_values(len(state.history.losses)))) > 1:
         raise ValueError(
             f"the processes see different files at {path}: use a folder that all share"
         )

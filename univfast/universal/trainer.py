@@ -16,13 +16,13 @@ from torch import Tensor
 
 from univfast.common.checks import check_integer, check_number
 from univfast.common.devices import choose_device
+from univfast.common.processes import default_group
 from univfast.common.records import Record
 from univfast.data import Hierarchy
 from univfast.features import Embedder, load_backbone
 from univfast.features.backbones.embedder import ImageModel
 from univfast.training import Augmentation, Training, seeded, train
 from univfast.training.images import prepare
-from univfast.training.processes import Processes
 from univfast.universal.grouping import group_by_level
 from univfast.universal.muldip import MulDiPNet, SourceNetwork
 from univfast.universal.problems import SourceProblem, check_problem
@@ -208,9 +208,9 @@ class SourceTrainer:
 
     def _agreed(self, problem: SourceProblem) -> SourceProblem:
         """The first process's labels: on another device, rounding may have moved a cluster."""
-        processes = Processes.join(choose_device(self.training.device))
+        processes = default_group(choose_device(self.training.device))
         own = Record({"labels": problem.labels}, {"classes": problem.classes})
-        first = Record.from_bytes(processes.broadcast(own.to_bytes()))
+        first = processes.broadcast(lambda: own)
         classes = tuple(first.notes["classes"])
         return replace(problem, labels=first.arrays["labels"], classes=classes)
 

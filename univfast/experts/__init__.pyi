@@ -1,0 +1,16 @@
+from .deconvnet import deconvolve, picture_unit
+from .image_encoder import ImageEncoder
+from .networks import deep_expert, limit_filters
+from .object_centric import ObjectCentricClassifier, draw_detections
+from .shallow import ShallowExpert
+
+__all__ = [
+    "ImageEncoder",
+    "ObjectCentricClassifier",
+    "ShallowExpert",
+    "deconvolve",
+    "deep_expert",
+    "draw_detections",
+    "limit_filters",
+    "picture_unit",
+]
