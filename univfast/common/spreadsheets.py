@@ -42,13 +42,16 @@ def read_sheet(path: str | os.PathLike[str], header_words: Collection[str]) -> S
     if len(rows) < 2:
         raise ValueError(f"{path} needs a header, and at least one row under it")
 
-    used = sorted({column for row in rows.values() for column, cell in enumerate(row) if cell})
+    width = max(map(len, rows.values()))
+    used = [c for c in range(width) if any(c < len(row) and row[c] for row in rows.values())]
     header = rows.pop(start)
     for line, row in rows.items():
-        if any(row[len(header) :]):
+        if len(row) > len(header) and any(row[len(header) :]):
             raise ValueError(f"{path}, line {line}: {len(row)} cells for {len(header)} columns")
 
     def cells(row: list[str]) -> list[str]:
+        if len(row) == len(used) == width:
+            return row
         return [row[column] if column < len(row) else "" for column in used]
 
     body = {line: cells(row) for line, row in rows.items() if row != header}
@@ -73,7 +76,8 @@ def _find_header(text: str, words: Collection[str]) -> tuple[str, int]:
                 named = any(cell.strip().lower() in words for cell in row)
                 candidates.append((not named, line, len(row[0]), preference))
     if not candidates:
-        return ",", len(text) + 1
+        first = text.partition("\n")[0].strip().strip('"').lower()
+        return ",", 1 if first in words else len(text) + 1  # A list of one column.
     _, line, _, preference = min(candidates)
     return _DELIMITERS[preference], line
 

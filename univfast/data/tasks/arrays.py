@@ -1,9 +1,10 @@
 """Tasks of ready features: a folder of `.npy` files, or one safetensors file.
 
 The arrays are `train_labels`, `test_labels` and, for each representation, `train_<name>` and
-`test_<name>`. Without a split they are `labels` and `<name>`.
+`test_<name>`. Without a split they are `labels` and `<name>`. `groups` mark related rows.
 """
 
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from univfast.data.tasks.examples import clean_name, without_spare_split
+from univfast.data.tasks.examples import clean_name, label_array
+from univfast.data.tasks.groups import NO_GROUP, with_groups
+from univfast.data.tasks.labels import BLANK, Labels, read_labels, read_matrix
 from univfast.data.tasks.splits import task_from_splits
-from univfast.data.tasks.task import Split, Task
+from univfast.data.tasks.task import GroupColumn, Split, Task
+from univfast.data.tasks.unlabelled import is_multilabel, labelled_rows
 
 _Arrays = dict[str, NDArray[Any]]
 
@@ -24,29 +28,51 @@ def holds_arrays(path: Path) -> bool:
     return path.suffix.lower() == ".safetensors"
 
 
-def read_arrays(name: str, path: Path, seed: int) -> Task:
+def read_arrays(name: str, path: Path, seed: int, group: str | None) -> Task:
     """Labels are numbers or text, or a matrix of 0 and 1 for a multi-label task."""
     arrays = _load(path)
     prefixes = {r: f"{r}_" for r in ("train", "val", "test") if f"{r}_labels" in arrays}
-    prefixes = dict(without_spare_split(str(path), prefixes)) or {"train": ""}
+    prefixes = prefixes or {"train": ""}
     first = next(iter(prefixes.values()))
+    group_column = _group_column(path, arrays, list(prefixes.values()), group)
+    reserved = ("labels", group, *(["groups"] if _is_column(arrays.get(f"{first}groups")) else []))
     names = [key.removeprefix(first) for key in arrays if key.startswith(first)]
-    if "labels" not in names or len(names) < 2:
+    names = [name for name in names if name not in reserved]
+    if f"{first}labels" not in arrays or not names:
         raise ValueError(
             f"{path} needs the arrays train_labels, test_labels, train_<name> and test_<name>, "
             f"and has {', '.join(arrays)}"
         )
-    names.remove("labels")
 
-    classes, labels = _number_classes(path, [arrays[f"{p}labels"] for p in prefixes.values()])
-    splits = {}
-    for (role, prefix), split_labels in zip(prefixes.items(), labels, strict=True):
-        features = {
-            name: _features(path, arrays, prefix + name, len(split_labels), like=first + name)
-            for name in names
-        }
-        splits[role] = Split((), split_labels, features)
-    return task_from_splits(clean_name(name), str(path), classes, splits, seed)
+    labels = _read_labels(path, [arrays[f"{prefix}labels"] for prefix in prefixes.values()])
+    sizes = {role: len(arrays[f"{prefix}labels"]) for role, prefix in prefixes.items()}
+    roles = [role for role, size in sizes.items() for _ in range(size)]
+    starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    kept = labelled_rows(
+        labels, roles, str(path), lambda row: f"{path}, {roles[row]} row {row - starts[roles[row]]}"
+    )
+    chosen = {
+        role: [label for row in rows if (label := labels[row])] for role, rows in kept.items()
+    }
+    different = {label for own in chosen.values() for label in own}
+    classes = _in_order(
+        {name for label in different for name in (*label.classes, *label.difficult)}
+    )
+
+    splits, groups = {}, []
+    for role, rows in kept.items():
+        prefix, size, own = prefixes[role], sizes[role], np.array(rows) - starts[role]
+        features = {n: _features(path, arrays, prefix + n, size, like=first + n) for n in names}
+        splits[role] = Split(
+            (),
+            label_array(chosen[role], classes, is_multilabel(different)),
+            features if len(own) == size else {n: matrix[own] for n, matrix in features.items()},
+            stored_rows=None if len(own) == size else own,
+        )
+        if group_column:
+            groups += _groups(path, arrays, prefix + group_column.name, size)[own].tolist()
+    splits = with_groups(splits, groups) if group_column else splits
+    return task_from_splits(clean_name(name), str(path), classes, splits, seed, group_column)
 
 
 def _load(path: Path) -> _Arrays:
@@ -58,7 +84,9 @@ def _load(path: Path) -> _Arrays:
         tensors = load_file(path)
     except SafetensorError as error:
         raise ValueError(f"{path} is not a readable safetensors file: {error}") from error
-    return {k: (t.float() if t.is_floating_point() else t).numpy() for k, t in tensors.items()}
+    # float64 stays, since groups may be numbered beyond float32's whole numbers.
+    narrow = {k for k, t in tensors.items() if t.is_floating_point() and t.itemsize < 4}
+    return {k: (t.float() if k in narrow else t).numpy() for k, t in tensors.items()}
 
 
 def _load_npy(file: Path) -> NDArray[Any]:
@@ -68,22 +96,46 @@ def _load_npy(file: Path) -> NDArray[Any]:
         raise ValueError(f"{file} is not an array of numbers or text: {error}") from error
 
 
-def _number_classes(
-    path: Path, labels: list[NDArray[Any]]
-) -> tuple[list[str], list[NDArray[np.int64]]]:
-    labels = [part[:, 0] if part.shape[1:] == (1,) else part for part in labels]
-    shapes = [part.shape for part in labels]
+def _read_labels(path: Path, parts: list[NDArray[Any]]) -> Labels:
+    parts = [part[:, 0] if part.shape[1:] == (1,) else part for part in parts]
+    shapes = [part.shape for part in parts]
     if len({shape[1:] for shape in shapes}) > 1 or any(len(s) not in (1, 2) for s in shapes):
         raise ValueError(f"{path}: labels must be [rows] or [rows, classes], got {shapes}")
-    every = np.concatenate(labels)
-    if every.ndim == 2:
-        if not np.isin(every, (0, 1)).all():
-            raise ValueError(f"{path}: a matrix of labels must hold only 0 and 1")
-        return [str(c) for c in range(every.shape[1])], [part.astype(np.int64) for part in labels]
-    if every.dtype.kind == "f" and (every != every.round()).any():
-        raise ValueError(f"{path}: labels must be whole numbers or text")
-    classes, numbers = np.unique(every, return_inverse=True)
-    return classes.astype(str).tolist(), np.split(numbers, np.cumsum(shapes)[:-1])
+    if parts[0].ndim == 1:
+        return read_labels([cell for part in parts for cell in part.tolist()], f"{path}: labels")
+    every = np.concatenate(parts)
+    blank = every != every
+    if not (np.isin(every, (-1, 0, 1)) | blank).all():
+        raise ValueError(f"{path}: a matrix of labels must hold only 0 and 1")
+    return read_matrix(np.where(blank, BLANK, every), list(map(str, range(every.shape[1]))))
+
+
+def _in_order(classes: set[str]) -> list[str]:
+    numbered = all(name.removeprefix("-").isdecimal() for name in classes)
+    return sorted(sorted(classes), key=int) if numbered else sorted(classes)
+
+
+def _group_column(
+    path: Path, arrays: _Arrays, prefixes: list[str], group: str | None
+) -> GroupColumn | None:
+    if group == NO_GROUP:
+        return None
+    name = group or "groups"
+    if any(_is_column(arrays.get(prefix + name)) for prefix in ("", *prefixes)):
+        return GroupColumn(name, guessed=False)
+    if group:
+        raise ValueError(f"{path} has no array {prefixes[0]}{group} for --group")
+    return None
+
+
+def _is_column(array: NDArray[Any] | None) -> bool:
+    return array is not None and array.shape[1:] in ((), (1,))
+
+
+def _groups(path: Path, arrays: _Arrays, key: str, rows: int) -> NDArray[Any]:
+    if not _is_column(arrays.get(key)) or arrays[key].size != rows:
+        raise ValueError(f"{path} needs an array {key} with a group for each of {rows} labels")
+    return arrays[key].reshape(rows)
 
 
 def _features(path: Path, arrays: _Arrays, key: str, rows: int, like: str) -> NDArray[np.float32]:

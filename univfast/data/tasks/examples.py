@@ -1,15 +1,16 @@
 """Images with the names of their classes, as the readers find them, and the task that they make."""
 
+import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from univfast.data.images.decoding import ImageSource
-from univfast.data.tasks.groups import number_groups
+from univfast.data.tasks.groups import with_groups
 from univfast.data.tasks.splits import task_from_splits
 from univfast.data.tasks.task import DIFFICULT, GroupColumn, Split, Task
 
@@ -18,17 +19,28 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+# `datasets` knows these too, but they give way to the others.
+HUB_SPLIT_NAMES = {**SPLIT_NAMES, "dev": "val", "eval": "test", "evaluation": "test"}
+# What stands for a test image's label where it is withheld, unless a training class has the name.
+PLACEHOLDERS = frozenset(("-1", "?", "-", "none", "unknown", "unlabeled", "unlabelled", "test"))
 
 _T = TypeVar("_T")
 
 
+class Label(NamedTuple):
+    """The names of an image's classes, and of those that are `DIFFICULT` in it."""
+
+    classes: tuple[str, ...]
+    difficult: tuple[str, ...] = ()
+
+
 class Example(NamedTuple):
-    """An image with the names of its classes, and of those that are `DIFFICULT` in it."""
+    """An image, the two parts of its `Label`, and the cell that names its group."""
 
     image: ImageSource
     classes: Sequence[str]
     difficult: Sequence[str] = ()
-    group: str = ""
+    group: Any = None
 
 
 def task_from_examples(
@@ -44,30 +56,29 @@ def task_from_examples(
     every = [example for split in examples.values() for example in split]
     classes = sorted({label for e in every for label in (*e.classes, *e.difficult)})
     _warn_of_near_duplicates(source, classes)
-    index = {label: position for position, label in enumerate(classes)}
-
-    def labels_of(split: Sequence[Example]) -> NDArray[np.int64]:
-        if not multilabel:
-            return np.array([index[example.classes[0]] for example in split], np.int64)
-        matrix = np.zeros((len(split), len(classes)), np.int64)
-        for row, example in zip(matrix, split, strict=True):
-            row[[index[label] for label in example.difficult]] = DIFFICULT
-            row[[index[label] for label in example.classes]] = 1
-        return matrix
-
-    ends = np.cumsum([len(split) for split in examples.values()])
-    groups = dict(
-        zip(examples, np.split(number_groups([e.group for e in every]), ends), strict=False)
-    )
     splits = {
         role: Split(
-            tuple(example.image for example in split),
-            labels_of(split),
-            groups=groups[role] if group_column else None,
+            tuple(example.image for example in split), label_array(split, classes, multilabel)
         )
         for role, split in examples.items()
     }
+    if group_column:
+        splits = with_groups(splits, [example.group for example in every])
     return task_from_splits(clean_name(name), source, classes, splits, seed, group_column)
+
+
+def label_array(
+    rows: Sequence[Label | Example], classes: Sequence[str], multilabel: bool
+) -> NDArray[np.int64]:
+    """The labels as a `Split` holds them."""
+    index = {name: position for position, name in enumerate(classes)}
+    if not multilabel:
+        return np.array([index[row.classes[0]] for row in rows], np.int64)
+    matrix = np.zeros((len(rows), len(classes)), np.int64)
+    for mark, lists in ((DIFFICULT, [r.difficult for r in rows]), (1, [r.classes for r in rows])):
+        holders = np.repeat(np.arange(len(rows)), list(map(len, lists)))
+        matrix[holders, [index[name] for names in lists for name in names]] = mark
+    return matrix
 
 
 def without_spare_split(source: str, splits: Mapping[str, _T]) -> Mapping[str, _T]:
@@ -77,6 +88,20 @@ def without_spare_split(source: str, splits: Mapping[str, _T]) -> Mapping[str, _
     message = f"ignoring the val split of {source}: probes cross-validate on the train split"
     warnings.warn(message, stacklevel=2)
     return {role: split for role, split in splits.items() if role != "val"}
+
+
+def report_unlabelled_split(source: str, role: str, labelled: Collection[str]) -> None:
+    instead = next(
+        (f"its {r} split" for r in ("test", "val") if r in labelled), "a draw from train"
+    )
+    message = f"the {role} split of {source} has no labels: testing on {instead}"
+    warnings.warn(message, stacklevel=2)
+
+
+def roles_in(name: object) -> set[str]:
+    """The splits that the words of a name or path mention, as `seg_train` and `TestSet` do."""
+    words = map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+", str(name)))
+    return {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
 
 
 def split_role(name: str, where: str) -> str:

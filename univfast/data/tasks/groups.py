@@ -1,39 +1,23 @@
 """Which rows are related, such as one patient's, and so must stay on one side of a split."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from univfast.data.tasks.task import GroupColumn
+from univfast.data.tasks.cells import as_text, plain_spellings
+from univfast.data.tasks.task import Split
 
 NO_GROUP = "none"
-GROUP_COLUMNS = (
-    "group",
-    "group_id",
-    "patient",
-    "patient_id",
-    "subject",
-    "subject_id",
-    "video",
-    "video_id",
-)
 
 
-def find_group(header: Sequence[str], group: str | None, source: object) -> GroupColumn | None:
-    if group == NO_GROUP:
-        return None
-    found = [
-        c for c in header if c.strip().lower() in ([group.lower()] if group else GROUP_COLUMNS)
-    ]
-    if group and not found:
-        raise ValueError(f"{source} has no column {group!r} for --group")
-    if len(found) > 1:
-        raise ValueError(f"{source} has the columns {', '.join(found)}: pick one with --group")
-    return GroupColumn(found[0], guessed=group is None) if found else None
-
-
-def number_groups(names: Sequence[str]) -> NDArray[np.int64]:
-    """A row without a name is a group of its own."""
+def with_groups(splits: Mapping[str, Split], cells: Sequence[Any]) -> dict[str, Split]:
+    """Number the groups that `cells` name, split after split. An empty cell is a group alone."""
+    texts = list(map(as_text, cells))
+    spelling = plain_spellings(set(texts))
     numbers: dict[str | int, int] = {}
-    return np.array([numbers.setdefault(n or row, len(numbers)) for row, n in enumerate(names)])
+    groups = [numbers.setdefault(spelling[t] or row, len(numbers)) for row, t in enumerate(texts)]
+    ends = np.cumsum([len(split) for split in splits.values()])
+    parts = np.split(np.array(groups, np.int64), ends[:-1])
+    return {r: replace(s, groups=own) for (r, s), own in zip(splits.items(), parts, strict=True)}
