@@ -20,7 +20,7 @@ from univfast.metrics import task_score
 FOLDS = 3
 # On a small task one image can decide between two values of C, so the folds get no shortcut.
 _SVM_TOLERANCE = 1e-6
-_LBFGS_ITERATIONS = 300
+_LOGISTIC_TOLERANCE = 1e-6
 
 
 class _Sample(NamedTuple):
@@ -108,34 +108,21 @@ def _svm_head(weight: NDArray[np.float32], bias: NDArray[np.float32]) -> LinearH
 
 def _logistic_regressions(sample: _Sample, Cs: Sequence[float]) -> Iterator[nn.Module]:
     """Minimise scikit-learn's objective, `|w|^2 / 2 + C sum(loss)`, each C from the one before."""
-    features, members, row_weights, multilabel = sample
-    # Unit features crowd around their mean, which slows L-BFGS. The free bias absorbs the shift.
-    center = features.mean(dim=0)
-    centered, targets = features - center, members.to(features.dtype)
-    weight = features.new_zeros(members.shape[1], features.shape[1], requires_grad=True)
-    bias = features.new_zeros(members.shape[1], requires_grad=True)
-    loss = F.binary_cross_entropy_with_logits if multilabel else F.cross_entropy
+    from univfast.estimators.affine import AffineSolver
 
-    def minimise(C: float) -> None:
-        solver = torch.optim.LBFGS(
-            [weight, bias],
-            max_iter=_LBFGS_ITERATIONS,
-            history_size=10,
-            line_search_fn="strong_wolfe",
-        )
+    features, members, weights, multilabel = sample
+    targets, classes = members.to(features.dtype), members.shape[1]
 
-        def objective() -> Tensor:
-            solver.zero_grad()
-            losses = loss(F.linear(centered, weight, bias), targets, reduction="none")
-            value = (row_weights @ losses).sum() + weight.square().sum() / (2 * C)
-            value.backward()
-            return value
+    def loss(logits: Tensor, rows: slice) -> Tensor:
+        if not multilabel:
+            return F.cross_entropy(logits, targets[rows], reduction="none")
+        return F.binary_cross_entropy_with_logits(logits, targets[rows], reduction="none").sum(1)
 
-        solver.step(objective)
-
+    curvature = 0.05 / classes  # Half the mean of p (1 - p), if the right class has a p of 0.95.
+    solver = AffineSolver(features, weights, classes, loss, curvature, tol=_LOGISTIC_TOLERANCE)
     for C in Cs:
-        minimise(C)
-        yield LinearHead(weight.detach().clone(), (bias - weight @ center).detach())
+        matrix, bias = solver.solve(0.5 / C)
+        yield LinearHead(matrix.T, bias)
 
 
 def _neighbor_votes(sample: _Sample, ks: Sequence[float]) -> Iterator[nn.Module]:

@@ -14,6 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from univfast.common.checks import check_integer, check_number
+from univfast.estimators.affine import AffineSolver
 from univfast.estimators.settings import check_choice
 from univfast.ops import knn
 from univfast.universal.clustering import cluster
@@ -22,7 +23,6 @@ from univfast.universal.problems import SourceProblem, check_problem
 _NEGATIVES = 1000
 # On half the squared weights. A cluster then scores about 0.95 itself, well over the thresholds.
 _PENALTY = 1e-3
-_ITERATIONS = 50
 
 
 def split_by_bucbam(
@@ -89,24 +89,20 @@ def _affinities(rows: Tensor, found: NDArray[np.int64], negatives: Tensor) -> Te
 
     All are fitted at once, and in each the two sides weigh the same.
     """
-    shares = F.one_hot(torch.from_numpy(found)).float()
-    shares /= shares.sum(0)
-    weight = torch.zeros(shares.shape[1], rows.shape[1], requires_grad=True)
-    bias = torch.zeros(shares.shape[1], requires_grad=True)
-    solver = torch.optim.LBFGS(
-        [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
-    )
+    members = F.one_hot(torch.from_numpy(found)).float()
+    shares, clusters = members / members.sum(0), members.shape[1]
+    targets = F.pad(members, (0, 0, 0, len(negatives)))
+    used = F.pad(members, (0, 0, 0, len(negatives)), value=1)  # No cluster is another's negative.
+    weights = torch.cat([shares.sum(1), torch.ones(len(negatives)) / len(negatives)])
 
-    def objective() -> Tensor:
-        solver.zero_grad()
-        missed = (shares * F.softplus(-F.linear(rows, weight, bias))).sum()
-        mistaken = F.softplus(F.linear(negatives, weight, bias)).mean(0).sum()
-        total = missed + mistaken + _PENALTY / 2 * weight.square().sum()
-        total.backward()
-        return total.detach()
+    def loss(logits: Tensor, block: slice) -> Tensor:
+        return F.binary_cross_entropy_with_logits(
+            logits, targets[block], used[block], reduction="none"
+        ).sum(1)
 
-    solver.step(objective)
-    return F.linear(rows, weight, bias).detach().sigmoid().T @ shares
+    solver = AffineSolver(torch.cat([rows, negatives]), weights, clusters, loss, 0.05 / clusters)
+    matrix, bias = solver.solve(_PENALTY / 2)
+    return torch.addmm(bias, rows, matrix).sigmoid().T @ shares
 
 
 def _merge(affinities: Tensor, stronger: float, weaker: float) -> NDArray[np.int64]:

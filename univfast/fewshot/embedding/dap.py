@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.common.arrays import on_host
+from univfast.estimators.affine import AffineSolver
 from univfast.estimators.settings import check_positive
 from univfast.fewshot.embedding.attributes import answers, attribute_threshold, telling_attributes
 from univfast.fewshot.embedding.descriptions import refuse_classes
 from univfast.fewshot.embedding.interface import Lesson, SemanticEmbedding
-from univfast.fewshot.embedding.linear import fit_affine
 
 _LOG_CLIP = math.log(1e-6)
 _CURVATURE = 1 / 32  # Half of p (1 - p), at a p of about 0.93.
@@ -46,10 +46,10 @@ class DAP(SemanticEmbedding):
             losses = F.binary_cross_entropy_with_logits(logits, has[own], reduction="none")
             return (losses * known[own]).sum(1)
 
-        fitted = fit_affine(
-            lesson.features, lesson.weights, has.shape[1], loss, penalty, _CURVATURE
+        solver = AffineSolver(
+            lesson.features, lesson.weights, has.shape[1], loss, _CURVATURE, whiten=True
         )
-        self.coef_, self.intercept_ = map(on_host, fitted)
+        self.coef_, self.intercept_ = map(on_host, solver.solve(penalty * lesson.variance))
         self.priors_ = on_host(has[trained].sum(0) / known[trained].sum(0))
         return self._as_points(lesson.vectors)
 

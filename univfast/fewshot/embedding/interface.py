@@ -40,6 +40,14 @@ class Lesson:
         shares = 1 / self.sizes[self.labels]
         return shares / shares.mean()
 
+    @property
+    def variance(self) -> float:
+        """The features' total variance. A penalty times this does not depend on their unit."""
+        if (self.features == self.features[0]).all():
+            raise ValueError("the items of X are all the same")
+        shares = self.weights / len(self.features)
+        return float(shares @ (self.features - shares @ self.features).square().sum(1))
+
 
 class SemanticEmbedding(Stored, BaseEstimator, ABC):
     """Maps items and class descriptions to one space, where a score is an inner product.

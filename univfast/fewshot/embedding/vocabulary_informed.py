@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from univfast.common.arrays import on_host
 from univfast.common.checks import check_integer, check_number
+from univfast.estimators.affine import AffineSolver
 from univfast.estimators.settings import check_positive
 from univfast.fewshot.embedding.descriptions import refuse_classes
 from univfast.fewshot.embedding.interface import Lesson, SemanticEmbedding
-from univfast.fewshot.embedding.linear import fit_affine
 from univfast.fewshot.embedding.weibull import weibull_median
 from univfast.ops import knn
 
@@ -100,9 +100,8 @@ class SSVoc(SemanticEmbedding):
             return self.alpha * data + (1 - self.alpha) * margins + cost
 
         others = [] if self.warp_penalty is None else [bend]
-        fitted = fit_affine(
-            lesson.features, lesson.weights, dim, loss, self.penalty, self.alpha, others
-        )
+        solver = AffineSolver(lesson.features, lesson.weights, dim, loss, self.alpha, whiten=True)
+        fitted = solver.solve(self.penalty * lesson.variance, others)
         self.coef_, self.intercept_ = map(on_host, fitted)
         self.tolerances_ = on_host(tolerances)
         self.warp_ = on_host(torch.eye(dim).to(bend) + step * bend) if others else None
