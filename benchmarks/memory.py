@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import Call
-from univfast.ops import _memory
 
 
 def return_freed_memory_at_once() -> None:
@@ -27,7 +26,6 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     def high_water_mark() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    _memory._idle.clear()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the mark
     before = high_water_mark()

@@ -9,7 +9,6 @@ from torch import Tensor
 from univfast.common.checks import check_number
 from univfast.ops import _native
 from univfast.ops._contracts import Contract
-from univfast.ops._memory import new_output
 from univfast.ops._registry import Gradient, operator
 from univfast.ops.reference import regions as reference
 
@@ -64,8 +63,16 @@ def _run(
     return pooled
 
 
+def _new_maps(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    if not channels_last:
+        return like.new_empty(*shape)  # Torch parses a sequence more slowly.
+    return torch.empty(
+        shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
+    )
+
+
 def _features_gradient(features: Tensor, boxes: Tensor, channels_last: bool, *_: object) -> Tensor:
-    return new_output(features, features.shape, channels_last)
+    return _new_maps(features, features.shape, channels_last)
 
 
 @operator(_features_gradient, {**BOXES, "upstream": "T R C | T R C rows+ columns+"})
@@ -103,7 +110,7 @@ def _backward(wanted: object, upstream: Sequence[Tensor], *saved: Any) -> tuple[
 
 def _region_output(features: Tensor, boxes: Tensor, rows: int, columns: int, *_: object) -> Tensor:
     shape = (boxes.shape[0], features.shape[1], rows, columns)
-    return new_output(features, shape, is_channels_last(features))
+    return _new_maps(features, shape, is_channels_last(features))
 
 
 @operator(
@@ -117,7 +124,7 @@ def _region_pool(
 
 
 def _background_output(features: Tensor, boxes: Tensor, *_: object) -> Tensor:
-    return new_output(features, (boxes.shape[0], features.shape[1]))
+    return features.new_empty(boxes.shape[0], features.shape[1])
 
 
 @operator(_background_output, BOXES, Gradient(_save, _backward))

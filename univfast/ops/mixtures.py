@@ -13,7 +13,6 @@ from torch import Tensor
 from univfast.common.arrays import Array, as_floats, as_integers, cast, keeps_array_kind
 from univfast.common.checks import check_number, check_shape, check_values
 from univfast.ops import _native
-from univfast.ops._memory import new_output
 from univfast.ops._registry import Gradient, needs_gradient, operator
 from univfast.ops.reference import mixtures as reference
 from univfast.ops.reference import real_type
@@ -197,14 +196,14 @@ def _statistics_outputs(
     x: Tensor, weights: Tensor, means: Tensor, *_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape = (x.shape[0], *means.shape)
-    return means.new_empty(shape[:2]), new_output(means, shape), new_output(means, shape)
+    return means.new_empty(shape[:2]), means.new_empty(shape), means.new_empty(shape)
 
 
 def _statistics_gradients(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x, *mixture = arguments[:4]
     *_, for_x, for_mixture = arguments
     weights, means, variances = (p.new_empty(p.shape if for_mixture else (0,)) for p in mixture)
-    return new_output(x, x.shape if for_x else (0,)), weights, means, variances
+    return x.new_empty(x.shape if for_x else (0,)), weights, means, variances
 
 
 @operator(
@@ -269,7 +268,7 @@ def _gmm_statistics(
 def _encode_outputs(x: Tensor, weights: Tensor, means: Tensor, *settings: object) -> list[Tensor]:
     *_, fisher, relevance = settings
     count = bool(fisher) + (relevance is not None)
-    return [new_output(x, (x.shape[0], 2 * means.numel())) for _ in range(count)]
+    return [x.new_empty(x.shape[0], 2 * means.numel()) for _ in range(count)]
 
 
 @operator(_encode_outputs, _MIXTURE)

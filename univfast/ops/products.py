@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from univfast.ops import _native
-from univfast.ops._memory import new_output
 
 _PRODUCTS_PER_CALL = 1 << 36  # multiplications; Ctrl-C gets through between calls
 
@@ -13,7 +12,7 @@ def row_products(left: Tensor, right: Tensor) -> Tensor:
 
     It computes only half of a Gram matrix, and keeps its speed when one side has few rows.
     """
-    products = new_output(left, (len(left), len(right)))
+    products = left.new_empty(len(left), len(right))
     step = max(1, _PRODUCTS_PER_CALL // right.numel())
     for first in range(0, len(left), step):
         end = min(first + step, len(left))

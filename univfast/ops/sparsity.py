@@ -10,7 +10,6 @@ from univfast.common.arrays import Array, as_floats, keeps_array_kind
 from univfast.common.checks import check_integer, check_number, check_shape
 from univfast.ops import _native
 from univfast.ops._contracts import Contract
-from univfast.ops._memory import new_output
 from univfast.ops._registry import Gradient, needs_gradient, operator, runs_plainly
 from univfast.ops.reference import sparsity as reference
 
@@ -93,7 +92,7 @@ def _keep_as_csr(scores: Tensor, counts: Tensor, indices: Tensor) -> Tensor:
 
 
 def _scatter_output(values: Tensor, indices: Tensor, counts: Tensor | None, width: int) -> Tensor:
-    return new_output(values, (*values.shape[:-1], width))
+    return values.new_empty(*values.shape[:-1], width)
 
 
 @operator(_scatter_output, {"values": "T ... k", "indices": "int64 ... k", "counts": "int64 ..."})
@@ -137,7 +136,7 @@ def _apply_rule(scores: Tensor, *arguments: object) -> None:
 
 
 def _dense_output(scores: Tensor, *_: object) -> Tensor:
-    return new_output(scores, scores.shape)
+    return scores.new_empty(scores.shape)
 
 
 @operator(_dense_output, _RULE)
