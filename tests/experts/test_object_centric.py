@@ -107,3 +107,15 @@ def test_proposals_are_distinct_and_inside_the_image(width, height, most):
     assert (
         (boxes[:, :2] >= 0) & (boxes[:, :2] < boxes[:, 2:]) & (boxes[:, 2:] <= boxes[0, 2:])
     ).all()
+
+
+def test_deep_images_keep_the_scale_that_was_fitted():
+    images, labels, _ = striped(6, 0)
+    deep = [np.rint(np.array(image) * (4095 / 255)).astype(np.uint16) for image in images]
+    scores = [
+        ObjectCentricClassifier("llc", side=64, n_words=8)
+        .fit(pixels, labels, windows(6))
+        .decision_function(pixels[:1], windows(1))
+        for pixels in (deep, images)
+    ]
+    np.testing.assert_array_equal(*scores)

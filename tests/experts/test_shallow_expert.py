@@ -112,3 +112,14 @@ def test_a_sixteen_bit_pil_image_is_not_clipped(expert):
     grey = skimage.data.brick()[:64, :64]
     deep = Image.fromarray(grey.astype(np.uint16) * 257)
     np.testing.assert_allclose(*expert.encoder_.transform([deep, grey]), atol=1e-6)
+
+
+def test_deep_images_keep_the_scale_that_was_fitted_and_saved(tmp_path):
+    grey = [skimage.data.camera()[top::8, ::8] for top in range(3)]
+    grey.append(grey[0] // 8)  # By itself it would pass for an image of fewer bits.
+    deep = [np.rint(image * (4095 / 255)).astype(np.uint16) for image in grey]
+    ImageEncoder(n_components=2).fit(deep).save(tmp_path / "encoder")
+    np.testing.assert_array_equal(
+        ImageEncoder.load(tmp_path / "encoder").transform(deep[3:]),
+        ImageEncoder(n_components=2).fit(grey).transform(grey[3:]),
+    )

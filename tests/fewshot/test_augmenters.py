@@ -224,3 +224,24 @@ def test_a_vision_transformer_learns_from_files(method, tmp_path):
     features, names = model.augment(files[::3], labels[::3])
     assert features.shape == (len(names), 64)
     assert features.isfinite().all()
+
+
+def test_deep_images_keep_the_scale_of_the_base_classes(tmp_path):
+    items, labels = data("self_jig", "base")
+    grey = [np.uint8(255 * (x[0] - x.min()) / (x.max() - x.min())) for x in np.asarray(items)]
+    deep = [np.rint(image * (4095 / 255)).astype(np.uint16) for image in grey]
+    SelfJig(small_backbone()).fit(deep, labels, quick()).save(tmp_path / "model")
+    loaded, dark = SelfJig.load(tmp_path / "model"), grey[0] // 8
+    assert loaded.embed([np.rint(dark * (4095 / 255)).astype(np.uint16)]).equal(
+        loaded.embed([dark])
+    )
+    assert loaded.gallery.stored.max() > 200
+
+
+def test_a_gallery_saved_at_another_size_still_knows_its_items():
+    items, labels = clusters("novel", shape=(3, 2 * SIDE, 2 * SIDE), seed=0)
+    model = SelfJig(small_backbone()).set_gallery(items)
+    older = {"gallery.stored": torch.as_tensor(items), "gallery.fingerprints": torch.arange(24)}
+    model.load_state_dict(model.state_dict() | older)
+    with pytest.raises(ValueError, match="is also in the gallery"):
+        model.score(items, draw_episodes(labels, 1, 4, 1, 2))

@@ -30,17 +30,17 @@ def test_files_and_arrays_give_the_evaluations_input(photos, tmp_path):
     mapped = np.load(tmp_path / "pixels.npy", mmap_mode="r")
     expected = next(SMALL.batches([files[2], files[0]], 2, torch.device("cpu")))
     sources = files, np.array(files), mapped, torch.tensor(pixels / 255)
-    for source, tolerance in zip(sources, (1e-5, 1e-5, 0.01, 0.01), strict=True):
-        inputs = prepare(Images(source).read([2, 0], SMALL), SMALL)
-        torch.testing.assert_close(inputs, expected, atol=tolerance, rtol=0)
+    for source in sources:
+        assert torch.equal(prepare(Images(source).read([2, 0], SMALL), SMALL), expected)
 
 
-@pytest.mark.parametrize(("limit", "decodes"), [(2**20, 3), (100, 4)])
+@pytest.mark.parametrize(("limit", "decodes"), [(2**20, 3), (100, 5)])
 def test_only_a_small_set_is_decoded_whole_and_kept(photos, monkeypatch, limit, decodes):
-    seen, decode = [], Preprocessing.decode
+    seen, decode = [], Preprocessing.uncropped
     monkeypatch.setattr(images, "_MAX_KEPT_BYTES", limit)
-    monkeypatch.setattr(Preprocessing, "decode", lambda *args: seen.append(1) or decode(*args))
+    monkeypatch.setattr(Preprocessing, "uncropped", lambda *args: seen.append(1) or decode(*args))
     files = Images(photos[0])
+    files.with_labels(torch.arange(3), SMALL)
     for _ in range(4):
         files.read([1], SMALL)
     assert len(seen) == decodes

@@ -232,7 +232,7 @@ def test_scores_ignore_autocast(bank):
         (lambda b: SemanticCode(b).top_concepts(noise(1, DIM) / 0), ValueError, "infinity"),
         (lambda b: SemanticFeatures(nn.Identity(), SemanticCode(b)), ValueError, "gives 3"),
         (lambda b: embed_images(nn.Identity(), "a.png"), TypeError, "list of files"),
-        (lambda b: embed_images(nn.Identity(), noise(1, 3, 8, 8)), TypeError, "a Tensor in it"),
+        (lambda b: embed_images(nn.Identity(), noise(1, 3, 8, 8)), ValueError, "H, W, 3"),
     ],
 )
 def test_bad_input_is_named_and_leaves_the_bank_as_it_was(bank, call, error, message):

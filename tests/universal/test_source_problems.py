@@ -143,3 +143,13 @@ def test_bucbam_says_when_it_splits_nothing(features):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(labelled(range(4)))
+
+
+def test_a_problems_deep_images_share_one_scale():
+    ramp = np.arange(256).reshape(16, 16).repeat(4, 0).repeat(4, 1)
+    grey = [ramp.astype(np.uint8), (ramp // 4).astype(np.uint8)]
+    deep = [np.rint(image * (1023 / 255)).astype(np.uint16) for image in grey]
+    found, expected = (
+        SourceProblem.of(x, [0, 1]).features(torch.nn.Identity()) for x in (deep, grey)
+    )
+    assert found.equal(expected)

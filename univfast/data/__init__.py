@@ -1,7 +1,9 @@
 """Labelled image sets on disk, and the images in them."""
 
 from univfast.data.images.decoding import ImageSource, read_bytes, read_image
-from univfast.data.images.formats import MAX_PIXELS
+from univfast.data.images.grey_range import GreyRange
+from univfast.data.images.limits import MAX_PIXELS
+from univfast.data.images.lists import grey_range_of, in_grey_range
 from univfast.data.semantics.hierarchy import Hierarchy
 from univfast.data.semantics.words import WordVectors
 from univfast.data.tasks.loading import load_task
@@ -9,11 +11,14 @@ from univfast.data.tasks.task import Split, Task
 
 __all__ = [
     "MAX_PIXELS",
+    "GreyRange",
     "Hierarchy",
     "ImageSource",
     "Split",
     "Task",
     "WordVectors",
+    "grey_range_of",
+    "in_grey_range",
     "load_task",
     "read_bytes",
     "read_image",

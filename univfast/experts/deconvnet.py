@@ -5,9 +5,7 @@ on the way up, and response normalisation is skipped. So it serves any network b
 """
 
 import math
-import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from univfast.common.checks import check_integer, check_shape
-from univfast.data import ImageSource
+from univfast.data.images import grey_range_of, in_grey_range, list_images
+from univfast.data.images.decoding import AnyImage
 from univfast.features import Backbone, load_backbone
 from univfast.features.backbones.layers import check_layer_name, output_of
 
@@ -42,20 +41,17 @@ def picture_unit(
     model: str | nn.Module | Backbone,
     layer: str,
     channel: int,
-    images: Iterable[str | os.PathLike[str] | ImageSource],
+    images: Iterable[AnyImage],
     top: int = 9,
 ) -> Image.Image:
-    """The `top` patches in the image files that excite a channel most, beside their projections.
+    """The `top` patches in the images that excite a channel most, beside their projections.
 
     `model` is a name as in `univfast evaluate`, a `Backbone`, or a module that takes ImageNet's
     preprocessing. Images that leave the channel silent are not shown.
     """
     top = check_integer("top", top, 1)
-    if isinstance(images, str | os.PathLike):
-        raise TypeError("images must be a list of files, got a single one")
-    files = [Path(image) if isinstance(image, str | os.PathLike) else image for image in images]
-    if not files:
-        raise ValueError("images must hold at least one file, got none")
+    images = list_images(images)
+    files = in_grey_range(images, grey_range_of(images))
     if isinstance(model, str):
         model = load_backbone(model)
     backbone = model if isinstance(model, Backbone) else Backbone(type(model).__name__, model)
@@ -72,10 +68,10 @@ def picture_unit(
         inputs = next(preprocessing.batches(best, top, device))
         projections = deconvolve(network, layer, channel, inputs).cpu()
 
-    mean, std = torch.tensor([preprocessing.mean, preprocessing.std])[..., None, None]
     peaks = projections.abs().amax((1, 2, 3), keepdim=True)
     shown = 0.5 + projections / (2 * peaks.where(peaks > 0, 1))
-    return _draw(_crop_to_supports(torch.stack([inputs.cpu() * std + mean, shown], 1), projections))
+    tiles = torch.stack([preprocessing.as_pixels(inputs.cpu()), shown], 1)
+    return _draw(_crop_to_supports(tiles, projections))
 
 
 def _strongest(network: nn.Module, layer: str, channel: int, images: Tensor) -> Tensor:

@@ -6,17 +6,21 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from univfast import features, ops
 from univfast.common.checks import check_integer
+from univfast.data.images import grey_range_of, in_grey_range, list_images
+from univfast.data.images.decoding import read_pixels
+from univfast.data.images.lists import in_stored_range
 from univfast.estimators import MixtureEncoder
 from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
-from univfast.experts._images import list_images, read_pixels
 from univfast.features.backbones.local import LOCAL_DESCRIPTORS
+from univfast.features.descriptors.frames import as_pixels
 from univfast.features.encodings.pyramids import check_levels, join_cells
 
 ENCODINGS = ("fisher", "super", "mean_vector", "super_vector", "vlad", "llc")
@@ -42,7 +46,10 @@ class ImageEncoder(TransformerMixin, Stored, BaseEstimator):
 
     Attributes:
         projections_, mixtures_: By descriptor, the PCA's mean and axes, and the `GaussianMixture`.
+        grey_range_: Black and white for each type of deep pixel in the training images.
     """
+
+    grey_range_: dict[str, list[float]] | None = None  # Older files have none.
 
     def __init__(
         self,
@@ -79,7 +86,8 @@ class ImageEncoder(TransformerMixin, Stored, BaseEstimator):
             count, max_iter=_EM_ITERATIONS, variance_floor=_VARIANCE_FLOOR, random_state=seed
         )
         projections, mixtures = {}, {}
-        for name, sample in self._sample(list_images(images), names, seed).items():
+        grey_range = grey_range_of(images := list_images(images))
+        for name, sample in self._sample(in_grey_range(images, grey_range), names, seed).items():
             if len(sample) < count:
                 raise ValueError(
                     f"n_components={count} needs as many {name} descriptors, but the images give "
@@ -89,6 +97,7 @@ class ImageEncoder(TransformerMixin, Stored, BaseEstimator):
             projections[name] = mean.numpy(), axes.numpy()
             mixtures[name] = mixture.fit([(sample - mean) @ axes]).mixture_
         self.projections_, self.mixtures_ = projections, mixtures
+        self.grey_range_ = grey_range.to_json()
         return self
 
     def transform(self, images: Sequence[Any]) -> np.ndarray:
@@ -103,7 +112,14 @@ class ImageEncoder(TransformerMixin, Stored, BaseEstimator):
 
     def _pixels(self, image: Any) -> Tensor:
         min_side = check_integer("min_side", self.min_side, 1)
-        return read_pixels(image, min_side, check_integer("max_side", self.max_side, min_side))
+        max_side = check_integer("max_side", self.max_side, min_side)
+        pixels = as_pixels("each image", read_pixels(image), "H", "W", "C")
+        side = max(pixels.shape[1:3])
+        if (wanted := min(max(side, min_side), max_side)) == side:
+            return pixels[0]
+        size = [max(1, round(length * wanted / side)) for length in pixels.shape[1:3]]
+        pixels = F.interpolate(pixels.movedim(3, 1), size, mode="bilinear", antialias=True)
+        return pixels[0].movedim(0, 2)
 
     def _sample(self, images: list[Any], names: list[str], seed: int) -> dict[str, Tensor]:
         generator = np.random.default_rng(seed)
@@ -120,7 +136,7 @@ class ImageEncoder(TransformerMixin, Stored, BaseEstimator):
     def _codes(self, images: Sequence[Any]) -> Iterator[dict[str, Tensor]]:
         check_is_fitted(self)
         encodings = _check_names("encodings", self.encodings, ENCODINGS)
-        for pixels in map(self._pixels, images):
+        for pixels in map(self._pixels, in_stored_range(images, self.grey_range_)):
             parts = [self._encode(pixels, name, encodings) for name in self.mixtures_]
             yield {name: join_cells(part[name] for part in parts) for name in encodings}
 

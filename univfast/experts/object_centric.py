@@ -1,7 +1,6 @@
 """Object-centric pooling: from image labels alone, learn what is in an image, and where."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -10,13 +9,13 @@ from PIL import Image
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
-from univfast.common.arrays import Array, is_array
+from univfast.common.arrays import Array
 from univfast.common.checks import check_integer
-from univfast.data import MAX_PIXELS, ImageSource, read_image
+from univfast.data.images import decode, grey_range_of, list_images, read_image
+from univfast.data.images.lists import in_stored_range
 from univfast.estimators import LatentSVM, Scene
 from univfast.estimators.settings import seed_from
 from univfast.estimators.storage import Stored
-from univfast.experts._images import list_images, read_pixels
 from univfast.experts.scene_maps import CELL, backbone_maps, learn_codebook, llc_map, resized
 from univfast.features import load_backbone, propose_boxes
 from univfast.metrics import Detections
@@ -35,6 +34,8 @@ class ObjectCentricClassifier(ClassifierMixin, Stored, BaseEstimator):
         n_words: The size of the codebook, for `"llc"`.
     """
 
+    grey_range_: dict[str, list[float]] | None = None  # Older files have none.
+
     def __init__(
         self,
         model: str = "timm/resnet18.a1_in1k",
@@ -52,9 +53,10 @@ class ObjectCentricClassifier(ClassifierMixin, Stored, BaseEstimator):
 
     def fit(self, images: Images, y: Array, proposals: Proposals = None) -> Self:
         """`y` holds one class for each image, or a column of 0 and 1 for each label."""
-        if len(list_images(images)) != len(y):
+        if len(images := list_images(images)) != len(y):
             raise ValueError(f"got {len(images)} images and {len(y)} labels")
-        self.codebook_ = None
+        self.codebook_, self.grey_range_ = None, grey_range_of(images).to_json()
+        images = in_stored_range(images, self.grey_range_)
         if self.model == "llc":
             words, seed = check_integer("n_words", self.n_words, 5), seed_from(self.random_state)
             self.codebook_ = learn_codebook(self._resized(images), len(images), words, seed)
@@ -65,7 +67,7 @@ class ObjectCentricClassifier(ClassifierMixin, Stored, BaseEstimator):
 
     def scenes(self, images: Images, proposals: Proposals = None) -> Iterator[Scene]:
         """The images one by one, as the SVM sees them."""
-        images = list_images(images)
+        images = in_stored_range(images, self.grey_range_)
         if proposals is not None and len(proposals) != len(images):
             raise ValueError(
                 f"proposals must hold boxes for each of {len(images)} images, got {len(proposals)}"
@@ -75,7 +77,7 @@ class ObjectCentricClassifier(ClassifierMixin, Stored, BaseEstimator):
             maps: Any = (llc_map(image, self.codebook_) for image in self._resized(images))
         else:
             maps = backbone_maps(self._resized(images), load_backbone(self.model))
-        for index, (own, image) in enumerate(zip(maps, map(_opened, images), strict=True)):
+        for index, (own, image) in enumerate(zip(maps, map(read_image, images), strict=True)):
             boxes = propose_boxes(image) if proposals is None else proposals[index]
             yield Scene(own, boxes, image.size)
 
@@ -98,17 +100,7 @@ class ObjectCentricClassifier(ClassifierMixin, Stored, BaseEstimator):
 
     def _resized(self, images: Images) -> Iterator[Image.Image]:
         side = check_integer("side", self.side, 2 * CELL)
-        return (resized(_opened(image), side) for image in images)
-
-
-def _opened(image: Any) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return image
-    if is_array(image):
-        return Image.fromarray(
-            read_pixels(image, 1, MAX_PIXELS).mul(255).round().clamp(0, 255).byte().numpy()
-        )
-    return read_image(image if isinstance(image, ImageSource) else Path(image))
+        return (resized(read_image(image), side) for image in images)
 
 
 def draw_detections(image: Any, detections: Detections, top: int = 1) -> Image.Image:
@@ -119,6 +111,6 @@ def draw_detections(image: Any, detections: Detections, top: int = 1) -> Image.I
     boxes, labels, scores = map(np.asarray, detections)
     best = np.argsort(-scores, kind="stable")[: check_integer("top", top, 1)]
     captions = [f"{labels[row]} {scores[row]:.2f}" for row in best]
-    pixels = pil_to_tensor(read_image(_opened(image)))
+    pixels = pil_to_tensor(decode(image).shown())
     corners = torch.tensor(boxes[best]).view(-1, 4)
     return to_pil_image(draw_bounding_boxes(pixels, corners, captions, "yellow", width=2))

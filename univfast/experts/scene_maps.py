@@ -1,6 +1,7 @@
 """Feature maps whose cells tile a whole image, so that boxes can be laid on them."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,7 +10,6 @@ from sklearn.cluster import KMeans
 from torch import Tensor
 
 from univfast.common.arrays import Array
-from univfast.data import read_image
 from univfast.features import Backbone, llc_codes, multiscale_sift
 
 CELL = 16  # pixels
@@ -21,7 +21,7 @@ def resized(image: Image.Image, side: int) -> Image.Image:
     """With a long side of about `side`, and a whole number of cells each way."""
     cells = side / CELL / max(image.size)
     width, height = (CELL * max(2, round(length * cells)) for length in image.size)
-    return read_image(image).resize((width, height), Image.Resampling.BICUBIC)
+    return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
 def learn_codebook(images: Iterable[Image.Image], count: int, words: int, seed: int) -> Array:
@@ -47,19 +47,17 @@ def llc_map(image: Image.Image, codebook: Array) -> Tensor:
 
 def backbone_maps(images: Iterable[Image.Image], backbone: Backbone) -> Iterator[Tensor]:
     """The backbone's map [C, H, W] of each image, uncropped."""
-    from torchvision.transforms.functional import normalize, to_tensor
-
     settings, cpu = backbone.preprocessing, torch.device("cpu")
     if backbone.map_layer is None:
         raise ValueError(f"{backbone.name} has no feature map to lay boxes on")
     # Transformers take one size only. Their map still tiles the image, which is squashed to that.
     fixed = backbone.map_layer.layout != "NCHW"
     backbone = backbone.for_inference(torch.float32)
+    squashing = replace(settings, crop_pct=1.0, crop_mode="squash", interpolation="bicubic")
     for image in images:
-        shown = image.resize(settings.input_size[:0:-1]) if fixed else image
-        pixels = normalize(to_tensor(shown), settings.mean, settings.std)[None]
+        pixels = settings.normalize([squashing.decode(image) if fixed else np.asarray(image)], cpu)
         with backbone.frozen_on(cpu):  # not around the yield: the caller may need gradients
-            maps: Array = backbone(pixels.contiguous(memory_format=torch.channels_last)).map
+            maps: Array = backbone(pixels).map
         yield maps[0]
 
 

@@ -13,10 +13,10 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from univfast.common.arrays import on_host
 from univfast.common.checks import check_integer
+from univfast.data.images import list_images
 from univfast.estimators import AveragedLinearSVM
 from univfast.estimators.fusion import fit_temperature
 from univfast.estimators.storage import Stored
-from univfast.experts._images import list_images
 from univfast.experts.image_encoder import ImageEncoder
 
 _C = 10.0  # for rows of unit length

@@ -14,7 +14,7 @@ from PIL import Image
 from scipy import ndimage
 
 from univfast.common.checks import check_integer
-from univfast.data import read_image
+from univfast.data.images import decode
 
 _WORKING_SIDE = 192  # larger images are shrunk to this, which bounds the time
 _SEGMENT_SCALES = (50, 150)
@@ -33,7 +33,8 @@ def propose_boxes(image: Image.Image, max_boxes: int = 1500) -> NDArray[np.float
     check_integer("max_boxes", max_boxes, 1)
     if not isinstance(image, Image.Image):
         raise TypeError(f"image must be a PIL image, got {type(image).__name__}")
-    small = read_image(image).copy()
+    small = decode(image).shown()
+    size = small.size  # upright
     small.thumbnail((_WORKING_SIDE, _WORKING_SIDE))
     hierarchies = []
     for space in ("RGB", "HSV", "YCbCr"):
@@ -44,7 +45,7 @@ def propose_boxes(image: Image.Image, max_boxes: int = 1500) -> NDArray[np.float
             hierarchies += [_Regions(segments, bins, w).boxes() for w in _APPEARANCE_WEIGHTS]
     in_turns = itertools.chain.from_iterable(itertools.zip_longest(*hierarchies))
     distinct = list(dict.fromkeys(filter(None, in_turns)))[:max_boxes]
-    return (np.array(distinct) * (image.size * 2) / (small.size * 2)).astype(np.float32)
+    return (np.array(distinct) * (size * 2) / (small.size * 2)).astype(np.float32)
 
 
 def _appearance_bins(pixels: NDArray[np.uint8]) -> NDArray[np.int64]:

@@ -3,20 +3,21 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from univfast.common.checks import check_number
-from univfast.data import ImageSource
-from univfast.data.images.decoding import as_sources
-from univfast.data.images.preprocessing import decoding_threads
-from univfast.features import Preprocessing
+from univfast.data.images import GreyRange, grey_range_of, in_grey_range, list_images
+from univfast.data.images.decoding import AnyImage
+from univfast.data.images.lists import in_nominal_range
+from univfast.data.images.preprocessing import Preprocessing, decoding_threads
 
 _MAX_KEPT_BYTES = 2**28
 _MAX_STRETCH = 4 / 3
@@ -53,63 +54,93 @@ class Augmentation:
 
 
 class Images:
-    """Image files, or a tensor or array `[N, 3, H, W]` of bytes or of floats in [0, 1].
+    """Files or PIL images, or a tensor or array `[N, 3, H, W]` of bytes or of floats in [0, 1].
 
-    Files that take under 256 MiB are decoded once. More are decoded again for each batch, and a
-    memory-mapped array is read likewise.
+    Those that take under 256 MiB once resized are kept so. More are resized again for each batch.
+
+    Args:
+        grey_range: For deep files that carry none. By default it is their type's whole range.
     """
 
-    def __init__(self, images: Any) -> None:
-        self._files: list[ImageSource] = []
+    def __init__(self, images: Any, grey_range: GreyRange | None = None) -> None:
+        self._listed: list[AnyImage] = []
         self._array: Any = None
-        self._kept: dict[Preprocessing, Tensor] = {}
-        if isinstance(images, np.ndarray) and images.dtype.kind in "OU":  # such as `files[mask]`
-            images = images.tolist()
-        if isinstance(images, Tensor | np.ndarray):
+        self._kept: dict[Preprocessing, dict[int, NDArray[Any]]] = {}
+        if _is_batch(images):
             if images.ndim != 4 or images.shape[1] != 3:
                 raise ValueError(f"images must have shape [N, 3, H, W], got {list(images.shape)}")
             self._array = images
+        elif grey_range is None:
+            self._listed = in_nominal_range(list_images(images))
         else:
-            self._files = as_sources(images)
+            self._listed = in_grey_range(images, grey_range)
+        self.grey_range = grey_range
+
+    @classmethod
+    def fitted(cls, images: Any) -> Self:
+        """In a grey range of their own."""
+        if _is_batch(images):
+            return cls(images)
+        return cls(listed := list_images(images), grey_range_of(listed))
 
     def __len__(self) -> int:
-        return len(self._files if self._array is None else self._array)
+        return len(self._listed if self._array is None else self._array)
 
     def decodes_each_batch(self, preprocessing: Preprocessing) -> bool:
-        """Whether they are files too many to keep. Only then do workers have anything to do."""
-        return len(self._files) * 3 * math.prod(_uncropped(preprocessing)) > _MAX_KEPT_BYTES
+        """Whether they need resizing and are too many to keep. Only then can workers help."""
+        if self._is_ready(preprocessing) or getattr(self._array, "is_cuda", False):
+            return False
+        return not self._can_keep(preprocessing)
 
     def with_labels(self, labels: Tensor, preprocessing: Preprocessing) -> Dataset[Any]:
         """Pairs for `train`. Give each batch of their pixels to `prepare`."""
-        self.read([0], preprocessing)  # Bad pixels are then reported before training starts.
+        keeps = self._can_keep(preprocessing) and not self._is_ready(preprocessing)
+        # Bad pixels are then reported before training starts.
+        self._resized(range(len(self) if keeps else 1), preprocessing)
         return _Labelled(self, labels, preprocessing)
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
-        """Pixels `[rows, 3, H, W]` for `prepare`, neither cropped nor normalised."""
-        if self._array is not None:
-            return _checked_pixels(torch.as_tensor(self._array[list(rows)]).detach())
-        whole = replace(preprocessing, input_size=(3, *_uncropped(preprocessing)), crop_pct=1.0)
-        if self.decodes_each_batch(preprocessing):
-            return _decode([self._files[row] for row in rows], whole)
-        if whole not in self._kept:
-            self._kept = {whole: _decode(self._files, whole)}
-        return self._kept[whole][list(rows)]
+        """Pixels `[rows, 3, H, W]` for `prepare`: resized, but neither cropped nor normalised."""
+        if self._is_ready(preprocessing):
+            return _checked_pixels(self._array[list(rows)])
+        resized = self._resized(rows, preprocessing)
+        if any(image.dtype != np.uint8 for image in resized):
+            resized = [x / np.float32(255) if x.dtype == np.uint8 else x for x in resized]
+        return torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2)
+
+    def _is_ready(self, preprocessing: Preprocessing) -> bool:
+        return self._array is not None and self._array.shape[2:] == preprocessing.uncropped_size
+
+    def _can_keep(self, preprocessing: Preprocessing) -> bool:
+        itemsize = 1 if self._array is None else min(self._array.itemsize, 4)
+        return len(self) * 3 * itemsize * math.prod(preprocessing.uncropped_size) <= _MAX_KEPT_BYTES
+
+    def _resized(self, rows: Sequence[int], preprocessing: Preprocessing) -> list[NDArray[Any]]:
+        def resize(row: int) -> NDArray[Any]:
+            if self._array is None:
+                return preprocessing.uncropped(self._listed[row])
+            return preprocessing.uncropped(_checked_pixels(self._array[[row]])[0].permute(1, 2, 0))
+
+        kept = self._kept.get(preprocessing, {})
+        if self._can_keep(preprocessing):
+            self._kept = {preprocessing: kept}
+        if missing := [row for row in dict.fromkeys(rows) if row not in kept]:
+            device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+            with ThreadPoolExecutor(decoding_threads(device)) as pool:
+                kept.update(zip(missing, pool.map(resize, missing), strict=True))
+        return [kept[row] for row in rows]
 
 
 def prepare(
     pixels: Tensor, preprocessing: Preprocessing, augmentation: Augmentation | None = None
 ) -> Tensor:
     """A network's input from `Images.read`: a random crop, or else the evaluation's central one."""
-    from torchvision.transforms.v2.functional import center_crop, resize
-
-    images = pixels.float() if pixels.is_floating_point() else pixels / 255
-    size, whole = preprocessing.input_size[1:], _uncropped(preprocessing)
-    if images.shape[2:] != whole:
-        zoom = max(wanted / side for wanted, side in zip(whole, images.shape[2:], strict=True))
-        images = center_crop(resize(images, [round(zoom * s) for s in images.shape[2:]]), whole)
-    images = augmentation(images, size) if augmentation else center_crop(images, size)
-    mean, std = images.new_tensor([preprocessing.mean, preprocessing.std])[..., None, None]
-    return ((images - mean) / std).contiguous(memory_format=torch.channels_last)
+    if pixels.shape[2:] != preprocessing.uncropped_size:
+        pixels = Images(pixels).read(range(len(pixels)), preprocessing).to(pixels.device)
+    pixels = pixels.float() if pixels.is_floating_point() else pixels / 255
+    size = preprocessing.input_size[1:]
+    pixels = augmentation(pixels, size) if augmentation else preprocessing.crop(pixels)
+    return preprocessing.as_inputs(pixels).contiguous(memory_format=torch.channels_last)
 
 
 class _Labelled(Dataset[Any]):
@@ -127,22 +158,15 @@ class _Labelled(Dataset[Any]):
         return list(zip(pixels.cpu(), self._labels[rows], strict=True))
 
 
-def _uncropped(preprocessing: Preprocessing) -> tuple[int, int]:
-    height, width = (int(side / preprocessing.crop_pct) for side in preprocessing.input_size[1:])
-    return height, width
+def _is_batch(images: Any) -> bool:
+    """An array of names, such as `files[mask]`, is a list."""
+    return isinstance(images, Tensor) or (
+        isinstance(images, np.ndarray) and images.dtype.kind not in "OU"
+    )
 
 
-def _decode(files: Sequence[ImageSource], preprocessing: Preprocessing) -> Tensor:
-    _, height, width = preprocessing.input_size
-    pixels = np.empty((len(files), height, width, 3), np.uint8)
-    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-    with ThreadPoolExecutor(decoding_threads(device)) as pool:
-        for row, image in enumerate(pool.map(preprocessing.decode, files)):
-            pixels[row] = image
-    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
-
-
-def _checked_pixels(pixels: Tensor) -> Tensor:
+def _checked_pixels(rows: Any) -> Tensor:
+    pixels = torch.as_tensor(rows).detach()
     if pixels.dtype == torch.uint8:
         return pixels
     low, high = (extreme.item() for extreme in pixels.aminmax())

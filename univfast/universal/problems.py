@@ -50,7 +50,7 @@ class SourceProblem:
             if task.multilabel or not task.train.images:
                 raise ValueError(f"{task.name} is no source: it needs images with one label each")
             images, labels = task.train.images, np.array(task.classes)[task.train.labels]
-        return cls(Images(images), np.empty(0, np.int64), ()).relabelled(labels, "original")
+        return cls(Images.fitted(images), np.empty(0, np.int64), ()).relabelled(labels, "original")
 
     def relabelled(self, labels: Any, name: str) -> Self:
         """The same images with other labels, a name or a whole number for each."""

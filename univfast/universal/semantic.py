@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import torch
@@ -13,7 +13,7 @@ from univfast import ops
 from univfast.common.arrays import Array, keeps_array_kind
 from univfast.common.checks import check_integer
 from univfast.data import Hierarchy
-from univfast.data.images.decoding import ImageFiles
+from univfast.data.images.decoding import AnyImage
 from univfast.features import Embedder, StoredModule, embed_images
 from univfast.features.backbones.embedder import ImageModel
 from univfast.features.encodings.concepts import (
@@ -187,12 +187,12 @@ class SemanticFeatures(StoredModule):
         views = [self.embedder(images), *map(self.embedder, region_crops(images))]
         return self.code(torch.stack(views, dim=1))
 
-    def transform(self, images: ImageFiles) -> Tensor:
-        """The codes of image files, as CSR."""
+    def transform(self, images: Iterable[AnyImage]) -> Tensor:
+        """The codes of images, as CSR."""
         return self.code.transform(embed_images(self.embedder, images, self.regions))
 
-    def top_concepts(self, images: ImageFiles, count: int = 5) -> list[dict[str, float]]:
-        """`SemanticCode.top_concepts` for image files."""
+    def top_concepts(self, images: Iterable[AnyImage], count: int = 5) -> list[dict[str, float]]:
+        """`SemanticCode.top_concepts` for images."""
         return self.code.top_concepts(embed_images(self.embedder, images, self.regions), count)
 
     def settings(self) -> dict[str, Any]:

@@ -39,6 +39,12 @@ def test_every_mode_shows_the_same_ramp(tmp_path, name):
     np.testing.assert_allclose(read_image(tmp_path / name), np.dstack([RAMP] * 3), atol=2)
 
 
+@pytest.mark.parametrize("suffix", [".avif", ".bmp", ".gif", ".jp2", ".mpo", ".webp"])
+def test_every_format_is_read(tmp_path, suffix):
+    GREY.convert("RGB").save(path := tmp_path / f"ramp{suffix}", quality=100)
+    np.testing.assert_allclose(read_image(path), np.dstack([RAMP] * 3), atol=3)
+
+
 def test_a_transparent_palette_entry_shows_white(tmp_path):
     reversed_palette().save(tmp_path / "a.gif", transparency=255)
     assert np.asarray(read_image(tmp_path / "a.gif"))[0, :2, 0].tolist() == [255, 1]

@@ -3,14 +3,24 @@
 import io
 from functools import lru_cache
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageCms
+
+from univfast.data.images.metadata import APPLIED_INFO
+
+
+def from_bands(bands: NDArray[np.uint8]) -> Image.Image:
+    """`[H, W, 1 to 4]` as grey or RGB, with alpha in a second or fourth band."""
+    return Image.fromarray(bands[..., 0] if bands.shape[2] == 1 else bands)
 
 
 def to_rgb(image: Image.Image, profile: object = None) -> Image.Image:
-    """Transparency shows white. An RGB image may come back itself, with its `info` cleared."""
+    """Transparency shows white. An RGB image may come back itself."""
     if not image.has_transparency_data:
         shown = _to_srgb(image, profile)
-        shown.info = {}  # Its turn and its profile must not be applied again.
+        for key in APPLIED_INFO:  # Whoever reads it next must not turn or convert it again.
+            shown.info.pop(key, None)
         return shown
     grey = image.mode in ("1", "L", "LA")
     image = image.convert("RGBA")

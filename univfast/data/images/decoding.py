@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from univfast.common.arrays import as_tensor, is_array
 from univfast.common.records import digest
-from univfast.data.images import formats, metadata
-from univfast.data.images.colour import to_rgb
+from univfast.data.images import formats, metadata, tiff
+from univfast.data.images.colour import from_bands, to_rgb
 from univfast.data.images.grey_range import GreyRange, Levels, own_span
+from univfast.data.images.limits import MAX_PIXELS, check_size
 from univfast.data.images.samples import Samples, split_alpha
 from univfast.data.images.spool import SpooledImage
 
@@ -24,6 +26,8 @@ _DECODED_SUFFIXES = (
 # Listed so that they are refused by name, not passed over as stray files.
 _UNDECODED_SUFFIXES = ".heic .heif .jxl"
 IMAGE_SUFFIXES = frozenset(f"{_DECODED_SUFFIXES} {_UNDECODED_SUFFIXES}".split())
+_SHALLOW_SUFFIXES = (".jpg", ".jpeg")  # A recipe need not open a million of these to know.
+_OVERSHOOT = 0.5  # Resampling and noise may take floats a little outside [0, 1].
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +106,21 @@ def decode(image: AnyImage) -> Decoded:
         return Decoded(source, _from_pillow(source) if content is None else _from_file(content))
 
 
+def measure(image: AnyImage) -> Levels | None:
+    """`decode(image).levels`, without decoding an 8-bit image. Floats in an array count as one."""
+    source = with_grey_range(image, None)
+    if isinstance(source, Image.Image):
+        return decode(source).levels if _is_deep(source) else None
+    if not isinstance(source, ImageSource):
+        return decode(source).levels if _is_deep(_as_bands(source)) else None
+    if isinstance(source, Path) and source.suffix.lower() in _SHALLOW_SUFFIXES:
+        return None
+    content = read_bytes(source)
+    with _naming(source), metadata.quietly():
+        samples = formats.read_deep(content)
+    return samples.levels if samples and samples.values.dtype != np.uint8 else None
+
+
 def read_image(image: AnyImage) -> Image.Image:
     """Return the first frame in sRGB, turned as its EXIF tag says, over a white background.
 
@@ -110,17 +129,29 @@ def read_image(image: AnyImage) -> Image.Image:
     Raises:
         ValueError: The file is unreadable, damaged or too large. The message names it.
     """
-    if isinstance(image, RangedImage):
-        return decode(image).shown(image.grey_range)
     source = with_grey_range(image, None)
-    # Results without a range were fitted to Pillow's reading, even where that drops bits.
-    with suppress(Exception), metadata.quietly():
-        if isinstance(source, ImageSource):
+    if (shades := _as_shades(image)) is not None:
+        return _from_bytes(np.rint(shades.clip(0, 1) * 255).astype(np.uint8))
+    if isinstance(image, RangedImage):
+        return decode(source).shown(image.grey_range)
+    if isinstance(source, ImageSource):
+        # Results without a range were fitted to Pillow's reading, even where that drops bits.
+        with suppress(Exception), metadata.quietly():
             return _by_type(_from_pillow(formats.read_with_pillow(read_bytes(source)), own=True))
     pixels = decode(source).pixels
     if isinstance(pixels, Samples) and not isinstance(source, Image.Image):
         return pixels.shown(pixels.nominal_span())
     return _by_type(pixels)
+
+
+def read_pixels(image: AnyImage) -> NDArray[Any]:
+    """`read_image` as bytes `[H, W, 3]`, except that floats finer than bytes are kept."""
+    shades = _as_shades(image)
+    if shades is None or shades.shape[2] not in (1, 3):
+        return np.array(read_image(image))
+    shades = np.repeat(shades, 3 // shades.shape[2], 2)
+    rounded = np.rint(shades.clip(0, 1) * 255)
+    return rounded.astype(np.uint8) if abs(shades * 255 - rounded).max() < 1e-3 else shades
 
 
 def read_bytes(source: ImageSource) -> bytes:
@@ -138,7 +169,7 @@ def _from_file(content: bytes) -> Image.Image | Samples:
         try:
             return _from_pillow(formats.read_with_pillow(content), own=True)
         except Exception:
-            if not (samples := formats.read_tiff(content)):  # It minds odd tags less.
+            if not (samples := tiff.read(content)):  # It minds odd tags less.
                 raise
     shallow = samples.values.dtype == np.uint8
     return samples.shown(samples.nominal_span()) if shallow else samples
@@ -147,36 +178,64 @@ def _from_file(content: bytes) -> Image.Image | Samples:
 def _from_pillow(image: Image.Image, own: bool = False) -> Image.Image | Samples:
     """Unless it is our `own`, the image is left as it was."""
     image.load()  # Pillow turns a TIFF here, and finds the metadata that follow a PNG's pixels.
-    formats.check_size(*image.size)
+    check_size(*image.size)
     profile = image.info.get("icc_profile")
-    turned = (
-        image
-        if image.format == "TIFF"
-        else metadata.upright(image, metadata.orientation(image.info))
-    )
-    if image.mode.startswith(("I", "F")):
+    turned = metadata.upright(image, 1 if image.format == "TIFF" else metadata.orientation(image))
+    if _is_deep(image):
         return Samples(np.asarray(turned)[..., None], profile=profile)
     return to_rgb(turned.copy() if turned is image and not own else turned, profile)
 
 
 def _from_array(array: Any) -> Image.Image | Samples:
+    bands = _as_bands(array)
+    if bands.dtype == np.uint8:
+        return _from_bytes(bands)
+    return Samples(*split_alpha(bands, 1 if bands.dtype.kind == "f" else 65535))
+
+
+def _from_bytes(bands: NDArray[np.uint8]) -> Image.Image:
+    return to_rgb(from_bands(bands))
+
+
+def _as_bands(array: Any) -> NDArray[Any]:
+    """`[H, W, 1 to 4]` in NumPy."""
     if not is_array(array):
-        raise TypeError(
-            f"an image must be a file, a PIL image or an array, got {type(array).__name__}"
-        )
+        kind = type(array).__name__
+        raise TypeError(f"an image must be a file, a PIL image or an array, got {kind}")
     if not isinstance(array, np.ndarray):
-        tensor = as_tensor("an image", array).detach().cpu()
-        array = (
-            tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
-        ).numpy()
+        tensor = as_tensor("an image", array)
+        array = (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
     if array.ndim not in (2, 3) or not array.size or np.atleast_3d(array).shape[2] > 4:
         raise ValueError(f"an image must have shape [H, W] or [H, W, 3], got {list(array.shape)}")
     if array.dtype.kind not in "buif":
         raise TypeError(f"an image must hold real numbers, got {array.dtype}")
-    bands = np.atleast_3d(array * np.uint8(255) if array.dtype == bool else array)
-    if bands.dtype == np.uint8:
-        return to_rgb(Image.fromarray(bands[..., 0] if bands.shape[2] == 1 else bands))
-    return Samples(*split_alpha(bands, 1 if bands.dtype.kind == "f" else 65535))
+    with _naming(array):
+        check_size(array.shape[1], array.shape[0])
+    return np.atleast_3d(array * np.uint8(255) if array.dtype == bool else array)
+
+
+def _as_shades(image: AnyImage) -> NDArray[np.float32] | None:
+    """An array of floats runs from black at 0 to white at 1, unless its range says otherwise."""
+    ranged = isinstance(image, RangedImage)
+    array = image.source if ranged else image
+    if not is_array(array) or (bands := _as_bands(array)).dtype.kind != "f":
+        return None
+    low, high = bands.min(), bands.max()
+    in_bounds = low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT
+    spans = image.grey_range.to_json() if ranged else {}
+    if spans and not (in_bounds and spans.get("float", [0, 1]) == [0, 1]):
+        return None
+    if not in_bounds:
+        raise ValueError(
+            f"an image must hold integers or floats in [0, 1], got {low:g} to {high:g}"
+        )
+    return bands.astype(np.float32)
+
+
+def _is_deep(image: Image.Image | NDArray[Any]) -> bool:
+    if isinstance(image, Image.Image):
+        return image.mode.startswith(("I", "F"))
+    return image.dtype.kind != "f" and image.dtype != np.uint8
 
 
 def _by_type(pixels: Image.Image | Samples) -> Image.Image:
@@ -205,7 +264,7 @@ def _naming(image: AnyImage) -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError):
-        return f"it is over the limit of {formats.MAX_PIXELS:,} pixels"
+        return f"it is over the limit of {MAX_PIXELS:,} pixels"
     if isinstance(error, UnidentifiedImageError):
         return f"it is damaged, or not one of {', '.join(formats.FORMATS)}"
     return str(error)

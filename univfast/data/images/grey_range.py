@@ -34,8 +34,10 @@ def measure_levels(kind: str, values: NDArray[np.float64]) -> Levels:
         if values.size and values.min() <= 0:
             fills.append(float(values.min()))
             values = values[values > fills[-1]]
-    span = np.quantile(values, [_TAIL, 1 - _TAIL], method="nearest") if values.size else []
-    return Levels(type=kind, span=[float(end) for end in span], fills=fills)
+    if not values.size:
+        return Levels(type=kind, span=[], fills=fills)
+    span = np.quantile(values, [_TAIL, 1 - _TAIL], method="nearest")
+    return Levels(type=kind, span=span.tolist(), fills=fills)
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,7 @@ def fit_grey_range(
     least_cover = 1 / 8 if None in training else 1 / 2
     spans: dict[str, Span] = {}
     for levels in (training, others):
-        by_type = defaultdict(list)
-        for image in levels:
-            if image is not None and image["type"] not in spans:
-                by_type[image["type"]].append(image)
+        by_type = {kind: own for kind, own in _by_type(levels).items() if kind not in spans}
         fitted = list(spans.values())
         for kinds in _by_unit(by_type):
             used = _used_span([image for kind in kinds for image in by_type[kind]])
@@ -97,10 +96,38 @@ def fit_grey_range(
     return GreyRange.from_json(spans) if spans else None
 
 
+def nominal_grey_range(levels: Iterable[Levels | None]) -> GreyRange:
+    """The whole range of each type, which needs no fitting. Raises if the images use too little."""
+    spans = {}
+    for kind, images in _by_type(levels).items():
+        low, high = used = _used_span(images)
+        span = _usual_span(used, kind == "float", 1 / 8)
+        if span and (span[1] <= 255 if kind == "float" else span[1] == _nominal_white(kind)):
+            spans[kind] = span
+        else:
+            raise ValueError(
+                f"the {kind} images use only the values from {low:g} to {high:g}. Show them all on "
+                "one scale, here and wherever the result is used: "
+                "uf.data.in_grey_range(images, uf.data.grey_range_of(training_images))"
+            )
+    return GreyRange.from_json(spans)
+
+
 def own_span(levels: Levels) -> Span:
     """The span that shows one image best, whatever its unit."""
     used = _used_span([levels])
     return _usual_span(used, levels["type"] == "float", 1 / 2) or _widened(used)
+
+
+def _nominal_white(kind: str) -> int:
+    return 2 ** min(int(kind.rpartition("int")[2]), 16) - 1
+
+
+def _by_type(levels: Iterable[Levels | None]) -> dict[str, list[Levels]]:
+    by_type = defaultdict(list)
+    for image in filter(None, levels):
+        by_type[image["type"]].append(image)
+    return by_type
 
 
 def _by_unit(by_type: Mapping[str, Sequence[Levels]]) -> list[list[str]]:

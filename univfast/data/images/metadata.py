@@ -13,6 +13,7 @@ from typing import Any
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, PngImagePlugin
 
+APPLIED_INFO = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp", "icc_profile")
 PNG = b"\x89PNG\r\n\x1a\n"
 _JPEG = b"\xff\xd8\xff"
 _JPEG_SEGMENT = re.compile(rb"\xff+([^\x00\xff])(..)", re.DOTALL)
@@ -28,12 +29,10 @@ _TURNS = {
 _IGNORE_PILLOW: Any = ("ignore", None, Warning, re.compile(r"PIL\."), 0)
 
 
-def orientation(info: dict[Any, Any]) -> int:
-    """EXIF's number for the turn that an image's `info` asks for, in EXIF or else in XMP."""
-    carrier = Image.Image()
-    carrier.info = info
+def orientation(image: Image.Image) -> int:
+    """EXIF's number for the turn that an image asks for, in EXIF or else in XMP."""
     with suppress(Exception):  # Damage comes as many unrelated exception types.
-        return known_orientation(carrier.getexif().get(ExifTags.Base.Orientation))
+        return known_orientation(image.getexif().get(ExifTags.Base.Orientation))
     return 1
 
 
@@ -100,7 +99,8 @@ def _part_png(content: bytes) -> tuple[bytes, dict[Any, Any]]:
         elif name == b"IEND":
             break
         start += len(chunk)
-    return b"".join([*kept, b"\0\0\0\0IEND\xaeB`\x82"]), stream.im_info
+    info = {key: value for key, value in stream.im_info.items() if key in APPLIED_INFO}
+    return b"".join([*kept, b"\0\0\0\0IEND\xaeB`\x82"]), info
 
 
 def _part_jpeg(content: bytes) -> tuple[bytes, dict[Any, Any]]:

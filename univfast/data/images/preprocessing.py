@@ -1,4 +1,4 @@
-"""Turn image files into the batches that a backbone was trained on."""
+"""Turn files, PIL images and arrays into the batches that a backbone was trained on."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from univfast.common.threads import map_ahead
-from univfast.data.images.decoding import ImageSource, read_image
+from univfast.data.images.decoding import AnyImage, read_image, read_pixels
 
 _BATCHES_AHEAD = 2
 _MAX_DECODERS = 16
@@ -37,7 +38,7 @@ class Preprocessing:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
     def batches(
-        self, images: Sequence[ImageSource], batch_size: int, device: torch.device
+        self, images: Sequence[AnyImage], batch_size: int, device: torch.device
     ) -> Iterator[Tensor]:
         """Yield channels-last `[B, 3, H, W]` batches in order, while threads decode the next."""
         with ThreadPoolExecutor(decoding_threads(device)) as pool:
@@ -45,21 +46,79 @@ class Preprocessing:
             while pixels := list(islice(decoded, batch_size)):
                 yield self.normalize(pixels, device)
 
-    def decode(self, image: ImageSource) -> NDArray[np.uint8]:
+    def decode(self, image: AnyImage) -> NDArray[np.uint8]:
         """Return the resized and cropped pixels, `[H, W, 3]`."""
-        return np.asarray(self._resize_and_crop(read_image(image)).permute(1, 2, 0))
+        return self._framed(np.asarray(self._resize(read_image(image))), self.input_size[1:])
 
     def normalize(self, pixels: Sequence[NDArray[np.uint8]], device: torch.device) -> Tensor:
         """Make a batch of what `decode` returned. It crosses to the device as bytes."""
-        mean, std = 255 * torch.tensor([self.mean, self.std], device=device)
-        batch = torch.from_numpy(np.stack(pixels)).to(device)
-        return batch.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
+        return self.as_inputs(torch.from_numpy(np.stack(pixels)).to(device).permute(0, 3, 1, 2))
+
+    @property
+    def uncropped_size(self) -> tuple[int, int]:
+        """Never the input's own size if images must shrink, lest one pass as resized already."""
+        height, width = (
+            int(side / self.crop_pct) if self.crop_pct <= 1 else side + 2
+            for side in self.input_size[1:]
+        )
+        return height, width
+
+    def uncropped(self, image: AnyImage) -> NDArray[Any]:
+        """What `decode` gives, with the margin that random crops need, for `crop` to take off.
+
+        They are bytes, unless the image is an array of floats that are finer than bytes.
+        """
+        pixels = read_pixels(image)
+        if pixels.dtype == np.uint8:
+            resized = np.asarray(self._resize(Image.fromarray(pixels)))
+        else:
+            bands = [self._resize(Image.fromarray(pixels[..., band])) for band in range(3)]
+            resized = np.dstack([np.asarray(band) for band in bands]).clip(0, 1)
+        return self._framed(resized, self.uncropped_size)
+
+    def crop(self, pixels: Tensor) -> Tensor:
+        """The centre of `[..., H, W]`."""
+        height, width = self.input_size[1:]
+        top, left = _margin(pixels.shape[-2], height), _margin(pixels.shape[-1], width)
+        return pixels[..., top : top + height, left : left + width]
+
+    def as_inputs(self, pixels: Tensor) -> Tensor:
+        """Normalise `[..., 3, H, W]` of bytes or of floats in [0, 1]."""
+        mean, std = self._statistics(pixels)
+        if pixels.is_floating_point():
+            return (pixels - mean) / std
+        return pixels.float().div_(255).sub_(mean).div_(std)
+
+    def as_pixels(self, inputs: Tensor) -> Tensor:
+        """Undo `as_inputs`, to floats."""
+        mean, std = self._statistics(inputs)
+        return inputs * std + mean
+
+    def _statistics(self, like: Tensor) -> Tensor:
+        return torch.tensor([self.mean, self.std], device=like.device)[..., None, None]
 
     @cached_property
-    def _resize_and_crop(self) -> Callable[[Image.Image], Tensor]:
+    def _resize(self) -> Callable[[Image.Image], Image.Image]:
         from timm.data import create_transform
 
-        return create_transform(**asdict(self), normalize=False)
+        resize, *_ = create_transform(**asdict(self), normalize=False).transforms
+        return resize
+
+    def _framed(self, resized: NDArray[Any], size: Sequence[int]) -> NDArray[Any]:
+        """The window whose centre is timm's crop. Cropping twice at the centre may be one off."""
+        window, padding = [], []
+        for length, outer, inner in zip(resized.shape, size, self.input_size[1:], strict=False):
+            start = _margin(length, inner) - _margin(outer, inner)
+            window.append(slice(max(0, start), start + outer))
+            padding.append(max(0, -start))
+        kept = resized[tuple(window)]
+        if kept.shape[:2] == tuple(size):
+            return kept.copy()
+        border = np.rint(255 * np.array(self.mean)) if self.crop_mode == "border" else np.zeros(3)
+        framed = np.full((*size, 3), border if kept.dtype == np.uint8 else border / 255, kept.dtype)
+        top, left = padding
+        framed[top : top + kept.shape[0], left : left + kept.shape[1]] = kept
+        return framed
 
 
 def decoding_threads(device: torch.device) -> int:
@@ -67,3 +126,8 @@ def decoding_threads(device: torch.device) -> int:
     if device.type == "cpu":
         return torch.get_num_threads()
     return min(os.cpu_count() or 1, _MAX_DECODERS)
+
+
+def _margin(length: int, kept: int) -> int:
+    """Where a central crop starts, as torchvision rounds it. It is negative if that must pad."""
+    return round((length - kept) / 2) if length >= kept else -((kept - length) // 2)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from univfast.common.records import digest
-from univfast.data.images.colour import to_rgb
+from univfast.data.images.colour import from_bands, to_rgb
 from univfast.data.images.grey_range import Levels, Span, measure_levels
 
 _HUGE = 1e19  # No measurement is as large as the fills 1e20, 9.97e36 and -3.4e38.
@@ -84,9 +84,7 @@ class Samples:
             shades = 255 - shades if self.white_is_zero else shades
             pixels[rows] = np.rint(np.fmin(np.fmax(shades, 0), 255))
         bands = pixels if self.alpha is None else np.dstack([pixels, self.alpha])
-        return to_rgb(
-            Image.fromarray(bands[..., 0] if bands.shape[2] == 1 else bands), self.profile
-        )
+        return to_rgb(from_bands(bands), self.profile)
 
     def nominal_span(self) -> Span:
         """The type's whole range, or [0, 1] for floats, widened to hold every value."""
@@ -110,7 +108,7 @@ class Samples:
         with np.errstate(invalid="ignore", over="ignore"):
             measured = values.astype(np.float64)
             if values.dtype.kind == "f":
-                measured[np.abs(measured) >= _HUGE] = np.nan
+                measured[~(np.abs(measured) < _HUGE)] = np.nan
             if self.nodata is not None:
                 measured[values == self.nodata] = np.nan
         return measured

@@ -1,12 +1,14 @@
-"""A network's pooled features for a list of image files."""
+"""A network's pooled features for a list of images."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from univfast.common.devices import choose_device
-from univfast.data.images.decoding import ImageFiles, as_sources
+from univfast.data.images.decoding import AnyImage
+from univfast.data.images.lists import in_nominal_range, list_images
 from univfast.features.backbones.embedder import Embedder, ImageModel
 
 _BATCH = 32
@@ -14,7 +16,7 @@ _BATCH = 32
 
 def embed_images(
     model: ImageModel,
-    images: ImageFiles,
+    images: Iterable[AnyImage],
     regions: bool = False,
     device: str | torch.device | None = None,
 ) -> Tensor:
@@ -22,8 +24,7 @@ def embed_images(
 
     `model` is as for `Embedder.of`. It runs in float32 on `device`, by default CUDA if available.
     """
-    if not (files := as_sources(images)):
-        raise ValueError("images must list at least one file, got none")
+    files = in_nominal_range(list_images(images))
     where = choose_device(device)
     embedder = model if isinstance(model, Embedder) else Embedder.of(model)
     backbone = embedder.backbone.for_inference(torch.float32)

@@ -1,5 +1,6 @@
 """What all augmenters can do: learn from base classes, enlarge a support set, and be scored."""
 
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 
 from univfast.common.arrays import Array
 from univfast.common.devices import choose_device
+from univfast.data import GreyRange
 from univfast.evaluation import Episodes, check_disjoint, classify
 from univfast.evaluation.labels import as_labels
 from univfast.features import Backbone, Embedder, StoredModule
 from univfast.fewshot.augmentation.course import Course, enlarged
 from univfast.fewshot.augmentation.items import Items
 from univfast.training import History, Training, seeded
-from univfast.training.images import Augmentation
+from univfast.training.images import Augmentation, Images
 
 AnyBackbone = str | nn.Module | Backbone
 
@@ -51,6 +53,7 @@ class Augmenter(StoredModule):
     default_training: ClassVar[Training] = Training(learning_rate=1e-3, optimizer="adam")
     _takes_clips: ClassVar[bool] = False
     ready: Tensor
+    grey_range: Tensor | None  # As JSON, if `fit` had deep images.
 
     def __init__(self, backbone: AnyBackbone | None, base_classes: Iterable[Any]) -> None:
         super().__init__()
@@ -59,6 +62,7 @@ class Augmenter(StoredModule):
         self.base_classes: list[Any] = np.unique(as_labels("base_classes", base_classes)).tolist()
         self.histories: dict[str, History] = {}
         self.register_buffer("ready", torch.tensor(False))
+        self.register_buffer("grey_range", None)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The features of preprocessed inputs."""
@@ -87,7 +91,7 @@ class Augmenter(StoredModule):
             raise ValueError("jitter needs images, but without a backbone the items are features")
         try:
             self.to(choose_device(training.device)).eval()
-            base = self._items(items)
+            base = self._items(self._fit_grey_range(items))
             classes, codes = self._coded(labels, base)
             seen = list(dict.fromkeys(self.base_classes + classes.tolist()))
             held_out = None
@@ -172,7 +176,25 @@ class Augmenter(StoredModule):
     def _check_queries(self, items: Items, episodes: Episodes) -> None:
         """Raise if the queries could leak into the support sets."""
 
+    def _fit_grey_range(self, items: Any) -> Any:
+        """The first deep images that it learns from set the scale of all that follow."""
+        if self.embedder is None or self._takes_clips or self.grey_range is not None:
+            return items
+        images = Images.fitted(items)
+        if images.grey_range and (spans := images.grey_range.to_json()):
+            text = list(json.dumps(spans).encode())
+            self.grey_range = torch.tensor(text, dtype=torch.uint8, device=self.device)
+        return images
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        stored = state.get(f"{prefix}grey_range")  # It has a size of its own, or is not there.
+        self.grey_range = None if stored is None else torch.empty_like(stored, device=self.device)
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def _items(self, source: Any, episodes: Episodes | None = None) -> Items:
+        if self.grey_range is not None and not isinstance(source, Images):
+            stored = json.loads(self.grey_range.numpy(force=True).tobytes())
+            source = Images(source, GreyRange.from_json(stored))
         items = Items(source, self.preprocessing, self._takes_clips, self.device)
         if episodes is not None:
             episodes.check_rows(len(items))

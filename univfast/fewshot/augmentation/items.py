@@ -34,8 +34,9 @@ class Items:
         elif clips:
             self._source = as_tensor("clips", source)
             check_shape("clips", self._source, "items", "frames", 3, "H", "W")
+            self._frames = Images(self._source.flatten(0, 1))
         else:
-            self._source = Images(source)
+            self._source = source if isinstance(source, Images) else Images(source)
         if not len(self):
             raise ValueError("expected at least one item, got none")
         self.batch_size = fitting_batch(self[torch.arange(1)])
@@ -57,9 +58,9 @@ class Items:
             return self._source[rows.cpu()]
         if isinstance(self._source, Images):
             return self._source.read(rows.tolist(), self._preprocessing)
-        clips = self._source[rows.cpu()]
-        frames = Images(clips.flatten(0, 1))
-        return frames.read(range(len(frames)), self._preprocessing).reshape(clips.shape)
+        length = self._source.shape[1]
+        frames = (rows.cpu()[:, None] * length + torch.arange(length)).flatten().tolist()
+        return self._frames.read(frames, self._preprocessing).unflatten(0, (len(rows), length))
 
     def map(self, function: Callable[[Tensor], Tensor], rows: Tensor | None = None) -> Tensor:
         """Apply `function` to the inputs of `rows`, or of all, in batches."""
@@ -75,17 +76,10 @@ class Items:
 
     def as_pixels(self, inputs: Tensor) -> Tensor:
         """Undo the normalisation."""
-        mean, std = self._statistics(inputs)
-        return inputs * std + mean
+        return self._preprocessing.as_pixels(inputs) if self._preprocessing else inputs
 
     def as_inputs(self, pixels: Tensor) -> Tensor:
-        mean, std = self._statistics(pixels)
-        return (pixels - mean) / std
-
-    def _statistics(self, like: Tensor) -> Tensor:
-        if self._preprocessing is None:
-            return like.new_tensor([0, 1])
-        return like.new_tensor([self._preprocessing.mean, self._preprocessing.std])[..., None, None]
+        return self._preprocessing.as_inputs(pixels) if self._preprocessing else pixels
 
 
 def fitting_batch(inputs: Tensor) -> int:
