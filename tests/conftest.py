@@ -73,3 +73,18 @@ def wordnet():
         return load_wordnet()
     except LookupError as missing:
         pytest.skip(str(missing))
+
+
+@pytest.fixture
+def local_torchvision_model(tmp_path, monkeypatch):
+    """Put random weights where torchvision keeps its downloads, and return the model's name."""
+    import torch
+    import torchvision
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    url = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url
+    checkpoint = tmp_path / "torch/hub/checkpoints" / url.rpartition("/")[2]
+    checkpoint.parent.mkdir(parents=True)
+    torch.manual_seed(0)
+    torch.save(torchvision.models.squeezenet1_1().state_dict(), checkpoint)
+    return "torchvision/squeezenet1_1"

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import timm
 import torch
-import torchvision
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -112,15 +111,3 @@ def tiny_backbone():
         dropout=nn.Dropout(),
     )
     return Backbone("tiny", nn.Sequential(layers), Preprocessing(input_size=(3, 16, 16)))
-
-
-@pytest.fixture
-def local_torchvision_model(tmp_path, monkeypatch):
-    """Put random weights where torchvision keeps its downloads, and return the model's name."""
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
-    url = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url
-    checkpoint = tmp_path / "torch/hub/checkpoints" / url.rpartition("/")[2]
-    checkpoint.parent.mkdir(parents=True)
-    torch.manual_seed(0)
-    torch.save(torchvision.models.squeezenet1_1().state_dict(), checkpoint)
-    return "torchvision/squeezenet1_1"

@@ -122,9 +122,16 @@ def as_backbone(name: str, source: PartSource) -> Backbone:
     return source if isinstance(source, Backbone) else Backbone(name, source)
 
 
-def weights_digest(backbone: Backbone) -> str:
-    state = backbone.network.state_dict()
+def weights_digest(backbone: Backbone, prefix: str = "") -> str:
+    state = backbone.network.state_dict(prefix=prefix)
     return digest({name: value for name, value in state.items() if torch.is_tensor(value)})
+
+
+def describe_map(backbone: Backbone) -> dict[str, Any] | None:
+    """The card's entry for the map."""
+    if backbone.map_layer is None:
+        return None
+    return {key: value for key, value in vars(backbone.map_layer).items() if key != "cells"}
 
 
 def _part_sources(source: ModelSource) -> list[PartSource]:
@@ -156,7 +163,7 @@ def _card(backbone: Backbone) -> dict[str, Any]:
         "multiply_adds": count_multiply_adds(backbone),
         "preprocessing": asdict(backbone.preprocessing),
         "layer": backbone.layer,
-        "map_layer": asdict(backbone.map_layer) if backbone.map_layer else None,
+        "map_layer": describe_map(backbone),
         "has_classifier": backbone.has_classifier,
     }
 

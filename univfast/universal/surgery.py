@@ -10,7 +10,6 @@ from torch import nn
 
 from univfast.common.checks import check_integer
 from univfast.features import Embedder
-from univfast.features.backbones.backbone import torchvision_classifier
 from univfast.features.backbones.layers import check_layer_name
 
 _WEIGHT_LAYERS = (nn.Linear, nn.Conv2d)
@@ -29,16 +28,22 @@ def without_classifier(embedder: Embedder) -> Embedder:
     """
     if not (embedder.backbone.has_classifier or getattr(embedder.network, "aux_logits", False)):
         return embedder
-    network: Any = copy.deepcopy(embedder.network)
-    if embedder.backbone.has_classifier and hasattr(network, "reset_classifier"):
+    network: Any = copy.deepcopy(embedder.backbone.network)
+    readout = embedder.backbone.readout
+    if readout.has_logits and readout.pre_logits:
         network.reset_classifier(0)
-    elif embedder.backbone.has_classifier:
-        network.set_submodule(torchvision_classifier(network), nn.Identity())
+    elif readout.has_logits:
+        network.set_submodule(readout.classifier, nn.Identity())
     if getattr(network, "aux_logits", False):  # In training, they make the output a tuple.
         network.aux_logits = False
         for name in {"aux1", "aux2", "AuxLogits"} & network._modules.keys():
             setattr(network, name, None)
-    return Embedder(network, embedder.preprocessing, embedder.backbone.layer)
+    bare = Embedder(network, embedder.preprocessing, embedder.backbone.layer)
+    images = embedder.backbone.test_pattern()
+    with embedder.backbone.frozen_on(images.device), bare.backbone.frozen_on(images.device):
+        before, after = embedder(images), bare(images)
+    # A softmax after the classifier would now act on the features. Such a head has to stay.
+    return bare if before.shape == after.shape and torch.allclose(before, after) else embedder
 
 
 def last_layers(embedder: Embedder, which: int | str | Sequence[str]) -> list[nn.Module]:

@@ -11,8 +11,8 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 from univfast.common.threads import torch_threads
 from univfast.features import Backbone, Preprocessing, check_model_name, load_backbone
+from univfast.features.backbones.architectures import torchvision_preprocessing
 from univfast.features.backbones.cost import count_multiply_adds
-from univfast.features.backbones.names import torchvision_preprocessing
 
 CPU = torch.device("cpu")
 SMALL = Preprocessing(input_size=(3, 64, 64))
@@ -273,14 +273,17 @@ def test_multiply_adds_are_the_published_ones(name, billions):
     assert all(parameter.requires_grad for parameter in backbone.network.parameters())
 
 
-def test_batches_that_run_side_by_side_come_in_order_with_their_own_maps(hard_task):
-    files = sorted(hard_task.rglob("*.png"))
+def test_batches_that_run_side_by_side_come_in_order_with_their_own_maps(tmp_path):
+    files = [tmp_path / f"{index}.png" for index in range(48)]
+    for seed, file in enumerate(files):
+        pixels = np.random.default_rng(seed).integers(256, size=(20, 24, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(file)
     backbone = Backbone("net", timm.create_model("test_resnet"), SMALL)
     tuned = backbone.for_inference(torch.float32)
     with torch_threads(3), backbone.frozen_on(CPU), tuned.frozen_on(CPU):
         together = list(tuned.stream(files, 5, CPU))
         with pytest.raises(ValueError, match=r"gone\.png"):
-            list(tuned.stream([*files, hard_task / "gone.png", *files], 5, CPU))
+            list(tuned.stream([*files, tmp_path / "gone.png", *files], 5, CPU))
         assert torch.get_num_threads() == 3
         torch.set_num_threads(1)
         assert_close([*map(vars, together)], [*map(vars, backbone.stream(files, 5, CPU))])

@@ -2,28 +2,30 @@
 
 import copy
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
-from queue import SimpleQueue
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from univfast.common.threads import map_ahead, torch_threads
-from univfast.data import ImageSource
+from univfast.data.images.decoding import AnyImage
 from univfast.data.images.preprocessing import Preprocessing
 from univfast.features.backbones.folding import fold_batch_norms
+from univfast.features.backbones.grids import MapLayer, probe_images
 from univfast.features.backbones.layers import check_layer_name, output_of
-from univfast.features.backbones.maps import MapLayer, as_grid, find_map_layer
+from univfast.features.backbones.maps import Trace
+from univfast.features.backbones.readout import Readout, find_readout
 from univfast.features.backbones.storage import StoredModule
+from univfast.features.backbones.streaming import stream_side_by_side
+from univfast.features.backbones.wrappers import uncompiled, unwrap
 from univfast.features.encodings.concepts import region_crops
 
 _FOLDING_TOLERANCE = 1e-3
-_MAX_BATCHES_AT_ONCE = 16
 _KNOWN_CODE = ("torch.nn.", "timm.", "torchvision.", "univfast.")
+_LIBRARY_CODE = ("timm.models.", "torchvision.models.")
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,13 @@ class Outputs:
 class Backbone:
     """A named network with its preprocessing.
 
-    A timm or torchvision classifier is read just before its last layer. Any other module's output
-    is the representation itself, averaged over space if it is a map or a sequence of tokens.
+    A classifier is read just before its last layer. Any other module's output is the
+    representation itself, averaged over space if it is a map or a sequence of tokens.
 
     Args:
         name: What results call this model.
         network: Takes `[B, 3, H, W]`. It runs in eval mode, and is left as it was found.
+            DataParallel and `torch.compile` are taken off it.
         preprocessing: By default the network's attribute of that name, a timm model's own, or
             else ImageNet's.
         layer: A submodule whose output is the representation, and the map if it is a grid.
@@ -59,26 +62,26 @@ class Backbone:
         layer: str | None = None,
     ) -> None:
         self.name = name
-        self.network = network
+        self.network, self.wrappers = unwrap(network)
         self.preprocessing = preprocessing or own_preprocessing(network)
         self.layer = layer
         self.precision = torch.float32
         self.owns_network = False  # Whether it is a copy that nobody else sees.
-        self._from_timm = hasattr(network, "pretrained_cfg") and hasattr(network, "forward_head")
-        self._from_torchvision = type(network).__module__.startswith("torchvision.models.")
-        ours = isinstance(network, StoredModule) and has_only_known_layers(network)
-        self._tunable = self._from_timm or self._from_torchvision or ours
+        ours = isinstance(self.network, StoredModule) and has_only_known_layers(self.network)
+        self._tunable = ours or type(self.network).__module__.startswith(_LIBRARY_CODE)
 
+        self.readout = Readout()
         self.map_layer: MapLayer | None = None
-        self.has_classifier = False
+        self.channels_last = False  # Whether the representation is a map `[B, H, W, D]`.
         if layer is not None:
-            check_layer_name(name, network, layer)
-        try:
-            with self.frozen_on(self._weight().device):
-                self._inspect(self.test_pattern())
-        except RuntimeError as error:
-            shape = list(self.preprocessing.input_size)
-            raise ValueError(f"{name} fails on images of {shape}: {error}") from error
+            self.layer = layer.removeprefix(self.wrappers)
+            check_layer_name(name, self.network, self.layer)
+        with self.frozen_on(self._weight().device):
+            self._inspect(self.as_input(probe_images(self.test_pattern())))
+
+    @property
+    def has_classifier(self) -> bool:
+        return self.readout.has_logits
 
     def for_inference(self, precision: torch.dtype) -> Self:
         """Return a faster equivalent, whose products and convolutions run in `precision`.
@@ -113,7 +116,7 @@ class Backbone:
         modes = {module: module.training for module in self.network.modules()}
         try:
             self.network.to(device).eval()
-            with torch.no_grad():
+            with torch.no_grad(), uncompiled(self.network):
                 yield
         finally:
             self.network.to(home)
@@ -122,14 +125,19 @@ class Backbone:
 
     def stream(
         self,
-        images: Sequence[ImageSource],
+        images: Sequence[AnyImage],
         batch_size: int,
         device: torch.device,
         regions: bool = False,
     ) -> Generator[Outputs, None, None]:
         """Yield the outputs for image files, batch by batch. Call it inside `frozen_on(device)`."""
         if self.owns_network and device.type == "cpu":
-            return self._stream_side_by_side(images, batch_size, regions)
+            return stream_side_by_side(
+                lambda: partial(self._replica(), regions=regions),
+                self.preprocessing,
+                images,
+                batch_size,
+            )
         batches = self.preprocessing.batches(images, batch_size, device)
         return (self(batch, regions) for batch in batches)
 
@@ -137,7 +145,7 @@ class Backbone:
         """Run one preprocessed batch, and with `regions` five crops of it. Use `frozen_on`."""
         reduced = self.precision != torch.float32
         with torch.autocast(images.device.type, torch.bfloat16, enabled=reduced):
-            outputs = self._run(self._as_input(images))
+            outputs = self._run(self.as_input(images))
         if not regions:
             return outputs
         views: list[Any] = [outputs, *(replace(self(c), map=None) for c in region_crops(images))]
@@ -148,34 +156,14 @@ class Backbone:
     def pooled(self, images: Tensor) -> Tensor:
         """The representation alone, with gradients and under the caller's autocast."""
         if self.layer is not None:
-            return self._run(self._as_input(images)).pooled
-        return self._pool(self._representation_and_logits(self._as_input(images))[0])
+            return self._run(self.as_input(images)).pooled
+        return self._pool(self.readout.run(self.network, self.as_input(images))[0])
 
-    def _stream_side_by_side(
-        self, images: Sequence[ImageSource], batch_size: int, regions: bool
-    ) -> Generator[Outputs, None, None]:
-        """Give each core whole batches, to decode and to run.
-
-        Cores that share a batch meet after every layer, and all wait for any that is decoding.
-        """
-        batches = [images[i : i + batch_size] for i in range(0, len(images), batch_size)]
-        threads = torch.get_num_threads()
-        workers = max(1, min(threads, len(batches), _MAX_BATCHES_AT_ONCE))
-        idle: SimpleQueue[Backbone] = SimpleQueue()
-        for _ in range(workers):
-            idle.put(self._replica())
-
-        @torch.no_grad()
-        def run(batch: Sequence[ImageSource]) -> Outputs:
-            pixels = [self.preprocessing.decode(image) for image in batch]
-            replica = idle.get()
-            try:
-                return replica(self.preprocessing.normalize(pixels, torch.device("cpu")), regions)
-            finally:
-                idle.put(replica)
-
-        with torch_threads(threads // workers), ThreadPoolExecutor(workers) as pool:
-            yield from map_ahead(pool, run, batches, ahead=2 * workers)
+    def as_input(self, images: Tensor) -> Tensor:
+        """A preprocessed batch in the type and the memory format that the network takes."""
+        if not self._tunable:
+            images = images.contiguous()  # Unknown code may `view` what it takes to be contiguous.
+        return images.to(self._weight().dtype) if self._weight().is_floating_point() else images
 
     def _replica(self) -> Self:
         """The same tensors in modules of their own, since a forward pass hangs hooks on them."""
@@ -185,14 +173,29 @@ class Backbone:
         return replica
 
     def _inspect(self, images: Tensor) -> None:
-        if self.layer is None:
-            self.has_classifier = self(images).logits is not None
-            if all(m.has_map for m in self.network.modules() if isinstance(m, StoredModule)):
-                self.map_layer = find_map_layer(self.network, self, images)
-        else:
-            output = output_of(self.network, self.layer, self._as_input(images))
-            self.map_layer = as_grid(self.layer, output, images)
-            self(images)  # Raises if the layer gives nothing that can be pooled.
+        try:
+            if self.layer is None:
+                self.readout = find_readout(self.network, images[:1])
+                trace = Trace(self.network, lambda x: self.readout.run(self.network, x)[0], images)
+            else:
+                trace = Trace(self.network, partial(output_of, self.network, self.layer), images)
+        except Exception as error:  # Networks refuse an input with any type at all.
+            shape, cause = list(self.preprocessing.input_size), " ".join(str(error).split())
+            raise ValueError(f"{self.name} fails on images of {shape}: {cause}") from error
+
+        if problem := trace.pooling_problem():
+            place, advice = (f" at {self.layer!r}", "another") if self.layer else ("", "a")
+            found = trace.map_layer()
+            example = f", such as {found.name!r}" if found and found.name else ""
+            raise ValueError(
+                f"{self.name}{place} must return a tensor [B, D], [B, tokens, D] or [B, D, H, W], "
+                f"but for {len(images)} images it gives {problem}: choose {advice} layer{example}"
+            )
+        self.channels_last = trace.has_channels_last()
+        if self.layer is not None:
+            self.map_layer = trace.result_grid(self.layer)
+        elif all(m.has_map for m in self.network.modules() if isinstance(m, StoredModule)):
+            self.map_layer = trace.map_layer()
 
     def _folded_copy(self) -> nn.Module:
         """Folding is wrong where something else reads a convolution's output, so it is checked."""
@@ -210,16 +213,12 @@ class Backbone:
         )
         return folded.network if same else copy.deepcopy(self.network)
 
-    def _as_input(self, images: Tensor) -> Tensor:
-        if not self._tunable:
-            images = images.contiguous()  # Unknown code may `view` what it takes to be contiguous.
-        return images.to(self._weight().dtype) if self._weight().is_floating_point() else images
-
     def _run(self, images: Tensor) -> Outputs:
         if self.layer is not None:
             output: Any = output_of(self.network, self.layer, images)
             grid = self.map_layer.to_map(output) if self.map_layer else None
-            return Outputs(self._pool(output if grid is None else grid), None, grid)
+            pooled = self._pool(output) if grid is None else grid.mean(dim=(2, 3))
+            return Outputs(pooled, None, grid)
 
         maps: list[Tensor] = []
         with ExitStack() as hooks:
@@ -228,50 +227,22 @@ class Backbone:
                     lambda _module, _inputs, output: maps.append(layer.to_map(output))
                 )
                 hooks.enter_context(hook)
-            representation, logits = self._representation_and_logits(images)
+            representation, logits = self.readout.run(self.network, images)
         return Outputs(
             pooled=self._pool(representation),
             logits=None if logits is None else logits.float(),
             map=maps[-1] if maps else None,
         )
 
-    def _representation_and_logits(self, images: Tensor) -> tuple[object, Tensor | None]:
-        network: Any = self.network
-        if self._from_timm:
-            features = network.forward_features(images)
-            logits = network.forward_head(features) if network.num_classes else None
-            return network.forward_head(features, pre_logits=True), logits
-        if self._from_torchvision and (name := torchvision_classifier(network)):
-            classifier, inputs = network.get_submodule(name), list[Tensor]()
-            with classifier.register_forward_pre_hook(lambda _module, args: inputs.extend(args)):
-                logits = network(images)
-            return inputs[0], logits
-        return network(images), None
-
-    def _pool(self, representation: object) -> Tensor:
-        if not isinstance(representation, Tensor) or representation.ndim not in (2, 3, 4):
-            got = getattr(representation, "shape", type(representation).__name__)
-            raise ValueError(
-                f"{self.name} must return a tensor [B, D], [B, tokens, D] or [B, D, H, W], "
-                f"got {got}"
-            )
+    def _pool(self, representation: Tensor) -> Tensor:
         if representation.ndim == 2:
             return representation.float()
-        return representation.float().mean(dim=1 if representation.ndim == 3 else (2, 3))
+        places = (1,) if representation.ndim == 3 else (1, 2) if self.channels_last else (2, 3)
+        return representation.float().mean(dim=places)
 
     def _weight(self) -> Tensor:
         """A tensor with the network's device and type."""
         return next(chain(self.network.parameters(), self.network.buffers()), torch.empty(0))
-
-
-def torchvision_classifier(network: nn.Module) -> str | None:
-    """The name of the submodule that turns the representation into logits."""
-    from torchvision.models import SqueezeNet
-
-    if isinstance(network, SqueezeNet):  # The one family that classifies with a convolution.
-        return "classifier"
-    *_, (name, last) = network.named_modules()
-    return name if isinstance(last, nn.Linear) else None
 
 
 def has_only_known_layers(network: nn.Module) -> bool:
@@ -282,6 +253,9 @@ def has_only_known_layers(network: nn.Module) -> bool:
 def own_preprocessing(network: nn.Module) -> Preprocessing:
     if isinstance(own := getattr(network, "preprocessing", None), Preprocessing):
         return own
+    inner, wrappers = unwrap(network)
+    if wrappers:
+        return own_preprocessing(inner)
     if not hasattr(network, "pretrained_cfg"):
         starts_with = next(network.children(), None) if type(network) is nn.Sequential else None
         return Preprocessing() if starts_with is None else own_preprocessing(starts_with)

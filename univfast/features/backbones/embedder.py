@@ -11,14 +11,19 @@ from univfast.data.images.preprocessing import Preprocessing
 from univfast.features.backbones.backbone import Backbone, own_preprocessing
 from univfast.features.backbones.names import load_backbone
 from univfast.features.backbones.storage import StoredModule
+from univfast.features.backbones.version1 import as_in_version_1
+from univfast.features.backbones.wrappers import unwrap
 
 ImageModel = str | nn.Module | Backbone
+
+_VERSION = 2  # Raised whenever some network's pooled output changes.
 
 
 class Embedder(StoredModule):
     """Maps `[B, 3, H, W]` to the `[B, dim]` that the evaluation reads from `network`.
 
     The arguments are those of `Backbone`. It holds `network` itself; `Embedder.of` takes a copy.
+    `version` is 1 for one from an early file, which goes on giving the features that it gave.
     """
 
     preprocessing: Preprocessing
@@ -28,10 +33,13 @@ class Embedder(StoredModule):
         network: nn.Module,
         preprocessing: Preprocessing | None = None,
         layer: str | None = None,
+        version: int = _VERSION,
     ) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.version = network, version
         self.backbone = Backbone(type(network).__name__, network, preprocessing, layer)
+        if version == 1:
+            self.backbone = as_in_version_1(self.backbone, bool(self.backbone.wrappers))
         self.preprocessing = self.backbone.preprocessing
         images = self.backbone.test_pattern()
         with self.backbone.frozen_on(images.device):
@@ -53,15 +61,24 @@ class Embedder(StoredModule):
         elif isinstance(own, Backbone):
             network, preprocessing, layer = own.network, own.preprocessing, own.layer
         else:
-            network, preprocessing, layer = own, own_preprocessing(own), None
+            network, preprocessing, layer = unwrap(own)[0], own_preprocessing(own), None
         if size is not None:
             size = check_integer("size", size, 1)
             preprocessing = replace(preprocessing, input_size=(3, size, size))
-        return cls(network, preprocessing, layer)
+        version = own.version if isinstance(own, Embedder) else _VERSION
+        return cls(network, preprocessing, layer, version)
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        return cls(**{"version": 1, **settings})
 
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone.pooled(images)
 
     def settings(self) -> dict[str, Any]:
-        layer = self.backbone.layer
-        return {"network": self.network, "preprocessing": self.preprocessing, "layer": layer}
+        return {
+            "network": self.network,
+            "preprocessing": self.preprocessing,
+            "layer": self.backbone.layer,
+            "version": self.version,
+        }

@@ -1,5 +1,6 @@
 """Read a network at a layer of the user's choice."""
 
+from collections.abc import Mapping
 from difflib import get_close_matches
 
 from torch import Tensor, nn
@@ -27,5 +28,22 @@ def output_of(network: nn.Module, layer: str, images: Tensor) -> object:
         with network.get_submodule(layer).register_forward_hook(stop):
             network(images)
     except _Reached as reached:
-        return reached.args[0]
+        return main_tensor(reached.args[0], len(images))
     raise ValueError(f"the layer {layer!r} is never called: choose one inside it or around it")
+
+
+def main_tensor(output: object, batch: int) -> object:
+    """The features among a layer's several outputs, if only one of them can be that.
+
+    Blocks also pass on the grid's size, their class tokens, or no attention weights.
+    """
+    if not isinstance(output, tuple | list | Mapping):
+        return output
+    parts = output.values() if isinstance(output, Mapping) else output
+    tensors = [part for part in parts if isinstance(part, Tensor) and part.shape[:1] == (batch,)]
+    match tensors:
+        case [only]:
+            return only
+        case [Tensor(ndim=4) as grid, Tensor(ndim=3) as tokens] if tokens.shape[2] == grid.shape[1]:
+            return grid
+    return output

@@ -1,6 +1,6 @@
 """Find the layer of any network that holds its local descriptors, by watching one forward pass.
 
-That layer is a convolutional network's stride-16 stage, or a transformer's last patch tokens.
+That layer is a transformer's last patch tokens, or else the late stage nearest to stride 16.
 """
 
 import math
@@ -8,95 +8,135 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from univfast.features.backbones.grids import GridReader, MapLayer, is_scrambled
+from univfast.features.backbones.readout import is_weight_layer
 
 _WANTED_STRIDE = 16
 
 
 @dataclass(frozen=True)
-class MapLayer:
-    """A submodule whose output is a grid of descriptors, and how that output is laid out."""
-
-    name: str
-    layout: Literal["NCHW", "NHWC", "tokens"]
-    channels: int
-    height: int
-    width: int
-
-    def to_map(self, output: Tensor) -> Tensor:
-        """Copy the layer's output as `[B, C, H, W]`, since later layers may work in place."""
-        if self.layout == "tokens":  # Class and register tokens come before the patches.
-            patches = output[:, -self.height * self.width :]
-            output = patches.unflatten(1, (self.height, self.width))
-        if self.layout != "NCHW":
-            output = output.permute(0, 3, 1, 2)
-        return output.to(torch.float32, memory_format=torch.channels_last, copy=True)
+class _Grid:
+    layer: MapLayer
+    depth: int  # How many modules' calls it is within.
+    progress: int  # How many weight layers have run.
+    in_place: bool
 
 
-def find_map_layer(
-    network: nn.Module, run: Callable[[Tensor], object], images: Tensor
-) -> MapLayer | None:
-    """Return the map layer among those that `run(images)` calls, or None if none gives a grid."""
-    grids = _trace_grids(network, run, images)
-    if not grids:
-        return None
+class Trace:
+    """What a network's layers put out while `run` gives its representation of `probe_images`."""
 
-    def last_outermost(layers: list[MapLayer]) -> MapLayer:
-        # A whole stage is called from further out than the blocks inside it or the next one.
-        return min(reversed(layers), key=grids.__getitem__)
+    def __init__(self, network: nn.Module, run: Callable[[Tensor], Any], images: Tensor) -> None:
+        self._network, self._batch, self._side = network, len(images), images.shape[2]
+        self._reader = GridReader(images)
+        self._grids: dict[str, _Grid] = {}  # In the order that they finish.
+        self._ranks: dict[str, set[int | None]] = {}
+        self._depth = self._progress = 0
+        self._last_weight_layer: nn.Module | None = None
+        with ExitStack() as hooks:
+            for name, module in network.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):  # These take no hooks.
+                    hooks.enter_context(module.register_forward_pre_hook(self._enter))
+                    hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
+            self._result = run(images)
 
-    def octaves_off(layer: MapLayer) -> int:
-        return abs(round(math.log2(images.shape[2] / layer.height / _WANTED_STRIDE)))
+    def result_grid(self, name: str) -> MapLayer | None:
+        """The representation as the map of the layer `name`, if its cells are in place."""
+        grid = self._read(name, self._result)
+        return grid.layer if grid and grid.in_place else None
 
-    final = last_outermost(list(grids))
-    if final.layout == "tokens":
-        return final
-    nearest = min(map(octaves_off, grids))
-    return last_outermost([layer for layer in grids if octaves_off(layer) == nearest])
-
-
-def _trace_grids(
-    network: nn.Module, run: Callable[[Tensor], object], images: Tensor
-) -> dict[MapLayer, int]:
-    """Give each layer that outputs a grid its call depth, in the order that they finish."""
-    last_calls: dict[str, tuple[MapLayer | None, int]] = {}
-    depth = 0
-
-    def enter(*_: object) -> None:
-        nonlocal depth
-        depth += 1
-
-    def leave(name: str, _module: nn.Module, _inputs: object, output: object) -> None:
-        nonlocal depth
-        depth -= 1
-        last_calls.pop(name, None)  # Of a reused layer, only the last output can be read later.
-        last_calls[name] = as_grid(name, output, images), depth
-
-    with ExitStack() as hooks:
-        for name, module in network.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # These take no hooks.
-                hooks.enter_context(module.register_forward_pre_hook(enter))
-                hooks.enter_context(module.register_forward_hook(partial(leave, name)))
-        run(images)
-    return {layer: depth for layer, depth in last_calls.values() if layer is not None}
-
-
-def as_grid(name: str, output: object, images: Tensor) -> MapLayer | None:
-    """Read an output as a grid of several cells with the images' proportions, if it is one."""
-    if not isinstance(output, Tensor) or output.shape[:1] != images.shape[:1]:
-        return None
-    aspect = images.shape[3] / images.shape[2]
-    match tuple(output.shape[1:]):
-        case (channels, height, width) if abs(height * aspect - width) < max(1, aspect):
-            layer = MapLayer(name, "NCHW", channels, height, width)
-        case (height, width, channels) if abs(height * aspect - width) < max(1, aspect):
-            layer = MapLayer(name, "NHWC", channels, height, width)
-        case (tokens, channels):
-            height = math.isqrt(round(tokens / aspect))
-            layer = MapLayer(name, "tokens", channels, height, round(height * aspect))
-        case _:
+    def pooling_problem(self) -> str | None:
+        """Describe the representation, if it is not clear how to make one vector an image of it."""
+        result = self._result
+        if not isinstance(result, Tensor):
+            return f"a {type(result).__name__}"
+        if result.ndim in (2, 3) and len(result) == self._batch:
             return None
-    return layer if layer.height * layer.width > 1 else None
+        if result.ndim == 4 and len(result) == self._batch:
+            is_vector = (1, 1) in (result.shape[1:3], result.shape[2:])
+            # Pooling and stripes leave a map's channels, but windows and attention heads do not.
+            latest = [grid.layer for grid in self._grids.values()][-1:]
+            is_map = all((g.layout, g.channels) == ("NCHW", result.shape[1]) for g in latest)
+            convolved = isinstance(self._last_weight_layer, nn.Conv2d) and (
+                self._last_weight_layer.out_channels == result.shape[1]
+            )
+            if is_vector or is_map or convolved or self.result_grid(""):
+                return None
+        return str(list(result.shape))
+
+    def has_channels_last(self) -> bool:
+        """Whether the representation is `[B, H, W, D]`."""
+        if grid := self.result_grid(""):
+            return grid.layout == "NHWC"
+        return self._result.ndim == 4 and self._result.shape[1:3] == (1, 1)
+
+    def map_layer(self) -> MapLayer | None:
+        """The layer that encoders of local descriptors read."""
+        # A layer that serves both maps and vectors, such as a head's dropout, is no stage.
+        grids = [grid for name, grid in self._grids.items() if len(self._ranks[name]) == 1]
+        if not grids:
+            return None
+        chosen = _end_of(grids)
+        if chosen.layer.layout not in ("tokens", "indexed"):
+            stages = self._late_stages(grids)
+            chosen = min(reversed(stages), key=lambda stage: abs(self._octave(stage)))
+        return chosen.layer if chosen.in_place else None
+
+    def _late_stages(self, grids: list[_Grid]) -> list[_Grid]:
+        """The end of each resolution, but for those that come before most of the network."""
+        octaves = dict.fromkeys(map(self._octave, grids))
+        stages = [_end_of([grid for grid in grids if self._octave(grid) == o]) for o in octaves]
+        stages.sort(key=grids.index)
+
+        def is_late(stage: _Grid) -> bool:
+            coarser = sum(octave > self._octave(stage) for octave in octaves)
+            return stage.progress >= grids[-1].progress * (1 / 2 if coarser > 1 else 1 / 4)
+
+        return list(filter(is_late, stages))
+
+    def _octave(self, grid: _Grid) -> int:
+        return round(math.log2(self._side / grid.layer.height / _WANTED_STRIDE))
+
+    def _enter(self, _module: nn.Module, inputs: tuple[object, ...]) -> None:
+        self._depth += 1
+        self._reader.notice(inputs[0] if inputs else None)
+
+    def _leave(self, name: str, module: nn.Module, _inputs: object, output: object) -> None:
+        self._depth -= 1
+        if is_weight_layer(module):
+            self._progress, self._last_weight_layer = self._progress + 1, module
+        self._ranks.setdefault(name, set()).add(getattr(output, "ndim", None))
+        self._grids.pop(name, None)  # Of a reused layer, only the last output can be read later.
+        if grid := self._read(name, output):
+            self._grids[name] = grid
+
+    def _read(self, name: str, output: Any) -> _Grid | None:
+        if layer := self._reader.read(name, output, _hiera_order(self._network, name, output)):
+            return _Grid(layer, self._depth, self._progress, not is_scrambled(layer, output))
+        return None
+
+
+def _end_of(grids: list[_Grid]) -> _Grid:
+    """A whole stage is called from further out than the blocks inside it or the next one.
+
+    So may a stem be, but most of the work comes after that.
+    """
+    late = [grid for grid in grids if 2 * grid.progress > grids[-1].progress] or grids
+    return min(reversed(late), key=lambda grid: grid.depth)
+
+
+def _hiera_order(network: nn.Module, name: str, output: object) -> list[int] | None:
+    """timm's Hiera keeps its tokens in the order in which it will pool them, and can undo that."""
+    owner, in_blocks, _ = f".{name}.".partition(".blocks.")
+    if not (in_blocks and isinstance(output, Tensor) and output.ndim == 3):
+        return None
+    reroll: Any = getattr(network.get_submodule(owner[1:]), "reroll", None)
+    for block, (_, size) in getattr(reroll, "schedule", {}).items():
+        if math.prod(size) == output.shape[1]:
+            tokens = torch.arange(output.shape[1]).view(1, -1, 1)
+            return reroll.forward(tokens, block).flatten().tolist()
+    return None

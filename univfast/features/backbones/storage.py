@@ -46,6 +46,11 @@ class StoredModule(nn.Module):
         """
         raise NotImplementedError
 
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """Build what a file describes. An older file may lack a setting that was added since."""
+        return cls(**settings)
+
     def save(self, path: FilePath) -> None:
         """Write one safetensors file, which is replaced whole or not at all."""
         save(self, path)
@@ -163,7 +168,7 @@ class _ModuleDecoder(Decoder):
                 return nn.ModuleList(self.decode(children))
             case {"stored": content}:
                 name, settings = self.decode(content)
-                return saved_class(name, StoredModule)(**settings)
+                return saved_class(name, StoredModule).from_settings(settings)
             case {"blueprint": content}:
                 name, settings, replaced = self.decode(content)
                 module = blueprints.build(name, settings)
