@@ -8,6 +8,7 @@ import torch
 import torchvision
 from torch import Tensor
 
+from benchmarks.boxes import random_boxes
 from benchmarks.harness import Call, Case, on_all_threads
 from benchmarks.regions import over_boxes
 from benchmarks.sparsity import numpy_select, torch_content_sparsity
@@ -111,8 +112,8 @@ def _both_passes(function: Callable[[Tensor], Tensor], given: Tensor) -> Call:
 
 def _regions(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor, int]]:
     for note, maps, count, side in _maps() if device.type == "cpu" else ():
-        corners = torch.rand(count, 2, 2).sort(1).values * torch.tensor(maps.shape[2:]).flip(0)
-        boxes = torch.cat([torch.randint(len(maps), (count, 1)), corners.flatten(1)], 1).to(maps)
+        images, _, height, width = maps.shape
+        boxes = random_boxes(count, width, height, images).to(maps)
         sizes = " x ".join(f"{size:,}" for size in maps.shape)
         yield f"{count:,} of {sizes}, {side}x{side}{note}", maps, boxes, side
 

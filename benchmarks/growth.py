@@ -10,6 +10,7 @@ from torch import Tensor
 
 import univfast as uf
 from benchmarks import neighbors
+from benchmarks.boxes import random_boxes
 from benchmarks.harness import Call, seconds
 from benchmarks.memory import peak_bytes, return_freed_memory_at_once
 from univfast import ops
@@ -37,8 +38,8 @@ def fisher_vector(images: int = 4, descriptors: int = 5000, components: int = 25
 
 def region_pool(boxes: int = 1500, channels: int = 256, cells: int = 2000) -> Call:
     side = round(cells**0.5)
-    corners = side * torch.rand(boxes, 2, 2).sort(1).values.flatten(1)
-    return functools.partial(ops.region_pool, torch.randn(1, channels, side, side), [corners], 7)
+    maps = torch.randn(1, channels, side, side)
+    return functools.partial(ops.region_pool, maps, random_boxes(boxes, side, side), 7)
 
 
 def rectify(queries: int = 1000, bank: int = 25_000, classes: int = 300) -> Call:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import mixtures, neighbors, sparsity
+from benchmarks.boxes import random_boxes
 from benchmarks.harness import Call, Case, torch_peers
 from benchmarks.memory import peak_bytes, return_freed_memory_at_once
 from univfast import nn
@@ -89,9 +90,8 @@ def _mixture_jobs(device: torch.device, images: int, count: int, size: int) -> I
 def _box_jobs(device: torch.device, images: int, channels: int, count: int) -> Iterator[Job]:
     """The peer of ObjectCentricPool pools the whole map in place of the background."""
     maps = torch.randn(images, channels, 38, 50, device=device).relu()
-    corners = torch.rand(images * count, 2, 2) * torch.tensor([800, 600])
-    owners = torch.arange(images, device=device).repeat_interleave(count)
-    boxes = torch.cat([owners[:, None], corners.sort(1).values.flatten(1).to(device)], 1)
+    boxes = random_boxes(images * count, 800, 600, images).to(device)
+    owners = boxes[:, 0].long()
 
     def object_centric(maps: Tensor, boxes: Tensor) -> Tensor:
         inside = [torchvision.ops.roi_pool(maps, boxes, n, SCALE).flatten(1) for n in (1, 3)]

@@ -6,6 +6,7 @@ import torch
 import torchvision
 from torch import Tensor
 
+from benchmarks.boxes import random_boxes
 from benchmarks.harness import Call, Case, on_all_threads
 from univfast import ops
 
@@ -24,9 +25,7 @@ def _inputs(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor, int, bo
     for shape in SHAPES[device.type] + SINGLE_IMAGES[device.type]:
         images, channels, side = shape
         features = torch.randn(images, channels, 38, 50, device=device).relu()
-        corners = torch.rand(images * BOXES_PER_IMAGE, 2, 2) * torch.tensor([800, 600])
-        owners = torch.arange(images).repeat_interleave(BOXES_PER_IMAGE)
-        boxes = torch.cat([owners[:, None], corners.sort(1).values.flatten(1)], 1).to(device)
+        boxes = random_boxes(images * BOXES_PER_IMAGE, 800, 600, images).to(device)
         name = f"{images} x {BOXES_PER_IMAGE:,} boxes, {channels} channels, {side}x{side}"
         yield name, features, boxes, side, shape in SHAPES[device.type]
 

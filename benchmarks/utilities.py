@@ -10,6 +10,7 @@ from sklearn import metrics as scikit_metrics
 from sklearn.decomposition import PCA
 
 from benchmarks import mixtures, vlfeat
+from benchmarks.boxes import random_boxes
 from benchmarks.harness import Call, Case, on_all_threads
 from univfast import features, metrics
 
@@ -64,8 +65,8 @@ def _metrics() -> Iterator[Case]:
             scores,
         )
     for count in 20, 2000:
-        boxes = np.sort(random.random((count, 2, 2)), 1).reshape(-1, 4)
-        table = torch.from_numpy(boxes)
+        table = random_boxes(count, 1, 1)[:, 1:].double()
+        boxes = table.numpy()
         yield _case(
             f"box_iou, {count:,} x {count:,}",
             lambda: metrics.box_iou(boxes, boxes),
