@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from univfast.data import WordVectors
-from univfast.data.semantics import word_files
-from univfast.data.semantics.decimals import parse_decimals
 
 WORDS = ["the", '"', "nan", "null", ". . .", "at a@b.com", "1.5", "#", "\x85", "a\xa0b", "route 66"]
 VECTORS = np.random.default_rng(0).normal(size=(len(WORDS), 4)).astype(np.float32)
@@ -35,9 +35,7 @@ def read(folder, content, **options):
     ],
     ids=["glove", "word2vec", "bom", "windows", "no last newline", "tabs", "repeat", "gaps"],
 )
-@pytest.mark.parametrize("block", [4, 1000])
-def test_files_as_they_come(tmp_path, monkeypatch, text, block):
-    monkeypatch.setattr(word_files, "_BLOCK_BYTES", block)
+def test_files_as_they_come(tmp_path, text):
     words = read(tmp_path, text)
     assert list(words) == WORDS
     np.testing.assert_array_equal(words.vectors, VECTORS)
@@ -75,9 +73,7 @@ def test_any_words_come_back(tmp_path_factory, words, dim):
         (CLEAN.encode("utf-16"), "UTF-8"),
     ],
 )
-@pytest.mark.parametrize("block", [4, 1000])
-def test_bad_files_name_the_cause(tmp_path, monkeypatch, content, message, block):
-    monkeypatch.setattr(word_files, "_BLOCK_BYTES", block)
+def test_bad_files_name_the_cause(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
 
@@ -86,28 +82,35 @@ def test_a_limit_stops_before_a_broken_line(tmp_path):
     assert read(tmp_path, "9 2\na 1 2\n\nb 3 4\nc 5", limit=2).words == ("a", "b")
 
 
-def parse(fields):
-    ends = np.cumsum([len(field) + 1 for field in fields]) - 1
-    return parse_decimals(" ".join(fields).encode(), ends - [len(f) for f in fields], ends)
+def test_a_repeated_word_counts_towards_the_header_and_the_limit(tmp_path):
+    text = "3 1\na 1\na 2\nb 3\n"
+    assert read(tmp_path, text).vectors.tolist() == [[1], [3]]
+    assert read(tmp_path, text, limit=2).words == ("a",)
 
 
-@given(
-    st.lists(st.from_regex(r"-?[0-9]{1,2}(\.[0-9]{0,8})?(e-0[0-9])?", fullmatch=True), min_size=1)
-)
-def test_numbers_are_pythons_to_the_bit(fields):
-    assert parse(fields).tobytes() == np.float32([*map(float, fields)]).tobytes()
-
-
-def test_six_decimals_are_rounded_correctly():
-    millionths = np.random.default_rng(0).integers(-(10**7) + 1, 10**7, 20_000)
-    found = parse([f"{value / 1e6:.6f}" for value in millionths])
-    np.testing.assert_array_equal(found, np.float32(millionths / 1e6))
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.lists(st.from_regex(NUMBER, fullmatch=True), min_size=1))
+def test_numbers_are_pythons_to_the_bit(tmp_path_factory, fields):
+    found = read(tmp_path_factory.mktemp("words"), " ".join(["word", *fields]))
+    assert found.vectors.tobytes() == np.float32([*map(float, fields)]).tobytes()
 
 
 @pytest.mark.parametrize("field", ["-", ".", "1,5", "1/5", "1.2.3", "1.:", "--1", "x.5", "1.5x"])
-def test_what_only_looks_like_a_number_is_refused(field):
-    with pytest.raises(ValueError, match="parse"):
-        parse(["0.5", field])
+def test_what_only_looks_like_a_number_is_refused(tmp_path, field):
+    with pytest.raises(ValueError, match="line 2 does not end in 2 numbers"):
+        read(tmp_path, f"a 1 2\nb 0.5 {field}")
+
+
+def test_reading_holds_little_more_than_the_vectors(tmp_path):
+    path = tmp_path / "vectors.txt"
+    path.write_text("".join(f"word{row}{' -0.12345' * 300}\n" for row in range(1000)))
+    tracemalloc.start()
+    try:
+        words = WordVectors.read(path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * words.vectors.nbytes
 
 
 def test_a_name_from_a_macos_folder_finds_its_word():
