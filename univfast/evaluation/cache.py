@@ -18,7 +18,7 @@ import univfast
 from univfast.common.files import prepare_folder, write_atomically
 from univfast.common.records import Record, digest
 
-_LIBRARIES = ("univfast", "torch", "torchvision", "timm", "scikit-learn", "numpy", "pillow")
+_LIBRARIES = "univfast torch torchvision timm scikit-learn numpy pillow tifffile imagecodecs"
 _SPARE_BYTES = 64 * 2**20  # Of the disk, for everything else on it.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -93,7 +93,7 @@ def _read(path: Path) -> Record | None:
 @cache
 def versions() -> dict[str, str]:
     """Of the libraries that can change a score."""
-    return {library: version(library) for library in _LIBRARIES}
+    return {library: version(library) for library in _LIBRARIES.split()}
 
 
 @cache
