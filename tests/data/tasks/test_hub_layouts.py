@@ -155,6 +155,13 @@ def test_one_of_several_configurations_must_be_named(root):
     assert ours(root / "small") == [TRAIN, TEST]
 
 
+def test_unrelated_tables_in_one_folder_are_not_merged(root):
+    shard(root / "cats.parquet", TRAIN)
+    dataset(TEST).add_column("split", ["test"] * 3).to_parquet(root / "dogs.parquet")
+    with pytest.raises(ValueError, match=r"several data sets \(cats.parquet, dogs.parquet\)"):
+        load_task(root)
+
+
 def test_the_card_says_which_files_make_a_split(root):
     shard(root / "files/a.parquet", TRAIN)
     shard(root / "files/b.parquet", TEST)

@@ -131,6 +131,7 @@ def test_flags_beside_another_likely_label_are_not_guessed(tmp_path):
         ([0.0, 1.0], ["0", "1"]),
         (["1", "2.0", "1.0", "2"], ["1", "2", "1", "2"]),
         (["0.000000000000000000e+00", "1.000000000000000000e+00"], ["0", "1"]),
+        (["0.00E+00", "1.00E+00"], ["0", "1"]),
         ([-1, 1], ["-1", "1"]),
         ([True, False], ["True", "False"]),
         (["True", "False", "TRUE", "false"], ["True", "False"] * 2),
@@ -146,10 +147,33 @@ def test_single_labels(tmp_path, kind, cells, expected):
         assert labels(load_task(save(tmp_path, kind, {"target": column}))) == expected * times
 
 
-@pytest.mark.parametrize("column", ["label", "labels", "target"])
+@pytest.mark.parametrize("column", ["label", "target"])
 def test_names_with_spaces_stay_whole(tmp_path, column):
     dogs = ["golden retriever", "labrador retriever", "poodle"] * 4
     assert labels(load_task(save(tmp_path, "csv", {column: dogs}))) == dogs
+
+
+@pytest.mark.parametrize("names", [["golden retriever", "poodle"], ["hot dog", "dog", "cat"]])
+def test_names_with_spaces_stay_whole_under_labels_with_a_note(tmp_path, names):
+    with pytest.warns(UserWarning, match="may be one class, or the 2 classes .* Taking one"):
+        assert labels(load_task(save(tmp_path, "csv", {"labels": names * 4}, None))) == names * 4
+
+
+def test_bars_part_classes_in_a_column_of_any_name(tmp_path):
+    path = save(tmp_path, "csv", {"Finding": ["Mass|Pleural Thickening", "No Finding"] * 6})
+    with pytest.warns(UserWarning, match="Taking several"):
+        assert load_task(path, label="Finding").classes == (
+            "Mass",
+            "No Finding",
+            "Pleural Thickening",
+        )
+
+
+def test_padded_lists_and_printed_dictionaries(tmp_path):
+    padded = [[*row, -1, -1][:3] for row in named(HOT, range(3))]
+    assert labels(load_task(save(tmp_path, "parquet", {"labels": padded}))) == named(HOT, "012")
+    printed = [dict(zip(TAGS, row, strict=True)) for row in HOT.tolist()]
+    assert labels(load_task(save(tmp_path, "csv", {"labels": printed}))) == named(HOT)
 
 
 def test_tags_that_never_stand_alone_are_told_by_their_combinations(tmp_path):
@@ -163,6 +187,9 @@ def test_two_readings_of_spaces_are_both_named(tmp_path):
     with pytest.raises(ValueError, match="'red car' may be one class, or the 2 classes 'red', 'c"):
         load_task(save(tmp_path, "csv", {"labels": cars}))
     assert labels(load_task(save(tmp_path, "csv", {"label": cars}))) == cars
+    weather = ["haze road", "haze", "clear", "clear water"] * 3
+    with pytest.raises(ValueError, match="'haze road' may be one class"):
+        load_task(save(tmp_path, "csv", {"labels": weather}))
 
     tags = list(map(" ".join, named(HOT)))
     with pytest.raises(ValueError, match=r"'haze road' may be one class.*--label label"):
@@ -187,6 +214,8 @@ MEASURED = np.random.default_rng(0).uniform(0, 10, 300)
         [f"{x:.1f}%" for x in MEASURED],
         [f"{x:.3f} kg" for x in MEASURED],
         MEASURED.reshape(-1, 3).tolist(),
+        [f"{x + 20:.1f}".replace(".", ",") for x in MEASURED],
+        (MEASURED * 25).astype(int),
         np.arange(300),
         [f"ISIC_{n}" for n in range(300)],
     ],

@@ -118,6 +118,7 @@ def test_a_loop_of_links_is_refused(tmp_path):
         ([f"pets/{file}" for file in MINIMAL], "holds tasks, such as pets"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the test split")
 def test_a_wrong_layout_is_explained(tmp_path, files, message):
     with pytest.raises(ValueError, match=message):
         load_task(touch(tmp_path / "task", files))

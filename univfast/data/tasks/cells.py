@@ -3,18 +3,22 @@
 import ast
 import json
 import re
+import unicodedata
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-# What pandas, R, SQL and spreadsheets write for a missing number.
-NOT_A_NUMBER = frozenset(("nan", "na", "n/a", "#n/a", "<na>", "null", "\\n"))
+# What pandas, R, SQL and spreadsheets write where there is no number.
+NOT_A_NUMBER = frozenset(
+    ("nan", "na", "n/a", "<na>", "null", "\\n", "inf", "-inf", "infinity", "-infinity")
+) | {"#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?"}
 TRUTH = {"true": 1, "false": 0, "yes": 1, "no": 0}
 NUMBER = re.compile(r"[+-]?(\d+\.?|\d*[.,]\d+)(e[+-]?\d+)?( ?%)?", re.IGNORECASE)
 
 _WHOLE = re.compile(r"\+?(-?\d+)(\.0*|,00?)?")
-_EXPONENT = re.compile(r"-?\d\.\d+e[+-]\d\d")  # As `numpy.savetxt` writes every number.
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][+-]\d+")  # As `numpy.savetxt` writes every number.
 _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
+_ENTRY = re.compile(rf"({_QUOTED.pattern}): *([^,]*)")
 _CONSTRUCTOR = re.compile(r"(?:array|tensor)\((\[.*\])(?:,\s*dtype=[^()]*)?\)", re.DOTALL)
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)|np\.(True|False)_")
 
@@ -34,7 +38,7 @@ def plain_number(text: str) -> str:
     """`1` for `1.0`, `1,0` and `+1`. Leading zeros stay, as codes have them."""
     if _EXPONENT.fullmatch(text):
         return as_text(float(text))
-    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    return unicodedata.normalize("NFKC", whole[1]) if (whole := _WHOLE.fullmatch(text)) else text
 
 
 def plain_spellings(texts: Collection[str]) -> dict[str, str]:
@@ -54,7 +58,10 @@ def as_flag(text: str) -> int | None:
 
 
 def parse_list(text: str) -> tuple[str, ...] | None:
-    """The items of a list, tuple, set or array as Python, NumPy or JSON prints it."""
+    """The items of a list, tuple, set or array as Python, NumPy or JSON prints it.
+
+    A dictionary of 0 and 1 lists the keys of its ones.
+    """
     if call := _CONSTRUCTOR.fullmatch(text):
         text = call[1]
     if text in ("set()", "()", "{}"):
@@ -62,6 +69,11 @@ def parse_list(text: str) -> tuple[str, ...] | None:
     brackets, inside = text[:1] + text[-1:], text[1:-1].strip()
     if brackets not in ("[]", "()", "{}"):
         return None
+    if _ENTRY.match(inside):
+        flags = {_unquote(key): as_flag(value.strip()) for key, value in _ENTRY.findall(inside)}
+        return (
+            tuple(k for k, flag in flags.items() if flag) if {*flags.values()} <= {0, 1} else None
+        )
     if inside.startswith(("'", '"', "np.str_(")):
         return tuple(_unquote(item).strip() for item in _QUOTED.findall(inside))
     if brackets == "()" and "," not in inside:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,9 @@ _MOST_GRADES = 20
 BLANK = 2  # Among flags of 1, 0 and -1.
 # No list of class numbers has a sign, a padded second number, or one number twice.
 _DECIMAL_COMMA = re.compile(r"-\d+,\d+|(0|[1-9]\d*),0\d+|(\d+),\2")
+_QUANTITY = re.compile(
+    rf"{NUMBER.pattern}( [^\d\s]{{1,3}})?", re.IGNORECASE
+)  # With a unit, perhaps.
 
 _Items = tuple[str, ...]
 
@@ -99,6 +102,7 @@ def read_matrix(flags: NDArray[Any], names: Sequence[str]) -> Labels:
     written = ~blank.all(axis=1)
     has_zeros = (flags == 0).any() or blank[written].any()
     marks = np.where(blank | ((flags == -1) & ~has_zeros), 0, flags).astype(np.int8)
+    marks[:, ~(marks == 1).any(axis=0)] = 0  # What is never certain is no class.
     known: dict[bytes, Label] = {}
 
     def label(row: NDArray[np.int8]) -> Label:
@@ -129,17 +133,28 @@ def _items(
             printed[text] = (text,) if printed[text] is None else printed[text]
         return {key: printed.get(text) for key, text in texts.items()} | lists
 
-    if all(map(NUMBER.fullmatch, given)):
-        # Only a table that held one number a row writes them as floats.
-        as_floats = any("." in text or _DECIMAL_COMMA.fullmatch(text) for text in given)
-        if as_floats or not any(isinstance(key, str) for key in counts):
-            arity = "confirmed"
+    # Decimals, and numbers that were never text, are one to a row.
+    if all(map(_QUANTITY.fullmatch, given)) and (
+        any("." in text for text in given)
+        or _have_decimal_commas(given)
+        or not any(isinstance(key, str) for key in counts)
+    ):
+        arity = "confirmed"
     parted: dict[str, _Items]
     if names and given <= set(names):
         parted = {text: (text,) if text else () for text in texts.values()}
     else:
         parted = split_tags(dict.fromkeys(texts.values()), arity, column)
     return {key: parted[t] or (() if arity == "several" else None) for key, t in texts.items()}
+
+
+def _have_decimal_commas(numbers: Collection[str]) -> bool:
+    """Whether `12,5` is a number here, and not the classes 12 and 5."""
+    pairs = [number.split(",") for number in numbers if "," in number]
+    tenths = len(pairs) > _MOST_GRADES and all(len(after) == 1 for _, after in pairs)
+    return (tenths and any(len(before) > 1 for before, _ in pairs)) or any(
+        map(_DECIMAL_COMMA.fullmatch, numbers)
+    )
 
 
 def _are_vectors(lists: Sequence[_Items], column: str) -> bool:
@@ -152,7 +167,7 @@ def _are_vectors(lists: Sequence[_Items], column: str) -> bool:
     flags = as_flags(values) is not None
     if flags and len(lengths) == 1:
         return True
-    repeating = [cell for cell in lists if len(set(cell)) < len(cell)]
+    repeating = [cell for cell in lists if len({*cell} - {"-1"}) < len(cell) - cell.count("-1")]
     alike = len(lengths) == 1 and all(map(NUMBER.fullmatch, values))
     if 2 * len(repeating) > len(lists) and (alike or (flags and min(lengths) > 2)):
         raise ValueError(
@@ -177,15 +192,20 @@ def _listed(
     for key, cell in items.items():
         for item in cell or ():
             uses[item] += counts[key]
-    _refuse_measurements(uses, column, in_lists=any(cell and cell[1:] for cell in items.values()))
+    in_lists = any(cell and cell[1:] for cell in items.values())
+    _refuse_measurements(uses, column, in_lists)
     spelling = plain_spellings(uses)
+    if in_lists and "-2" not in spelling.values():  # -1 pads lists to one length.
+        spelling = {item: "" if text == "-1" else text for item, text in spelling.items()}
     if names and all(re.fullmatch(r"(-?\d+)?", plain_number(text)) for text in spelling.values()):
         spelling = {item: _name(plain_number(t), names, column) for item, t in spelling.items()}
     spelling = {item: clean_name(text) for item, text in spelling.items()}
 
     def label(cell: _Items | None) -> Label | None:
         classes = {spelling[item] for item in cell or ()} - {""}
-        return Label(tuple(sorted(classes))) if classes or cell == () else None
+        # A lone -1 or NaN is a missing label, but a list of them is all padding.
+        given = classes or (cell is not None and len(cell) != 1)
+        return Label(tuple(sorted(classes))) if given else None
 
     return {key: label(cell) for key, cell in items.items()}
 
@@ -199,7 +219,7 @@ def _name(number: str, names: Sequence[str], column: str) -> str:
 
 
 def _refuse_measurements(uses: Counter[str], column: str, in_lists: bool) -> None:
-    numbers = [text for text in uses if NUMBER.fullmatch(text)]
+    numbers = [text for text in uses if _QUANTITY.fullmatch(text)]
     decimals = [text for text in numbers if re.search(r"[.,]|e-", plain_number(text))]
     if not decimals or 2 * len(numbers) <= len(uses):
         return

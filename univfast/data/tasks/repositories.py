@@ -54,6 +54,8 @@ def find_tables(path: Path, choices: Choices) -> list[Table]:
                 tables.append(replace(table, role=roles.get(split)))
             else:
                 ignored.add(split or file.name)
+    if not roles and len(splits) > 1 and len({frozenset(t.header) for t in tables}) > 1:
+        raise _several_configs(root, [str(table.path.relative_to(root)) for table in tables])
     tables = _with_card_names(tables, config)
     if tables and all(table.path.stem == METADATA for table in tables):
         tables = with_folder_columns(tables, root, choices)

@@ -49,7 +49,9 @@ def assign_roles(names: Collection[str], source: Path) -> dict[str, str]:
                     raise ValueError(f"{other} and {name} in {source} are both the {role} split")
                 roles[name] = role
     exact = set(roles.values())
-    for role in sorted({"train", "val", "test"} - exact):
+    for role in ("train",) if exact - {"train"} else ("train", "val", "test"):
+        if role in exact:
+            continue
         loose = [name for name in names if roles_in(name) == {role}]
         # Beside a plain `train`, a word after `test_` makes another split.
         if "train" in exact:

@@ -13,6 +13,7 @@ from univfast.data.tasks.cells import NUMBER, as_flag
 Arity = Literal["one", "confirmed", "several", "unknown"]
 
 _PUNCTUATION = re.compile("[;|,]")
+_BARS = re.compile("[;|]")
 _SPACE = re.compile(r"\s+")
 
 
@@ -31,8 +32,10 @@ def split_tags(texts: Collection[str], arity: Arity, column: str) -> dict[str, t
     if len({len(cell) for cell in cells}) == 1 and _all_flags(cells):
         return parted
 
-    combine = _words_combine(cells)
-    if not combine and not _words_recur(cells):
+    # Names hold commas and spaces, but hardly these.
+    combine = _words_combine(cells) or (arity == "unknown" and any(map(_BARS.search, texts)))
+    doubtful = combine or _words_recur(cells)
+    if not doubtful and arity != "several":
         return whole
     example = next(text for text, cell in parted.items() if len(cell) > 1)
     readings = f"{column}: {example!r} may be one class, or the {len(parted[example])} classes "
@@ -41,12 +44,12 @@ def split_tags(texts: Collection[str], arity: Arity, column: str) -> dict[str, t
     as_several = "name the column 'labels' and part them with ';'"
     if arity == "several" and combine:
         return parted
-    if arity == "several" or (arity == "one" and combine):
+    if (arity == "several" and doubtful) or (arity == "one" and combine):
         raise ValueError(f"{readings}. For one class, {as_one}. For several, {as_several}")
     if arity == "unknown" and combine:
         warnings.warn(f"{readings}. Taking several; for one class, {as_one}", stacklevel=2)
         return parted
-    if combine or arity == "unknown":
+    if combine or arity in ("several", "unknown"):
         warnings.warn(f"{readings}. Taking one; for several, {as_several}", stacklevel=2)
     return whole
 
@@ -74,4 +77,6 @@ def _words_recur(cells: Collection[tuple[str, ...]]) -> bool:
     uses = Counter(word for cell in cells for word in set(cell))
     longer = [cell for cell in cells if len(cell) > 1]
     borrowed = sum(all(uses[word] > 1 for word in cell) for cell in longer)
-    return len(uses) < len(cells) or 3 * borrowed >= len(longer)
+    # A name may end in another, as `hot dog` does, but seldom starts with one.
+    led = sum(any((word,) in cells for word in cell[:-1]) for cell in longer)
+    return len(uses) < len(cells) or 3 * max(borrowed, led) >= len(longer)

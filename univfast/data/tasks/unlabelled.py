@@ -95,7 +95,7 @@ def _refuse_identifiers(labels: Labels, rows: Mapping[str, list[int]], source: s
         return  # One image of each class is enough to train on.
     uses = trained + tested
     once = [name for name, times in uses.items() if times == 1]
-    if len(once) >= _TELLING_ROWS and 2 * len(once) > uses.total():
+    if len(once) >= _TELLING_ROWS and 2 * len(uses) > uses.total():
         raise ValueError(
             f"{source} has {len(uses)} different labels, of which {len(once)} occur once, such "
             f"as {once[0]!r:.60}. These look like identifiers or measurements, not classes: pick "
