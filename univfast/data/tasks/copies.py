@@ -1,21 +1,25 @@
 """Find the images that are one picture, resized, recompressed or converted: see docs/copies.md."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from univfast.data.tasks.likeness import is_copy
-from univfast.data.tasks.shortlist import SIGNATURE, shortlist, signature
+from univfast.data.tasks.likeness import differ_by_noise, is_copy
+from univfast.data.tasks.shortlist import SIGNATURE, Rows, shortlist, signature
 
 __all__ = ["SIGNATURE_LENGTH", "find_copies", "signature"]
 
 SIGNATURE_LENGTH = SIGNATURE.itemsize
 _REFUSALS = 3  # Two images that were each refused so often are not compared.
-_MARGIN = 0.8  # A copy is nearer than this share of the distance to an image's look-alikes.
+# Pairs come nearest first, so a cluster that keeps refusing them has few copies left. It may
+# refuse so many, plus so many for each of its images and for each copy found.
+_PATIENCE, _PATIENCE_PER_IMAGE, _PATIENCE_PER_COPY = 10, 0.1, 4
 
 
 def find_copies(
@@ -34,57 +38,86 @@ def find_copies(
             f"got {signatures.dtype} of shape {list(signatures.shape)}"
         )
     images = np.ascontiguousarray(signatures).view(SIGNATURE)[:, 0]
-    pairs, distances, rivals, rival_distances = shortlist(images)
-    listed = np.sort(np.sort(pairs) @ [len(images), 1])
-    colour, pixels, hashes = ~images["grey"], images["size"].prod(1), images["hash"]
-    read = lru_cache(4)(read)
-    refusals: Counter[int] = Counter()
-    parents = list(range(len(images)))  # The root of each group is its best image.
-
-    def root(row: int) -> int:
-        while parents[row] != row:
-            parents[row] = row = parents[parents[row]]
-        return row
-
-    def quality(row: int) -> tuple[bool, int]:
-        return colour[row], pixels[row]
-
-    @cache
-    def compare(low: int, high: int) -> bool:
-        if not (same := is_copy(read(low), read(high))):
-            refusals.update((low, high))
-        return same
-
-    def copies(a: int, b: int) -> bool:
-        return compare(min(a, b), max(a, b))
-
-    def is_listed(a: int, b: int) -> bool:
-        pair = min(a, b) * len(images) + max(a, b)
-        return bool(listed.searchsorted(pair) < listed.searchsorted(pair, "right"))
-
-    def crowded(row: int, distance: float) -> bool:
-        """Whether other pictures are about as near, so that a likeness says little."""
-        return distance >= _MARGIN * rival_distances[row] and not any(
-            root(rival) == root(row) or (is_listed(row, rival) and copies(row, rival))
-            for rival in rivals[row].tolist()
-        )
-
-    def bridges(a: int, b: int) -> bool:
-        """Whether the pair would chain two pictures, as a small or grey image can."""
-        a, b = sorted((a, b), key=quality)
-        if root(a) == a and quality(a) < quality(b):
-            return False
-        return not copies(root(a), root(b))
-
-    for pair, distance in zip(pairs, distances, strict=True):
-        a, b = sorted(pair.tolist(), key=hashes.__getitem__)
-        if root(a) == root(b) or min(refusals[a], refusals[b]) >= _REFUSALS:
-            continue
-        if crowded(a, distance) or crowded(b, distance) or not copies(a, b) or bridges(a, b):
-            continue
-        worse, better = sorted((root(a), root(b)), key=lambda row: (quality(row), hashes[row]))
-        parents[worse] = better
-
-    roots = [root(row) for row in range(len(images))]
-    _, lowest, groups = np.unique(roots, return_index=True, return_inverse=True)
+    best = np.arange(len(images))
+    for pairs in _clusters(shortlist(images), len(images)):
+        for row, members in _Cluster(images, pairs, read).groups().items():
+            best[members] = row
+    _, lowest, groups = np.unique(best, return_index=True, return_inverse=True)
     return lowest[groups]
+
+
+def _clusters(pairs: Rows, count: int) -> list[Rows]:
+    """The pairs of each connected set of images, in the order that they had."""
+    if not len(pairs):
+        return []
+    from scipy.sparse import coo_array, csgraph
+
+    graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
+    labels = csgraph.connected_components(graph, directed=False)[1][pairs[:, 0]]
+    order = np.argsort(labels, kind="stable")
+    return np.split(pairs[order], np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+class _Cluster:
+    """Images that the shortlist connects, to be parted into pictures."""
+
+    def __init__(
+        self, images: NDArray[np.void], pairs: Rows, read: Callable[[int], Image.Image]
+    ) -> None:
+        self.images, self.read = images, lru_cache(4)(read)
+        self.pairs = dict.fromkeys((a, b) for a, b in np.sort(pairs).tolist())
+        self.best = {row: row for row in np.unique(pairs).tolist()}  # Of each row's group.
+        self.members = {row: [row] for row in self.best}  # Of each group, under its best row.
+        self.verdicts: dict[tuple[int, int], bool] = {}
+        self.refusals: Counter[int] = Counter()
+        self.patience = _PATIENCE + _PATIENCE_PER_IMAGE * len(self.best)
+
+    def groups(self) -> dict[int, list[int]]:
+        for a, b in self.pairs:
+            if self.patience <= 0:
+                break
+            hopeless = min(self.refusals[a], self.refusals[b]) >= _REFUSALS
+            if self.best[a] == self.best[b] or hopeless or not self._copies(a, b):
+                continue
+            worse, better = sorted(
+                (self.best[a], self.best[b]),
+                key=lambda row: (self._quality(row), self.images[row]["hash"]),
+            )
+            if self._chains(a, b, worse, better):
+                self.patience -= 1
+                continue
+            self.best.update(dict.fromkeys(self.members[worse], better))
+            self.members[better] += self.members.pop(worse)
+            self.patience += _PATIENCE_PER_COPY
+        return self.members
+
+    def _size(self, row: int) -> list[int]:
+        return self.images[row]["size"].tolist()
+
+    def _quality(self, row: int) -> tuple[bool, int]:
+        return not self.images[row]["grey"], math.prod(self._size(row))
+
+    def _copies(self, a: int, b: int) -> bool:
+        pair = min(a, b), max(a, b)
+        if pair not in self.verdicts:
+            self.verdicts[pair] = is_copy(self.read(a), self.read(b))
+            if not self.verdicts[pair]:
+                self.refusals.update(pair)
+                self.patience -= 1
+        return self.verdicts[pair]
+
+    def _chains(self, a: int, b: int, worse: int, better: int) -> bool:
+        """Whether copies `a` and `b` would link groups whose best rows are different pictures."""
+        low, high = sorted((self._quality(a), self._quality(b)))
+        # A small or grey image can match two pictures, and steps between equals can drift far.
+        direct = low >= self._quality(worse) and (
+            high > self._quality(worse) or (min(worse, better), max(worse, better)) in self.pairs
+        )
+        if not (direct or self._copies(worse, better)):
+            return True
+        # An enlarged or compressed image can match two that only their noise tells apart.
+        alike = (row for row in self.members[better] if self._size(row) == self._size(worse))
+        return any(
+            not self._copies(worse, row) and differ_by_noise(self.read(worse), self.read(row))
+            for row in islice(alike, 2)
+        )

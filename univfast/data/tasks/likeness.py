@@ -34,7 +34,7 @@ _AREA_ERROR = 1.8, 0.03  # An area is 4 x 4 cells.
 _CHROMA_ERROR = 6.0, 0.5
 _MEAN_ERROR, _MEAN_CHROMA_ERROR = 1.2, 2.0
 _PALETTE_SLACK = 3
-_LEAST_CORRELATION = 0.7
+_TYPICAL_SHARE = 0.23  # Of the error that one cell may have, for their root mean square.
 
 
 def is_copy(first: Image.Image, second: Image.Image) -> bool:
@@ -42,37 +42,52 @@ def is_copy(first: Image.Image, second: Image.Image) -> bool:
     size = min(first.width, second.width), min(first.height, second.height)
     if min(size) < SHORTEST_SIDE:
         return False
-    greys = is_grey(first) + is_grey(second)
+    greys = _is_grey_image(first) + _is_grey_image(second)
     palette = not greys and (_has_palette_of(first, second) or _has_palette_of(second, first))
+    slack = _PALETTE_SLACK if palette else 1
     factor = min(math.ceil(max(size) / _LONGEST_SIDE), min(size) // SHORTEST_SIDE)
 
     def agree(resize: Callable[[Image.Image, Size], Image.Image]) -> bool:
-        a, b = (
-            np.asarray((i if i.size == size else resize(i, size)).reduce(factor), np.float32)
-            for i in (first, second)
-        )
-        if greys:
-            return any(_lumas_agree(a @ w, b @ w) for w in GREYS[: 3 if greys == 1 else 1])
-        return _colours_agree(a, b, _PALETTE_SLACK if palette else 1)
+        pair = [i if i.size == size else resize(i, size) for i in (first, second)]
+        a, b = (np.asarray(image.reduce(factor), np.float32) for image in pair)
+        spill = 0.0 if greys else _chroma_contrast(a, b, slack)
+        if spill is None:
+            return False
+        for weights in GREYS[: 3 if greys == 1 else 1]:
+            lumas = a @ weights, b @ weights
+            # Flat images agree within any tolerance, so it takes more than that.
+            if _lumas_agree(*lumas, slack, spill) and (
+                _share_a_pattern(*lumas)
+                or (second.size == size and _compresses_to(*pair))
+                or (first.size == size and _compresses_to(*pair[::-1]))
+            ):
+                return True
+        return False
 
     if first.size != second.size:
         return any(map(agree, _RESIZERS))
     return agree(_RESIZERS[0]) and (greys == 1 or palette or _differ_by_loss(first, second))
 
 
-def is_grey(image: Image.Image) -> bool:
-    def equal_channels(pixels: bytes) -> bool:
-        return pixels[0::3] == pixels[1::3] == pixels[2::3]
+def differ_by_noise(first: Image.Image, second: Image.Image) -> bool:
+    """Whether two images of one size have equal detail and were never JPEGs, yet differ."""
+    a, b = _spectra(first, second)
+    return not (_one_lost_detail(a, b) or _was_jpeg(a) or _was_jpeg(b))
 
-    # A sample spares most colour images the copy of all their pixels.
-    sample = image.resize((8, 8), Resampling.NEAREST)
-    return equal_channels(sample.tobytes()) and equal_channels(image.tobytes())
+
+def is_grey(pixels: bytes) -> bool:
+    return pixels[0::3] == pixels[1::3] == pixels[2::3]
 
 
 def dct_matrix(length: int) -> Floats:
     """The orthonormal DCT-II, as [frequency, position]."""
     basis = np.cos(np.pi * np.outer(np.arange(length), np.arange(length) + 0.5) / length)
     return (basis / np.linalg.norm(basis, axis=1, keepdims=True)).astype(np.float32)
+
+
+def _is_grey_image(image: Image.Image) -> bool:
+    # A sample spares most colour images the copy of all their pixels.
+    return is_grey(image.resize((8, 8), Resampling.NEAREST).tobytes()) and is_grey(image.tobytes())
 
 
 def _has_palette_of(image: Image.Image, source: Image.Image) -> bool:
@@ -97,38 +112,79 @@ _RESIZERS: list[Callable[[Image.Image, Size], Image.Image]] = [
 ]
 
 
-def _colours_agree(a: Floats, b: Floats, slack: float) -> bool:
-    spill = np.zeros((), np.float32)
+def _chroma_contrast(a: Floats, b: Floats, slack: float) -> Floats | None:
+    """The contrast in colour around each cell, or None if the colours disagree.
+
+    Blurred chroma is clipped at the edges of saturated colours, which moves the luma there.
+    """
+    contrasts = []
     for axis in CHROMA:
         cells = _pool(a @ axis, _CELL), _pool(b @ axis, _CELL)
         contrast = np.minimum(*map(_range, cells))
         difference = cells[0] - cells[1]
         if abs(difference.mean()) > slack * _MEAN_CHROMA_ERROR + 0.01 * contrast.mean():
-            return False
-        if not _within(_pool(difference, 2), _CHROMA_ERROR, _pool(contrast, 2), slack):
-            return False
-        spill = np.maximum(spill, contrast / 2)
-    # Blurred chroma is clipped at the edges of saturated colours, which moves the luma there.
-    return _lumas_agree(a @ GREYS[0], b @ GREYS[0], slack, spill)
+            return None
+        if _shares(_pool(difference, 2), _CHROMA_ERROR, _pool(contrast, 2), slack).max() > 1:
+            return None
+        contrasts.append(contrast / 2)
+    return np.maximum(*contrasts)
 
 
-def _lumas_agree(a: Floats, b: Floats, slack: float = 1, spill: Floats | float = 0) -> bool:
+def _lumas_agree(a: Floats, b: Floats, slack: float, spill: Floats | float) -> bool:
     cells = _pool(a, _CELL), _pool(b, _CELL)
     difference = cells[0] - cells[1]
-    # Flat images agree within any tolerance, so there must be a pattern that both show.
-    if difference.var() + 1e-4 >= (1 - _LEAST_CORRELATION) * (cells[0].var() + cells[1].var()):
+    if abs(difference.mean()) > slack * _MEAN_ERROR + 0.01 * np.mean(spill):
         return False
     # The lesser contrast, lest a mark on one image excuse itself.
     contrast = np.minimum(_deviation(a, cells[0]), _deviation(b, cells[1])) + spill
-    return (
-        bool(abs(difference.mean()) <= slack * _MEAN_ERROR + 0.01 * np.mean(spill))
-        and _within(difference, _CELL_ERROR, contrast, slack)
-        and _within(_pool(difference, 4), _AREA_ERROR, _pool(contrast, 4), slack)
+    shares = _shares(difference, _CELL_ERROR, contrast, slack)
+    return bool(
+        shares.max() <= 1
+        and np.mean(shares**2) <= _TYPICAL_SHARE**2
+        and _shares(_pool(difference, 4), _AREA_ERROR, _pool(contrast, 4), slack).max() <= 1
     )
 
 
-def _within(difference: Floats, error: tuple[float, float], contrast: Floats, slack: float) -> bool:
-    return bool((np.abs(difference) <= slack * error[0] + error[1] * contrast).all())
+def _shares(
+    difference: Floats, error: tuple[float, float], contrast: Floats, slack: float
+) -> Floats:
+    """Each difference as a share of the largest that a copy may have there."""
+    return np.abs(difference) / (slack * error[0] + error[1] * contrast)
+
+
+def _share_a_pattern(a: Floats, b: Floats) -> bool:
+    """Shading counts for less than detail: two textures under one lamp have it in common."""
+    cells = _pool(a, _CELL), _pool(b, _CELL)
+    details = (each - _around(each, np.add) / 9 for each in cells)
+    beyond_chance = math.tanh(3.5 / math.sqrt(cells[0].size - 3))
+    return _concordance(*details) > max(0.65, beyond_chance) or _concordance(*cells) > 0.99
+
+
+def _concordance(a: Floats, b: Floats) -> float:
+    """A correlation that also asks for equal contrast, and is 0 for flat images."""
+    return float(1 - ((a - b).var() + 1e-3) / (a.var() + b.var() + 1e-3))
+
+
+def _compresses_to(source: Image.Image, copy: Image.Image) -> bool:
+    """Whether JPEG at a usual quality turns the source into the copy, steps and all."""
+    # Blocks are coded one by one, so a corner will do.
+    corner = 0, 0, min(source.width, 128), min(source.height, 128)
+    source, pixels = source.crop(corner), np.asarray(copy.crop(corner), np.float32)
+    for quality in range(50, 100, 5):
+        made = np.asarray(_as_jpeg(source, quality), np.float32)
+        if (
+            np.abs(made - pixels).mean() < 0.25
+            and _concordance(made @ GREYS[0], pixels @ GREYS[0]) > 0.85
+        ):
+            return True
+    return False
+
+
+def _as_jpeg(image: Image.Image, quality: int) -> JpegImageFile:
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=quality)
+    file.seek(0)
+    return JpegImageFile(file)
 
 
 def _pool(plane: Floats, side: int) -> Floats:
@@ -161,30 +217,47 @@ _FINE = np.add.outer(np.arange(8), np.arange(8)).ravel() >= 5
 
 def _differ_by_loss(first: Image.Image, second: Image.Image) -> bool:
     """Whether two images of one size show compression or blur, rather than noise of their own."""
-    a, b = _block_spectra(first), _block_spectra(second)
-    lost = (np.log1p(np.abs(a)) - np.log1p(np.abs(b)))[:, _FINE]
-    # With equal noise in both, the sum over the norm is a standard normal.
-    if abs(lost.sum()) > 5 * np.linalg.norm(lost) + 1:
+    a, b = _spectra(first, second)
+    if _one_lost_detail(a, b):
         return True
     (fit_a, error_a), (fit_b, error_b) = _jpeg_fit(a), _jpeg_fit(b)
     if (np.abs(fit_a - fit_b) > 0.15 + 3 * np.hypot(error_a, error_b)).any():
         return True
     # Saving a JPEG again at its own quality, or a much higher one, changes next to nothing.
-    return bool((np.minimum(fit_a - 4 * error_a, fit_b - 4 * error_b) > 0.2).any()) and bool(
-        (a - b).std() < 1
-    )
+    barely_differ = (a - b).std() < 1 and np.abs(a - b)[:, 0].max() < 5
+    return bool(barely_differ) and _was_jpeg(a) and _was_jpeg(b)
 
 
-def _block_spectra(image: Image.Image) -> Floats:
-    """The DCT [blocks, 64] of the luma of evenly spread blocks on JPEG's grid."""
+def _one_lost_detail(a: Floats, b: Floats) -> bool:
+    lost = (np.log1p(np.abs(a)) - np.log1p(np.abs(b)))[:, _FINE]
+    lost = lost[np.abs(lost) > 0.2]  # A change of brightness scales every coefficient a little.
+    # With equal noise in both, the sum over the norm is a standard normal.
+    return bool(abs(lost.sum()) > max(5 * np.linalg.norm(lost), 0.1 * np.abs(lost).sum()))
+
+
+def _spectra(first: Image.Image, second: Image.Image) -> Floats:
+    """The DCT [2, blocks, 64] of the same blocks of both images."""
+    blocks = np.hstack([_blocks(first), _blocks(second)])
+    # Drawings repeat their blocks, and a repeat is no further evidence.
+    _, distinct = np.unique(blocks.view("V128"), return_index=True)
+    return blocks[np.sort(distinct)].reshape(-1, 2, 64).swapaxes(0, 1) @ _BLOCK_DCT.T
+
+
+def _was_jpeg(spectra: Floats) -> bool:
+    fit, error = _jpeg_fit(spectra)
+    return bool((fit > 0.15 + 3 * error).any())
+
+
+def _blocks(image: Image.Image) -> NDArray[np.uint8]:
+    """The luma [blocks, 64] of evenly spread blocks on JPEG's grid."""
     rows, columns = image.height // 8, image.width // 8
     blocks = np.asarray(image.convert("L"))[: 8 * rows, : 8 * columns].reshape(rows, 8, columns, 8)
     down, across = math.ceil(rows / _BLOCKS_PER_SIDE), math.ceil(columns / _BLOCKS_PER_SIDE)
-    return blocks[::down, :, ::across].swapaxes(1, 2).reshape(-1, 64) @ _BLOCK_DCT.T
+    return blocks[::down, :, ::across].swapaxes(1, 2).reshape(-1, 64)
 
 
 def _jpeg_fit(spectra: Floats) -> tuple[Floats, Floats]:
-    """For each quality, how well coefficients fall on its steps (up to 1), and the standard error."""
+    """How well coefficients fall on each quality's steps (up to 1), and the standard errors."""
     blocks, frequencies = np.nonzero(np.abs(spectra[:, 1:]) > 1.5)
     stride = len(blocks) // _COEFFICIENTS_FITTED + 1
     blocks, frequencies = blocks[::stride], frequencies[::stride] + 1
@@ -197,10 +270,5 @@ def _jpeg_fit(spectra: Floats) -> tuple[Floats, Floats]:
 @cache
 def _jpeg_tables() -> Floats:
     """libjpeg's steps for luma [qualities, 64]."""
-
-    def table(quality: int) -> list[int]:
-        file = io.BytesIO()
-        Image.new("L", (8, 8)).save(file, "JPEG", quality=quality)
-        return JpegImageFile(io.BytesIO(file.getvalue())).quantization[0]
-
-    return np.array([table(quality) for quality in range(40, 98)], np.float32)
+    files = (_as_jpeg(Image.new("L", (8, 8)), quality) for quality in range(40, 98))
+    return np.array([file.quantization[0] for file in files], np.float32)
