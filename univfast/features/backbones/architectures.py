@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from univfast.data.images.preprocessing import Preprocessing
 State = dict[str, Tensor]
 
 # What the libraries' builders pass only when they load published weights.
-_TIMM_SETTINGS = {"fbnetc_100": {"bn_eps": 1e-3}}
+_TIMM_SETTINGS: dict[str, Any] = {"fbnetc_100": {"bn_eps": 1e-3}}
 _INCEPTION = {"transform_input": True, "init_weights": False, "aux_logits": False}
 _TORCHVISION_SETTINGS = {"googlenet": _INCEPTION, "inception_v3": _INCEPTION}
 # Names in torchvision's published files that it has changed since.
@@ -56,12 +57,7 @@ class TimmArchitecture:
         trunk: Any = self._create(num_classes=0, **options) if options else self.trunk
         names = trunk.pretrained_cfg["classifier"] or []
         classifiers = [names] if isinstance(names, str) else list(names)
-        # A head that has nothing but a classifier may have been replaced as a whole.
-        heads = [name.partition(".")[0] for name in classifiers]
-        places = [
-            classifier if _under(trunk.state_dict(), head) else head
-            for classifier, head in zip(classifiers, heads, strict=True)
-        ]
+        places = [_outermost_empty(trunk, classifier) for classifier in classifiers]
         head = _under(state, *places)
         rest = _without(state, head)
         if len(classifiers) == 1:
@@ -135,7 +131,9 @@ class TorchvisionArchitecture:
 
     def _preprocessing_at(self, size: int) -> Preprocessing:
         """That of the published weights of this size, such as SWAG's, unless others were named."""
-        published = [self.weights, *([] if self._tag else type(self.weights))]
+        from torchvision.models import get_model_weights
+
+        published = [self.weights, *([] if self._tag else get_model_weights(self.name))]
         for preprocessing in map(torchvision_preprocessing, published):
             if preprocessing.input_size[1] == size:
                 return preprocessing
@@ -169,6 +167,13 @@ def _timm_preprocessing(network: nn.Module) -> Preprocessing:
     from timm.data import resolve_model_data_config
 
     return Preprocessing(**resolve_model_data_config(network))
+
+
+def _outermost_empty(trunk: nn.Module, classifier: str) -> str:
+    """The largest submodule around the classifier that has no trunk in it, and may be replaced."""
+    state = trunk.state_dict()
+    around = accumulate(classifier.split("."), "{}.{}".format)
+    return next((name for name in around if not _under(state, name)), classifier)
 
 
 def _grid_side(network: nn.Module, state: State, positions: str, own_side: int) -> int:
