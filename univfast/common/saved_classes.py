@@ -1,6 +1,9 @@
 """The classes that a saved file may name. It can build no others."""
 
 import importlib
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # A name stays for as long as files that hold it should open; where the class lives may change.
 HOMES = {
@@ -45,7 +48,7 @@ def saved_name(kind: type) -> str | None:
     return None
 
 
-def saved_class(name: str, base: type) -> type:
+def saved_class(name: str, base: type[T]) -> type[T]:
     """The class that a file names, with or without its package. It must derive from `base`."""
     bare = name.rpartition(".")[2]
     if bare not in HOMES:
