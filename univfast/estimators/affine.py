@@ -10,6 +10,9 @@ from torch import Tensor
 
 _MIN_BLOCK_ROWS, _BLOCK_OUTPUTS = 512, 1 << 15
 _MAX_ROUNDS, _ITERATIONS_A_ROUND = 200, 5
+_NEGLIGIBLE = (
+    1e-9  # With constant targets, the objective nears 0 and its relative fall stays large.
+)
 
 
 class AffineSolver:
@@ -32,7 +35,7 @@ class AffineSolver:
         loss: Callable[[Tensor, slice], Tensor],
         curvature: float,
         whiten: bool = False,
-        tol: float = 1e-4,
+        tol: float = 1e-6,
     ) -> None:
         self.weights, self.loss, self.curvature, self.tol = weights, loss, curvature, tol
         self.mean = weights @ features / weights.sum()
@@ -57,19 +60,17 @@ class AffineSolver:
         size = max(_MIN_BLOCK_ROWS, _BLOCK_OUTPUTS // len(scaled))
 
         def objective() -> float:
-            matrix, bias = (
-                (step * scaled).requires_grad_(),
-                (bias_step * scaled_bias).requires_grad_(),
-            )
-            value = 0.0
+            matrix, bias = step * scaled, bias_step * scaled_bias
+            value = penalty * matrix.square().sum().item()
+            matrix.grad, bias.grad = 2 * penalty * matrix, torch.zeros_like(bias)
+            matrix.requires_grad = bias.requires_grad = True
             for start in range(0, len(self.rows), size):  # Only one block's graph is held.
                 rows = slice(start, start + size)
                 term = self.weights[rows] @ self.loss(F.linear(self.rows[rows], matrix, bias), rows)
                 term.backward()
                 value += term.item()
-            scaled.grad = step * (matrix.grad + 2 * penalty * matrix.detach())
-            scaled_bias.grad = bias_step * bias.grad
-            return value + penalty * matrix.detach().square().sum().item()
+            scaled.grad, scaled_bias.grad = step * matrix.grad, bias_step * bias.grad
+            return value
 
         _minimise(objective, [scaled, scaled_bias, *others], self.tol)
         self.matrix, self.bias = step * scaled, bias_step * scaled_bias
@@ -106,7 +107,7 @@ def _minimise(objective: Callable[[], float], unknowns: list[Tensor], tol: float
         return values[-1]
 
     for _ in range(_MAX_ROUNDS):
-        if optimizer.step(evaluate) - min(values) <= tol * min(values):
+        if optimizer.step(evaluate) - min(values) <= max(tol * min(values), _NEGLIGIBLE):
             return
     warnings.warn(
         f"the fit did not converge in {_MAX_ROUNDS * _ITERATIONS_A_ROUND} iterations: "

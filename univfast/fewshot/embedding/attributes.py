@@ -13,14 +13,14 @@ def attribute_threshold(table: Descriptions) -> float:
     return float(np.nanmean(table.vectors, dtype=np.float64))
 
 
-def telling_attributes(vectors: Tensor, threshold: float) -> Tensor:
+def discriminative_attributes(vectors: Tensor, threshold: float) -> Tensor:
     """The columns that some of these classes have and some lack. No other can be learned."""
-    telling = (vectors > threshold).any(0) & (vectors <= threshold).any(0)
-    if not telling.any():
+    discriminative = (vectors > threshold).any(0) & (vectors <= threshold).any(0)
+    if not discriminative.any():
         raise ValueError("no attribute tells the base classes apart")
-    return telling.nonzero()[:, 0]
+    return discriminative.nonzero()[:, 0]
 
 
-def answers(values: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
+def binarise(values: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     """1 where a class has an attribute, and 1 where it lacks it. NaN gives neither."""
     return (values > threshold).float(), (values <= threshold).float()

@@ -7,11 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.common.arrays import on_host
-from univfast.estimators.affine import AffineSolver
 from univfast.estimators.settings import check_positive
-from univfast.fewshot.embedding.attributes import answers, attribute_threshold, telling_attributes
-from univfast.fewshot.embedding.descriptions import refuse_classes
-from univfast.fewshot.embedding.interface import Lesson, SemanticEmbedding
+from univfast.fewshot.embedding.attributes import (
+    attribute_threshold,
+    binarise,
+    discriminative_attributes,
+)
+from univfast.fewshot.embedding.descriptions import check_classes
+from univfast.fewshot.embedding.interface import SemanticEmbedding, TrainingSet
 
 _LOG_CLIP = math.log(1e-6)
 _CURVATURE = 1 / 32  # Half of p (1 - p), at a p of about 0.93.
@@ -32,28 +35,26 @@ class DAP(SemanticEmbedding):
     def __init__(self, C: float = 10.0) -> None:
         self.C = C
 
-    def _learn(self, lesson: Lesson) -> Tensor:
+    def _fit(self, train: TrainingSet) -> Tensor:
         penalty = 0.5 / check_positive("C", self.C)
-        self.threshold_ = attribute_threshold(lesson.vocabulary)
-        trained = lesson.sizes > 0
-        self.attributes_ = on_host(telling_attributes(lesson.vectors[trained], self.threshold_))
-        has, lacks = self._answers(lesson.vectors)
+        self.threshold_ = attribute_threshold(train.vocabulary)
+        seen = train.class_counts > 0
+        self.attributes_ = on_host(discriminative_attributes(train.vectors[seen], self.threshold_))
+        has, lacks = self._binarise(train.vectors)
         known = has + lacks
-        refuse_classes(self.classes_, ~known.any(1), "has no known attribute that can be learned")
+        check_classes(self.classes_, ~known.any(1), "has no known attribute that can be learned")
 
         def loss(logits: Tensor, rows: slice) -> Tensor:
-            own = lesson.labels[rows]
-            losses = F.binary_cross_entropy_with_logits(logits, has[own], reduction="none")
-            return (losses * known[own]).sum(1)
+            labels = train.labels[rows]
+            losses = F.binary_cross_entropy_with_logits(logits, has[labels], reduction="none")
+            return (losses * known[labels]).sum(1)
 
-        solver = AffineSolver(
-            lesson.features, lesson.weights, has.shape[1], loss, _CURVATURE, whiten=True
-        )
-        self.coef_, self.intercept_ = map(on_host, solver.solve(penalty * lesson.variance))
-        self.priors_ = on_host(has[trained].sum(0) / known[trained].sum(0))
-        return self._as_points(lesson.vectors)
+        fitted = train.fit_affine(has.shape[1], loss, penalty, _CURVATURE)
+        self.coef_, self.intercept_ = map(on_host, fitted)
+        self.priors_ = on_host(has[seen].sum(0) / known[seen].sum(0))
+        return self._embed_descriptions(train.vectors)
 
-    def _embed(self, features: Tensor) -> Tensor:
+    def _embed_items(self, features: Tensor) -> Tensor:
         coef, intercept, priors = map(
             features.new_tensor, (self.coef_, self.intercept_, self.priors_)
         )
@@ -61,10 +62,10 @@ class DAP(SemanticEmbedding):
         posteriors = F.logsigmoid(torch.cat([logits, -logits], 1)).clamp(min=_LOG_CLIP)
         return F.pad(posteriors - torch.cat([priors, 1 - priors]).log(), (0, 1))
 
-    def _as_points(self, vectors: Tensor) -> Tensor:
-        given = torch.cat(self._answers(vectors), 1)
-        # A last coordinate, which is 0 for items, makes up the length that unknown answers lack.
-        return torch.cat([given, (len(self.attributes_) - given.sum(1, True)).sqrt()], 1)
+    def _embed_descriptions(self, vectors: Tensor) -> Tensor:
+        signatures = torch.cat(self._binarise(vectors), 1)
+        # A last coordinate, which is 0 for items, makes up the length that unknown attributes lack.
+        return torch.cat([signatures, (len(self.attributes_) - signatures.sum(1, True)).sqrt()], 1)
 
-    def _answers(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        return answers(vectors[:, self.attributes_], self.threshold_)
+    def _binarise(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        return binarise(vectors[:, self.attributes_], self.threshold_)

@@ -62,43 +62,48 @@ class Descriptions:
         if self._words is not None:
             return torch.from_numpy(self._words.lookup(classes.tolist()))
         rows = self.names.get_indexer(classes)
-        refuse_classes(classes, rows < 0, "has no row in the descriptions")
+        check_classes(classes, rows < 0, "has no row in the descriptions")
         return torch.tensor(self.vectors[rows], dtype=torch.float32)
 
     def nearest(
-        self, queries: Tensor, k: int, as_points: Callable[[Tensor], Tensor]
+        self, queries: Tensor, k: int, embed: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """The k highest inner products with `as_points(vectors)`, and their rows, block by block.
+        """The k highest inner products with `embed(vectors)`, and their rows, block by block.
 
-        The points must be equally long, so that the nearest have the highest products. Those that
-        are zero or not finite are passed over, and fewer than k come back if fewer are left.
+        The embeddings must be equally long, so that the nearest have the highest products. Those
+        that are zero or not finite are passed over, and fewer than k come back if fewer are left.
         """
         scores = queries.new_empty(len(queries), 0)
         rows = scores.long()
-        for points, own in self._blocks(as_points, queries.device):
-            found, more = _highest_products(queries, points, min(k, len(points)))
+        for embeddings, own in self._blocks(embed, queries.device):
+            found, more = _max_inner_products(queries, embeddings, min(k, len(embeddings)))
             scores, rows = torch.cat([scores, found], 1), torch.cat([rows, own[more]], 1)
             scores, order = topk(scores, min(k, scores.shape[1]))
             rows = rows.gather(1, order)
         return scores, rows
 
     def _blocks(
-        self, as_points: Callable[[Tensor], Tensor], device: torch.device
+        self, embed: Callable[[Tensor], Tensor], device: torch.device
     ) -> Iterator[tuple[Tensor, Tensor]]:
         size = max(1, _BLOCK_VALUES // self.vectors.shape[1])
         for start in range(0, len(self.vectors), size):
             block = as_tensor("the descriptions", self.vectors[start : start + size])
-            points = as_points(block.to(device, torch.float32))
-            if len(usable := (points.norm(dim=1) > 0).nonzero()[:, 0]):
-                yield points if len(usable) == len(points) else points[usable], start + usable
+            embeddings = embed(block.to(device, torch.float32))
+            if len(usable := (embeddings.norm(dim=1) > 0).nonzero()[:, 0]):
+                yield (
+                    embeddings if len(usable) == len(embeddings) else embeddings[usable],
+                    start + usable,
+                )
 
 
-def _highest_products(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    distances, rows = knn(queries, points, k)
-    return (queries.square().sum(1, keepdim=True) + points[0].square().sum() - distances) / 2, rows
+def _max_inner_products(queries: Tensor, embeddings: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    distances, rows = knn(queries, embeddings, k)
+    return (
+        queries.square().sum(1, keepdim=True) + embeddings[0].square().sum() - distances
+    ) / 2, rows
 
 
-def refuse_classes(classes: NDArray[Any], faulty: NDArray[np.bool_] | Tensor, fault: str) -> None:
-    if names := classes[on_host(faulty)].tolist():
+def check_classes(classes: NDArray[Any], invalid: NDArray[np.bool_] | Tensor, problem: str) -> None:
+    if names := classes[on_host(invalid)].tolist():
         more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-        raise ValueError(f"the class {names[0]!r}{more} {fault}")
+        raise ValueError(f"the class {names[0]!r}{more} {problem}")

@@ -1,7 +1,7 @@
 """What every embedding method offers. Its uses differ only in the classes that may be predicted."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,16 +14,17 @@ from torch import Tensor
 
 from univfast.common.arrays import Array, on_host
 from univfast.common.checks import check_integer, check_shape
+from univfast.estimators.affine import AffineSolver
 from univfast.estimators.samples import as_rows, like
 from univfast.estimators.settings import check_choice
 from univfast.estimators.storage import Stored
 from univfast.evaluation.labels import as_labels, check_disjoint
-from univfast.fewshot.embedding.descriptions import Descriptions, refuse_classes
+from univfast.fewshot.embedding.descriptions import Descriptions, check_classes
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What a method learns from. The base classes come first, and then the novel ones."""
+class TrainingSet:
+    """Features and class descriptions. The base (seen) classes come first, then the novel ones."""
 
     features: Tensor  # [n, D]
     labels: Tensor  # [n], rows of `vectors`
@@ -31,22 +32,29 @@ class Lesson:
     vocabulary: Descriptions
 
     @property
-    def sizes(self) -> Tensor:
+    def class_counts(self) -> Tensor:
         return self.labels.bincount(minlength=len(self.vectors))
 
     @property
-    def weights(self) -> Tensor:
+    def sample_weights(self) -> Tensor:
         """For each item, with mean 1. Classes weigh the same, or a single shot would be lost."""
-        shares = 1 / self.sizes[self.labels]
+        shares = 1 / self.class_counts[self.labels]
         return shares / shares.mean()
 
-    @property
-    def variance(self) -> float:
-        """The features' total variance. A penalty times this does not depend on their unit."""
-        if (self.features == self.features[0]).all():
+    def fit_affine(
+        self,
+        outputs: int,
+        loss: Callable[[Tensor, slice], Tensor],
+        penalty: float,
+        curvature: float,
+        others: Sequence[Tensor] = (),
+    ) -> tuple[Tensor, Tensor]:
+        """W and b, by `AffineSolver`. `penalty` is for features of total variance 1."""
+        features, weights = self.features, self.sample_weights
+        if (features == features[0]).all():
             raise ValueError("the items of X are all the same")
-        shares = self.weights / len(self.features)
-        return float(shares @ (self.features - shares @ self.features).square().sum(1))
+        solver = AffineSolver(features, weights, outputs, loss, curvature, whiten=True, tol=1e-4)
+        return solver.solve(penalty * float(solver.variances.sum() / weights.sum()), others)
 
 
 class SemanticEmbedding(Stored, BaseEstimator, ABC):
@@ -55,7 +63,7 @@ class SemanticEmbedding(Stored, BaseEstimator, ABC):
     Attributes:
         classes_: The base classes in sorted order, then the novel ones in the order given.
         n_base_: How many of them are base classes.
-        prototypes_: Each class's point in the space.
+        prototypes_: Each class's embedding.
     """
 
     def fit(
@@ -80,11 +88,13 @@ class SemanticEmbedding(Stored, BaseEstimator, ABC):
         if len(base := np.unique(labels).tolist()) < 2:
             raise ValueError(f"y must have at least two classes, got only {base[0]!r}")
         if shots is not None:
-            more = as_rows("shots", shots[0]).to(features)
-            check_shape("the features in shots", more, "n", features.shape[1])
-            named = as_labels("the labels in shots", shots[1], len(more))
-            refuse_classes(named, ~np.isin(named, novel), "is in shots, but not in novel")
-            features, labels = torch.cat([features, more]), np.concatenate([labels, named])
+            shot_features = as_rows("shots", shots[0]).to(features)
+            check_shape("the features in shots", shot_features, "n", features.shape[1])
+            shot_labels = as_labels("the labels in shots", shots[1], len(shot_features))
+            unlisted = ~np.isin(shot_labels, novel)
+            check_classes(shot_labels, unlisted, "is in shots, but not in novel")
+            features = torch.cat([features, shot_features])
+            labels = np.concatenate([labels, shot_labels])
         rows = {name: row for row, name in enumerate(dict.fromkeys(base + novel.tolist()))}
         if len({isinstance(name, str) for name in rows}) > 1:
             raise TypeError(f"y has classes such as {base[0]!r}, but novel has {novel.tolist()}")
@@ -97,17 +107,17 @@ class SemanticEmbedding(Stored, BaseEstimator, ABC):
         self.n_features_in_, self.n_dimensions_ = features.shape[1], vectors.shape[1]
         codes = torch.tensor([rows[name] for name in labels.tolist()], device=features.device)
         with torch.inference_mode(False), torch.autocast(features.device.type, enabled=False):
-            self.prototypes_ = on_host(self._learn(Lesson(features, codes, vectors, vocabulary)))
+            self.prototypes_ = on_host(self._fit(TrainingSet(features, codes, vectors, vocabulary)))
         return self
 
     def transform(self, X: Array) -> Array:
-        """Each item's point in the space."""
-        return like(X, self._embed(self._features(X)))
+        """Each item's embedding."""
+        return like(X, self._embed_items(self._features(X)))
 
     def decision_function(self, X: Array, among: str = "all") -> Array:
         """Scores `[n, classes]` of the "base" classes, the "novel" ones or "all", in order."""
-        points = self._embed(self._features(X))
-        return like(X, points @ points.new_tensor(self.prototypes_[self._columns(among)]).T)
+        embeddings = self._embed_items(self._features(X))
+        return like(X, embeddings @ embeddings.new_tensor(self.prototypes_[self._columns(among)]).T)
 
     def predict(self, X: Array, among: str = "all") -> NDArray[Any]:
         """The best class: "base" is supervised, "novel" zero-shot, "all" generalised zero-shot."""
@@ -119,13 +129,14 @@ class SemanticEmbedding(Stored, BaseEstimator, ABC):
 
         The search is exact, and holds one block of the table at a time.
         """
-        points, table = self._embed(self._features(X)), Descriptions(vocabulary, self.columns_)
+        embeddings = self._embed_items(self._features(X))
+        table = Descriptions(vocabulary, self.columns_)
         if table.vectors.shape[1] != self.n_dimensions_:
             raise ValueError(
                 f"the vocabulary has {table.vectors.shape[1]} dimensions, "
                 f"but the model was fitted with {self.n_dimensions_}"
             )
-        scores, rows = table.nearest(points, check_integer("k", k, 1), self._as_points)
+        scores, rows = table.nearest(embeddings, check_integer("k", k, 1), self._embed_descriptions)
         if rows.shape[1] < k:
             raise ValueError(f"k is {k}, but the vocabulary has {rows.shape[1]} usable vectors")
         return table.names.to_numpy()[on_host(rows)], like(X, scores)
@@ -134,16 +145,16 @@ class SemanticEmbedding(Stored, BaseEstimator, ABC):
         return hasattr(self, "prototypes_")
 
     @abstractmethod
-    def _learn(self, lesson: Lesson) -> Tensor:
-        """Set what `_embed` and `_as_points` need, and return the prototypes."""
+    def _fit(self, train: TrainingSet) -> Tensor:
+        """Set what `_embed_items` and `_embed_descriptions` need, and return the prototypes."""
 
     @abstractmethod
-    def _embed(self, features: Tensor) -> Tensor:
-        """The points of items."""
+    def _embed_items(self, features: Tensor) -> Tensor:
+        """The embeddings of items."""
 
     @abstractmethod
-    def _as_points(self, vectors: Tensor) -> Tensor:
-        """The points of descriptions, all equally long; zero or NaN for one that says nothing."""
+    def _embed_descriptions(self, vectors: Tensor) -> Tensor:
+        """The embeddings of descriptions, all equally long; zero or NaN for an empty one."""
 
     def _features(self, X: Array) -> Tensor:
         check_is_fitted(self)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_ITEM_PRIOR, _WORD_PRIOR = 0.1, 0.01
-_ROWS_AT_ONCE = 256
+_DOC_TOPIC_PRIOR, _TOPIC_WORD_PRIOR = 0.1, 0.01
+_BLOCK_ROWS = 256
 INFERENCE_STEPS = 20
 
 
@@ -24,16 +24,16 @@ def fit_topics(
     topics = _normalised(1 + noise, widths)
     for _ in range(rounds):
         totals = torch.zeros_like(topics)
-        for block, mask in zip(*(t.split(_ROWS_AT_ONCE) for t in (counts, allowed)), strict=True):
-            shares = _shares(_infer(block, mask, topics), mask)
-            totals.addmm_(shares.T, block / (shares @ topics))
-        topics = _normalised(_WORD_PRIOR + topics * totals, widths)
+        for block, mask in zip(*(t.split(_BLOCK_ROWS) for t in (counts, allowed)), strict=True):
+            weights = _exp_digamma(_infer(block, mask, topics), mask)
+            totals.addmm_(weights.T, block / (weights @ topics))
+        topics = _normalised(_TOPIC_WORD_PRIOR + topics * totals, widths)
     return topics
 
 
 def infer_mixtures(counts: Tensor, allowed: Tensor, topics: Tensor) -> Tensor:
     """Each item's mixture `[n, K]` of the topics, which sums to 1."""
-    blocks = zip(counts.split(_ROWS_AT_ONCE), allowed.split(_ROWS_AT_ONCE), strict=True)
+    blocks = zip(counts.split(_BLOCK_ROWS), allowed.split(_BLOCK_ROWS), strict=True)
     gamma = torch.cat([_infer(block, mask, topics) for block, mask in blocks])
     return gamma / gamma.sum(1, keepdim=True)
 
@@ -41,13 +41,13 @@ def infer_mixtures(counts: Tensor, allowed: Tensor, topics: Tensor) -> Tensor:
 def _infer(counts: Tensor, allowed: Tensor, topics: Tensor) -> Tensor:
     gamma = allowed.to(counts.dtype)
     for _ in range(INFERENCE_STEPS):
-        shares = _shares(gamma, allowed)
-        gamma = _ITEM_PRIOR * allowed + shares * ((counts / (shares @ topics)) @ topics.T)
+        weights = _exp_digamma(gamma, allowed)
+        gamma = _DOC_TOPIC_PRIOR * allowed + weights * ((counts / (weights @ topics)) @ topics.T)
     return gamma
 
 
-def _shares(gamma: Tensor, allowed: Tensor) -> Tensor:
-    return gamma.clamp(min=_ITEM_PRIOR).digamma().exp() * allowed
+def _exp_digamma(gamma: Tensor, allowed: Tensor) -> Tensor:
+    return gamma.clamp(min=_DOC_TOPIC_PRIOR).digamma().exp() * allowed
 
 
 def _normalised(topics: Tensor, widths: Sequence[int]) -> Tensor:

@@ -13,15 +13,14 @@ from torch import Tensor, nn
 
 from univfast.common.arrays import on_host
 from univfast.common.checks import check_integer, check_number
-from univfast.estimators.affine import AffineSolver
 from univfast.estimators.settings import check_positive
-from univfast.fewshot.embedding.descriptions import refuse_classes
-from univfast.fewshot.embedding.interface import Lesson, SemanticEmbedding
+from univfast.fewshot.embedding.descriptions import check_classes
+from univfast.fewshot.embedding.interface import SemanticEmbedding, TrainingSet
 from univfast.fewshot.embedding.weibull import weibull_median
 from univfast.ops import knn
 
-_SAME = 1e-8  # Unit vectors within this squared distance are one word.
-_MARGIN_NEIGHBOURS, _MARGIN_SHARE = 49, 0.3
+_DUPLICATE_DISTANCE = 1e-8  # Unit vectors within this squared distance are one word.
+_MARGIN_NEIGHBOURS, _MARGIN_SCALE = 49, 0.3
 
 
 class SSVoc(SemanticEmbedding):
@@ -54,57 +53,60 @@ class SSVoc(SemanticEmbedding):
         self.alpha, self.margin, self.epsilon = alpha, margin, epsilon
         self.rivals, self.penalty, self.warp_penalty = rivals, penalty, warp_penalty
 
-    def _learn(self, lesson: Lesson) -> Tensor:
+    def _fit(self, train: TrainingSet) -> Tensor:
         check_positive("alpha", self.alpha, 1)
         check_positive("penalty", self.penalty)
         check_number("margin", self.margin, 0)
         check_number("epsilon", self.epsilon, 0)
         if self.warp_penalty is not None:
             check_positive("warp_penalty", self.warp_penalty)
-        lengths = lesson.vectors.norm(dim=1)
-        faulty = ~(lengths.isfinite() & (lengths > 0))
-        refuse_classes(self.classes_, faulty, "has a vector that is zero or not finite")
-        self.centre_ = on_host(F.normalize(lesson.vectors[: self.n_base_]).mean(0))
-        faulty = self._directions(lesson.vectors).norm(dim=1) == 0
-        refuse_classes(self.classes_, faulty, "has the same vector as every base class")
-        rivals = self._rivals(lesson, check_integer("rivals", self.rivals, 0))
-        self._solve(lesson, rivals, self._tolerances(lesson, rivals))
-        return self._as_points(lesson.vectors)
+        lengths = train.vectors.norm(dim=1)
+        invalid = ~(lengths.isfinite() & (lengths > 0))
+        check_classes(self.classes_, invalid, "has a vector that is zero or not finite")
+        self.centre_ = on_host(F.normalize(train.vectors[: self.n_base_]).mean(0))
+        invalid = self._directions(train.vectors).norm(dim=1) == 0
+        check_classes(self.classes_, invalid, "has the same vector as every base class")
+        rivals = self._rivals(train, check_integer("rivals", self.rivals, 0))
+        self._solve(train, rivals, self._tolerances(train, rivals))
+        return self._embed_descriptions(train.vectors)
 
-    def _tolerances(self, lesson: Lesson, rivals: Tensor) -> Tensor:
-        return lesson.vectors.new_full([len(lesson.vectors)], self.epsilon)
+    def _tolerances(self, train: TrainingSet, rivals: Tensor) -> Tensor:
+        return train.vectors.new_full([len(train.vectors)], self.epsilon)
 
-    def _solve(self, lesson: Lesson, rivals: Tensor, tolerances: Tensor) -> None:
-        dim = lesson.vectors.shape[1]
-        targets, rivals = math.sqrt(dim) * self._directions(lesson.vectors), math.sqrt(dim) * rivals
+    def _solve(self, train: TrainingSet, rivals: Tensor, tolerances: Tensor) -> None:
+        dim = train.vectors.shape[1]
+        targets, rivals = math.sqrt(dim) * self._directions(train.vectors), math.sqrt(dim) * rivals
         present = rivals.any(2) / (2 * dim)
-        towards = rivals - targets[:, None]
+        differences = rivals - targets[:, None]
         # V - I, in units that give it about the curvature of W.
-        step = (len(lesson.labels) * ((self.warp_penalty or 0) + 1)) ** -0.5
-        bend = targets.new_zeros(dim, dim, requires_grad=True)
+        step = (len(train.labels) * ((self.warp_penalty or 0) + 1)) ** -0.5
+        scaled_warp = targets.new_zeros(dim, dim, requires_grad=True)
 
         def loss(outputs: Tensor, rows: slice) -> Tensor:
-            own = lesson.labels[rows]
-            wanted, probes, offsets, cost = targets[own], outputs, 0, 0
+            labels = train.labels[rows]
+            prototypes, queries, offsets, warp_term = targets[labels], outputs, 0, 0
             if self.warp_penalty is not None:
-                change = step * bend
-                classes, place = own.unique(return_inverse=True)
-                bent, others = (u[classes] + u[classes] @ change for u in (targets, rivals))
-                wanted, probes = bent[place], outputs + outputs @ change.T
-                offsets = (bent.square().sum(1, True) - others.square().sum(2))[place] / 2
-                cost = self.warp_penalty * change.square().sum()
-            data = ((outputs - wanted).abs() - tolerances[own, None]).relu().square().sum(1)
+                change = step * scaled_warp
+                classes, inverse = labels.unique(return_inverse=True)
+                warped, others = (u[classes] + u[classes] @ change for u in (targets, rivals))
+                prototypes, queries = warped[inverse], outputs + outputs @ change.T
+                offsets = (warped.square().sum(1, True) - others.square().sum(2))[inverse] / 2
+                warp_term = self.warp_penalty * change.square().sum()
+            excess = (outputs - prototypes).abs() - tolerances[labels, None]
+            data_term = excess.relu().square().sum(1)
             # (D_z - D_a) / 2 = g . (u_a - u_z) + (|u_z|^2 - |u_a|^2) / 2
-            leads = (probes[:, None] @ towards[own].mT)[:, 0] + offsets
-            margins = ((self.margin * dim + leads).relu().square() * present[own]).sum(1)
-            return self.alpha * data + (1 - self.alpha) * margins + cost
+            rival_gaps = (queries[:, None] @ differences[labels].mT)[:, 0] + offsets
+            violations = (self.margin * dim + rival_gaps).relu()
+            margin_term = (violations.square() * present[labels]).sum(1)
+            return self.alpha * data_term + (1 - self.alpha) * margin_term + warp_term
 
-        others = [] if self.warp_penalty is None else [bend]
-        solver = AffineSolver(lesson.features, lesson.weights, dim, loss, self.alpha, whiten=True)
-        fitted = solver.solve(self.penalty * lesson.variance, others)
+        others = [] if self.warp_penalty is None else [scaled_warp]
+        fitted = train.fit_affine(dim, loss, self.penalty, self.alpha, others)
         self.coef_, self.intercept_ = map(on_host, fitted)
         self.tolerances_ = on_host(tolerances)
-        self.warp_ = on_host(torch.eye(dim).to(bend) + step * bend) if others else None
+        self.warp_ = (
+            on_host(torch.eye(dim).to(scaled_warp) + step * scaled_warp) if others else None
+        )
 
     def _outputs(self, features: Tensor) -> Tensor:
         return features @ features.new_tensor(self.coef_) + features.new_tensor(self.intercept_)
@@ -112,10 +114,10 @@ class SSVoc(SemanticEmbedding):
     def _warped(self, vectors: Tensor) -> Tensor:
         return vectors if self.warp_ is None else vectors @ vectors.new_tensor(self.warp_)
 
-    def _embed(self, features: Tensor) -> Tensor:
+    def _embed_items(self, features: Tensor) -> Tensor:
         return F.normalize(self._outputs(features))
 
-    def _as_points(self, vectors: Tensor) -> Tensor:
+    def _embed_descriptions(self, vectors: Tensor) -> Tensor:
         directions = self._directions(vectors)
         return directions if self.warp_ is None else F.normalize(self._warped(directions))
 
@@ -124,26 +126,28 @@ class SSVoc(SemanticEmbedding):
         sizes = vectors.norm(dim=-1, keepdim=True)
         offsets = torch.addcmul(vectors, sizes, vectors.new_tensor(self.centre_), value=-1)
         lengths = offsets.norm(dim=-1, keepdim=True)
-        return offsets.mul_(torch.where(lengths > math.sqrt(_SAME) * sizes, 1 / lengths, 0))
+        return offsets.mul_(
+            torch.where(lengths > math.sqrt(_DUPLICATE_DISTANCE) * sizes, 1 / lengths, 0)
+        )
 
     def _nearest_words(
-        self, lesson: Lesson, count: int, directions: Callable[[Tensor], Tensor]
+        self, train: TrainingSet, count: int, directions: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """The directions `[classes, count or fewer, d]` of the words nearest to each class."""
-        _, rows = lesson.vocabulary.nearest(self._directions(lesson.vectors), count, directions)
-        return self._directions(lesson.vectors.new_tensor(lesson.vocabulary.vectors[on_host(rows)]))
+        _, rows = train.vocabulary.nearest(self._directions(train.vectors), count, directions)
+        return self._directions(train.vectors.new_tensor(train.vocabulary.vectors[on_host(rows)]))
 
-    def _rivals(self, lesson: Lesson, count: int) -> Tensor:
+    def _rivals(self, train: TrainingSet, count: int) -> Tensor:
         """The directions `[classes, rivals, d]` of other classes and words; zero for none."""
-        classes = self._directions(lesson.vectors)
+        classes = self._directions(train.vectors)
         distances, rows = knn(classes, classes, min(count + 1, len(classes)))
-        others = classes[rows[:, 1:]] * (distances[:, 1:, None] > _SAME)
+        others = classes[rows[:, 1:]] * (distances[:, 1:, None] > _DUPLICATE_DISTANCE)
 
         def without_classes(vectors: Tensor) -> Tensor:
             words = self._directions(vectors)
-            return words.mul_(knn(words, classes, 1)[0] > _SAME)
+            return words.mul_(knn(words, classes, 1)[0] > _DUPLICATE_DISTANCE)
 
-        return torch.cat([others, self._nearest_words(lesson, count, without_classes)], 1)
+        return torch.cat([others, self._nearest_words(train, count, without_classes)], 1)
 
 
 class WMMVoc(SSVoc):
@@ -170,17 +174,19 @@ class WMMVoc(SSVoc):
         super().__init__(alpha, margin, epsilon, rivals, penalty, warp_penalty)
         self.coverage = coverage
 
-    def _tolerances(self, lesson: Lesson, rivals: Tensor) -> Tensor:
-        own = self._directions(lesson.vectors)
-        words = self._nearest_words(lesson, _MARGIN_NEIGHBOURS + 1, self._directions)
-        squares = (words - own[:, None]).square().sum(2)
-        counted = squares > _SAME
+    def _tolerances(self, train: TrainingSet, rivals: Tensor) -> Tensor:
+        classes = self._directions(train.vectors)
+        words = self._nearest_words(train, _MARGIN_NEIGHBOURS + 1, self._directions)
+        squares = (words - classes[:, None]).square().sum(2)
+        counted = squares > _DUPLICATE_DISTANCE
         counted &= counted.cumsum(1) <= _MARGIN_NEIGHBOURS
-        radii = weibull_median(_MARGIN_SHARE * (squares * counted * own.shape[1]).sqrt())
+        radii = weibull_median(_MARGIN_SCALE * (squares * counted * classes.shape[1]).sqrt())
         if self.coverage:
-            self._solve(lesson, rivals, super()._tolerances(lesson, rivals))
-            targets = math.sqrt(own.shape[1]) * self._warped(own)
-            misses = self._outputs(lesson.features) - targets[lesson.labels]
-            by_class = misses.norm(dim=1)[lesson.labels.argsort()].split(lesson.sizes.tolist())
+            self._solve(train, rivals, super()._tolerances(train, rivals))
+            targets = math.sqrt(classes.shape[1]) * self._warped(classes)
+            residuals = self._outputs(train.features) - targets[train.labels]
+            by_class = residuals.norm(dim=1)[train.labels.argsort()].split(
+                train.class_counts.tolist()
+            )
             radii += weibull_median(nn.utils.rnn.pad_sequence(list(by_class), batch_first=True))
-        return self.epsilon * (radii / radii[lesson.labels].mean()).nan_to_num(1) ** 3
+        return self.epsilon * (radii / radii[train.labels].mean()).nan_to_num(1) ** 3

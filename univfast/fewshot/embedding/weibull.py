@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-_LEAST_SHAPE, _MOST_SHAPE = 0.01, 100.0
+_MIN_SHAPE, _MAX_SHAPE = 0.01, 100.0
 _BISECTIONS = 30
 
 
@@ -19,7 +19,7 @@ def fit_weibull(distances: Tensor) -> tuple[Tensor, Tensor]:
     counted, longest = distances > 0, distances.amax(1, keepdim=True)
     count = counted.sum(1, keepdim=True).clamp(min=1)
     logs = torch.where(counted, distances / longest, 1).log()
-    low, high = (torch.full_like(longest, end) for end in (_LEAST_SHAPE, _MOST_SHAPE))
+    low, high = (torch.full_like(longest, end) for end in (_MIN_SHAPE, _MAX_SHAPE))
     for _ in range(_BISECTIONS):
         shape = (low * high).sqrt()
         powers = (shape * logs).exp() * counted
