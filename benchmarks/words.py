@@ -18,6 +18,7 @@ WORDS, DIM, K = 300_000, 300, 5
 
 
 def word_file(device: torch.device) -> Iterator[Case]:
+    """No word here holds a space, which the peers could not read."""
     for count, dim in [(20_000, 50), (30_000, 300)] if device.type == "cpu" else []:
         rows = [" ".join(f"{v:.5g}" for v in row) for row in torch.randn(1000, dim).tolist()]
         with tempfile.TemporaryDirectory() as folder:
