@@ -273,6 +273,19 @@ def test_an_unusual_classifier_of_any_size_is_kept(load, name):
     assert_same_state(load(name, under("", network)), network)
 
 
+@pytest.mark.parametrize(
+    ("name", "place", "inputs"),
+    [("torchvision/mnasnet0_5", "classifier", 1280), ("timm/test_byobnet", "head", 256)],
+)
+def test_a_layer_that_replaced_all_of_a_head_stays_spare(load, name, place, inputs):
+    """Stored results of such files have a digest of the trunk alone."""
+    network = trained(name)
+    network.set_submodule(place, nn.Linear(inputs, 7))
+    backbone = load(name, network.state_dict())
+    network.set_submodule(place, nn.Identity())
+    assert_same_state(backbone, network)
+
+
 def test_a_trunk_that_was_cut_out_of_its_network_loads(load, right):
     children = nn.Sequential(*list(right.children())[:-1])
     assert_computes(load(RESNET, under("encoder.", children)), children, has_logits=False)

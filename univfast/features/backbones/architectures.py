@@ -60,7 +60,7 @@ class TimmArchitecture:
         places = [_outermost_empty(trunk, classifier) for classifier in classifiers]
         head = _under(state, *places)
         rest = _without(state, head)
-        if len(classifiers) == 1:
+        if len(classifiers) == 1 and len(_under(head, *classifiers)) == len(head):
             head = _lone_layer(head, classifiers[0]) or head
         if weights := [t for t in _under(head, *classifiers).values() if t.ndim > 1]:
             network = self._create(num_classes=len(weights[-1]), **options)
@@ -204,9 +204,11 @@ def _fit_head(network: nn.Module, head: State) -> State:
     hidden = {name: head[name] for name in own_hidden if name in head}
     rest = _without(head, hidden)
     if _shapes(hidden) == _shapes(own_hidden):
-        if classifier := _put_classifier(network, last, layers[last], rest):
+        # A layer elsewhere in the head stays spare: stored results have a digest of the state.
+        in_place = len(_under(rest, last)) == len(rest)
+        if in_place and (classifier := _put_classifier(network, last, layers[last], rest)):
             return hidden | classifier
-        if isinstance(layers[last], nn.Linear) and not _without(rest, _under(rest, last)):
+        if isinstance(layers[last], nn.Linear) and (in_place or _lone_layer(rest, last)):
             network.set_submodule(last, nn.Identity())
             return hidden
     # The head was replaced. One layer can take its place, unless the head also flattens or pools.
