@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from univfast.evaluation.encoders import missing_part
 from univfast.evaluation.models import PartSource, describe_map, weights_digest
@@ -12,6 +12,7 @@ from univfast.features import Backbone, Preprocessing, load_backbone
 from univfast.features.backbones.grids import MapLayer
 from univfast.features.backbones.names import ModelName
 from univfast.features.backbones.version1 import as_in_version_1
+from univfast.features.backbones.wrappers import unwrap
 
 # What DataParallel and torch.compile added to the names on a version 1 card.
 _WRAPPERS = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")
@@ -62,7 +63,7 @@ def restore_backbone(
     reads = missing_part({}, encoder)  # What it needs beside the pooled output.
     features = _read(backbone, reads)
     if format_version == 1:
-        if not _same(features, _read(_as_recorded(backbone, card, wrappers), reads)):
+        if not _same(features, _read(_as_recorded(backbone, card, bool(wrappers)), reads)):
             raise _outdated(name, _fault(card, reads))
     elif features is None or (reads == _MAP and describe_map(backbone) != card["map_layer"]):
         raise _outdated(name, "the network no longer has the layers that were read")
@@ -83,22 +84,26 @@ def _build(name: str, card: Mapping[str, Any], source: PartSource) -> Backbone:
     settings: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields}
     preprocessing, layer = Preprocessing(**settings), card["layer"]
     given = load_backbone(source) if isinstance(source, str) else source
-    if not isinstance(given, Backbone):
-        return Backbone(name, given, preprocessing, layer)
-    layer = layer and layer.removeprefix(given.wrappers)
-    if (given.preprocessing, given.layer) == (preprocessing, layer):
+    network = given.network if isinstance(given, Backbone) else unwrap(given)[0]
+    layer = layer and _unwrapped(layer, network)
+    if isinstance(given, Backbone) and (given.preprocessing, given.layer) == (preprocessing, layer):
         return given
-    return Backbone(given.name, given.network, preprocessing, layer)
+    return Backbone(name, network, preprocessing, layer)
 
 
-def _as_recorded(backbone: Backbone, card: Mapping[str, Any], wrappers: str) -> Backbone:
-    old = as_in_version_1(backbone, wrapped=bool(wrappers))
+def _unwrapped(layer: str, network: nn.Module) -> str:
+    """A recorded layer's name in the bare network. A wrapper's own output is that of ""."""
+    names = (f"{layer}.".removeprefix(wrappers).rstrip(".") for wrappers in _WRAPPERS)
+    known = dict(network.named_modules())
+    return next((name for name in names if name in known), layer)
+
+
+def _as_recorded(backbone: Backbone, card: Mapping[str, Any], wrapped: bool) -> Backbone:
+    old = as_in_version_1(backbone, wrapped)
     if backbone.layer is None:
         old.map_layer = None
         if recorded := card["map_layer"]:
-            # A wrapper's own output is that of the network, whose name is empty.
-            layer = f"{recorded['name']}.".removeprefix(wrappers).rstrip(".")
-            layer = layer if layer in dict(backbone.network.named_modules()) else ""
+            layer = _unwrapped(recorded["name"], backbone.network)
             old.map_layer = MapLayer(**{**recorded, "name": layer})
     return old
 

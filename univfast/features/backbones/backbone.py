@@ -17,7 +17,11 @@ from univfast.features.backbones.folding import fold_batch_norms
 from univfast.features.backbones.grids import MapLayer, probe_images
 from univfast.features.backbones.layers import check_layer_name, output_of
 from univfast.features.backbones.maps import Trace
-from univfast.features.backbones.readout import Readout, find_readout
+from univfast.features.backbones.readout import (
+    Readout,
+    check_not_a_scripted_classifier,
+    find_readout,
+)
 from univfast.features.backbones.storage import StoredModule
 from univfast.features.backbones.streaming import stream_side_by_side
 from univfast.features.backbones.wrappers import uncompiled, unwrap
@@ -72,7 +76,8 @@ class Backbone:
 
         self.readout = Readout()
         self.map_layer: MapLayer | None = None
-        self.channels_last = False  # Whether the representation is a map `[B, H, W, D]`.
+        self.channels_last = False  # In the representation, if it has to be averaged over space.
+        check_not_a_scripted_classifier(name, self.network)
         if layer is not None:
             self.layer = layer.removeprefix(self.wrappers)
             check_layer_name(name, self.network, self.layer)
@@ -237,7 +242,8 @@ class Backbone:
     def _pool(self, representation: Tensor) -> Tensor:
         if representation.ndim == 2:
             return representation.float()
-        places = (1,) if representation.ndim == 3 else (1, 2) if self.channels_last else (2, 3)
+        first = 1 if self.channels_last else 2
+        places = tuple(range(first, first + representation.ndim - 2))
         return representation.float().mean(dim=places)
 
     def _weight(self) -> Tensor:

@@ -33,6 +33,10 @@ class MapLayer:
     width: int
     cells: tuple[int, ...] = field(default=(), repr=False)
 
+    @property
+    def is_sequence(self) -> bool:
+        return self.layout in ("tokens", "indexed")
+
     def view(self, output: Tensor) -> Tensor:
         """The layer's output as `[B, C, H, W]`."""
         if self.layout == "NCHW":
@@ -45,8 +49,9 @@ class MapLayer:
             output = output[:, -self.height * self.width :]
         return (output if self.layout == "NCL" else output.mT).unflatten(2, (self.height, -1))
 
-    def to_map(self, output: Tensor) -> Tensor:
+    def to_map(self, output: Tensor | tuple[Tensor, ...]) -> Tensor:
         """Copy `view(output)` in float32, since later layers may work in place."""
+        output = output[0] if isinstance(output, tuple) else output
         return self.view(output).to(torch.float32, memory_format=torch.channels_last, copy=True)
 
 
@@ -80,7 +85,10 @@ class GridReader:
             return None
         self.notice(output)
         layers = self._readings(name, output.shape[1:], order)
-        if not (layers := [layer for layer in layers if layer.height * layer.width > 1]):
+        layers = [layer for layer in layers if layer.height * layer.width > 1]
+        # Much else is `[B, C, N]` too, such as a state-space model's states.
+        layers = [layer for layer in layers if layer.layout != "NCL" or _is_local(layer, output)]
+        if not layers:
             return None
         best, *others = layers
         for other in others:
@@ -149,6 +157,12 @@ def is_scrambled(layer: MapLayer, output: Tensor) -> bool:
     change = _change(layer, output)
     largest = change.flatten().topk(_top_right(change).numel()).values.sum() / change.sum()
     return bool(largest > _LOCAL_SHARE and _share_in_place(change) < largest * 2 / 3)
+
+
+def _is_local(layer: MapLayer, output: Tensor) -> bool:
+    """Whether the planted change shows most in the cells where it is."""
+    change = _change(layer, output)
+    return _share_in_place(change) > _CLEARLY_BETTER * _share_in_place(torch.ones_like(change))
 
 
 def _change(layer: MapLayer, output: Tensor) -> Tensor:

@@ -28,22 +28,30 @@ def output_of(network: nn.Module, layer: str, images: Tensor) -> object:
         with network.get_submodule(layer).register_forward_hook(stop):
             network(images)
     except _Reached as reached:
-        return main_tensor(reached.args[0], len(images))
+        (output,) = reached.args
+        features = _only_tensor(output, len(images))
+        if isinstance(features, tuple) and layer in declared_stages(network):
+            # DPN's blocks give two halves of one map.
+            halves = len(features) == 2 and features[0].shape[2:] == features[1].shape[2:]
+            return features if halves else features[0]
+        return features
     raise ValueError(f"the layer {layer!r} is never called: choose one inside it or around it")
 
 
-def main_tensor(output: object, batch: int) -> object:
-    """The features among a layer's several outputs, if only one of them can be that.
+def declared_stages(network: nn.Module) -> set[str]:
+    """The layers that timm names as stages. Where one gives a tuple, its map comes first."""
+    return {
+        f"{name}.{stage['module']}".lstrip(".")
+        for name, module in network.named_modules()
+        if isinstance(stages := getattr(module, "feature_info", None), list)
+        for stage in stages
+    }
 
-    Blocks also pass on the grid's size, their class tokens, or no attention weights.
-    """
+
+def _only_tensor(output: object, batch: int) -> object:
+    """Blocks also pass on such things as the grid's size, or None for their attention weights."""
     if not isinstance(output, tuple | list | Mapping):
         return output
     parts = output.values() if isinstance(output, Mapping) else output
     tensors = [part for part in parts if isinstance(part, Tensor) and part.shape[:1] == (batch,)]
-    match tensors:
-        case [only]:
-            return only
-        case [Tensor(ndim=4) as grid, Tensor(ndim=3) as tokens] if tokens.shape[2] == grid.shape[1]:
-            return grid
-    return output
+    return tensors[0] if len(tensors) == 1 else output

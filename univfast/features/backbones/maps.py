@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from univfast.features.backbones.grids import GridReader, MapLayer, is_scrambled
+from univfast.features.backbones.layers import declared_stages
 from univfast.features.backbones.readout import is_weight_layer
 
 _WANTED_STRIDE = 16
@@ -34,6 +35,7 @@ class Trace:
         self._network, self._batch, self._side = network, len(images), images.shape[2]
         self._reader = GridReader(images)
         self._grids: dict[str, _Grid] = {}  # In the order that they finish.
+        self._declared: dict[str, _Grid | None] = dict.fromkeys(declared_stages(network))
         self._ranks: dict[str, set[int | None]] = {}
         self._depth = self._progress = 0
         self._last_weight_layer: nn.Module | None = None
@@ -69,10 +71,10 @@ class Trace:
         return str(list(result.shape))
 
     def has_channels_last(self) -> bool:
-        """Whether the representation is `[B, H, W, D]`."""
+        """Whether the representation has its places before its channels, as tokens do."""
         if grid := self.result_grid(""):
-            return grid.layout == "NHWC"
-        return self._result.ndim == 4 and self._result.shape[1:3] == (1, 1)
+            return grid.layout not in ("NCHW", "NCL")
+        return self._result.ndim == 3 or self._result.shape[1:3] == (1, 1)
 
     def map_layer(self) -> MapLayer | None:
         """The layer that encoders of local descriptors read."""
@@ -80,8 +82,9 @@ class Trace:
         grids = [grid for name, grid in self._grids.items() if len(self._ranks[name]) == 1]
         if not grids:
             return None
-        chosen = _end_of(grids)
-        if chosen.layer.layout not in ("tokens", "indexed"):
+        if _last_outermost(grids).layer.is_sequence:
+            chosen = _end_of(grids)
+        else:
             stages = self._late_stages(grids)
             chosen = min(reversed(stages), key=lambda stage: abs(self._octave(stage)))
         return chosen.layer if chosen.in_place else None
@@ -90,13 +93,21 @@ class Trace:
         """The end of each resolution, but for those that come before most of the network."""
         octaves = dict.fromkeys(map(self._octave, grids))
         stages = [_end_of([grid for grid in grids if self._octave(grid) == o]) for o in octaves]
-        stages.sort(key=grids.index)
+        stages = [self._as_declared(stage) for stage in sorted(stages, key=grids.index)]
 
         def is_late(stage: _Grid) -> bool:
             coarser = sum(octave > self._octave(stage) for octave in octaves)
             return stage.progress >= grids[-1].progress * (1 / 2 if coarser > 1 else 1 / 4)
 
         return list(filter(is_late, stages))
+
+    def _as_declared(self, stage: _Grid) -> _Grid:
+        """Tokens beside a stage that timm names, but of another shape, are a head's states."""
+        for grid in filter(None, self._declared.values()):
+            if stage.layer.is_sequence and self._octave(grid) == self._octave(stage):
+                shapes = {(g.layer.channels, g.layer.height) for g in (grid, stage)}
+                return stage if len(shapes) == 1 else grid
+        return stage
 
     def _octave(self, grid: _Grid) -> int:
         return round(math.log2(self._side / grid.layer.height / _WANTED_STRIDE))
@@ -111,22 +122,27 @@ class Trace:
             self._progress, self._last_weight_layer = self._progress + 1, module
         self._ranks.setdefault(name, set()).add(getattr(output, "ndim", None))
         self._grids.pop(name, None)  # Of a reused layer, only the last output can be read later.
-        if grid := self._read(name, output):
+        if name in self._declared and isinstance(output, tuple):
+            self._declared[name] = self._read(name, output[0])
+        scores_tokens = isinstance(module, nn.Linear) and name.endswith("head")
+        if not scores_tokens and (grid := self._read(name, output)):
             self._grids[name] = grid
 
     def _read(self, name: str, output: Any) -> _Grid | None:
-        if layer := self._reader.read(name, output, _hiera_order(self._network, name, output)):
-            return _Grid(layer, self._depth, self._progress, not is_scrambled(layer, output))
-        return None
+        layer = self._reader.read(name, output, _hiera_order(self._network, name, output))
+        if layer is None:
+            return None
+        return _Grid(layer, self._depth, self._progress, not is_scrambled(layer, output))
+
+
+def _last_outermost(grids: list[_Grid]) -> _Grid:
+    """A whole stage is called from further out than the blocks inside it or the next one."""
+    return min(reversed(grids), key=lambda grid: grid.depth)
 
 
 def _end_of(grids: list[_Grid]) -> _Grid:
-    """A whole stage is called from further out than the blocks inside it or the next one.
-
-    So may a stem be, but most of the work comes after that.
-    """
-    late = [grid for grid in grids if 2 * grid.progress > grids[-1].progress] or grids
-    return min(reversed(late), key=lambda grid: grid.depth)
+    """A stem may be called from further out still, but most of the work comes after it."""
+    return _last_outermost([g for g in grids if 2 * g.progress > grids[-1].progress] or grids)
 
 
 def _hiera_order(network: nn.Module, name: str, output: object) -> list[int] | None:

@@ -42,7 +42,9 @@ class Readout:
                 representation = network.forward_head(features, pre_logits=True)
             else:
                 representation, logits = network(images), None
-        if calls:
+        if self.classifier is not None:
+            if not calls:
+                raise ValueError(f"the classifier {self.classifier!r} did not run, or ran compiled")
             taken, logits = calls[-1]
             representation = representation if self.pre_logits else taken
         return representation, logits if self.has_logits else None
@@ -51,7 +53,6 @@ class Readout:
 def find_readout(network: nn.Module, images: Tensor) -> Readout:
     """Ask the network's library, or else watch what becomes of its last weight layer's output."""
     if isinstance(network, torch.jit.ScriptModule):
-        _refuse_scripted_classifier(network)
         return Readout()
     if "SqueezeNet" in _library_classes(network, "torchvision"):  # It pools after classifying.
         return Readout(classifier="classifier", has_logits=bool(_head_layers(network)))
@@ -172,14 +173,16 @@ def _all_one(values: Tensor) -> bool:
     return bool(((values - 1).abs() <= max(1e-5, 2 * torch.finfo(values.dtype).eps)).all())
 
 
-def _refuse_scripted_classifier(network: Any) -> None:
+def check_not_a_scripted_classifier(model: str, network: Any) -> None:
+    if not isinstance(network, torch.jit.ScriptModule):
+        return
     from torchvision import models
 
-    *_, (name, last) = network.named_modules()
+    name, last = list[Any](network.named_modules())[-1]
     is_known = hasattr(models, network.original_name)
     in_head = name.partition(".")[0] in _TORCHVISION_HEADS
     if is_known and in_head and last.original_name in ("Linear", "Softmax", "LogSoftmax"):
         raise ValueError(
-            "it gives class scores, and TorchScript hides the layers before them: "
+            f"{model} gives class scores, and TorchScript hides the layers before them: "
             "pass the module that it was made from"
         )

@@ -21,14 +21,15 @@ def as_in_version_1(backbone: Backbone, wrapped: bool) -> Backbone:
     `wrapped` says whether the network then came inside DataParallel or the like.
     """
     old = copy.copy(backbone)
-    old.channels_last = False
-    if backbone.layer is None:
-        old.readout = Readout() if wrapped else _readout(backbone.network)
-    else:
-        images = backbone.test_pattern()
-        with backbone.frozen_on(images.device):
-            output = output_of(backbone.network, backbone.layer, backbone.as_input(images))
-        old.map_layer = _grid_by_shape(backbone.layer, output, images)
+    images = backbone.as_input(backbone.test_pattern())
+    with backbone.frozen_on(images.device):
+        if backbone.layer is None:
+            old.readout = Readout() if wrapped else _readout(backbone.network)
+            output, _ = old.readout.run(backbone.network, images)
+        else:
+            output = output_of(backbone.network, backbone.layer, images)
+            old.map_layer = _grid_by_shape(backbone.layer, output, images)
+    old.channels_last = getattr(output, "ndim", None) == 3
     return old
 
 
