@@ -23,6 +23,7 @@ TIMM = {
     "efficientformer_l1": "norm",
     "efficientformerv2_s0": "stages.2",
     "efficientvim_m1": "stages.1",
+    "efficientvim_m4": "stages.1",
     "efficientvit_b0": "stages.2",
     "efficientvit_m0": "stages.1",
     "emo_1m": "stages.2",

@@ -85,9 +85,20 @@ class Trace:
         if _last_outermost(grids).layer.is_sequence:
             chosen = _end_of(grids)
         else:
-            stages = self._late_stages(grids)
+            stages = self._late_stages(self._without_inner_grids(grids))
             chosen = min(reversed(stages), key=lambda stage: abs(self._octave(stage)))
         return chosen.layer if chosen.in_place else None
+
+    def _without_inner_grids(self, grids: list[_Grid]) -> list[_Grid]:
+        """What looks finer than a stage before it, deep in a block, is attention or the like."""
+        coarsest: dict[int, int] = {}  # so far, by depth
+        kept = []
+        for grid in grids:
+            octave = self._octave(grid)
+            if all(octave >= outer for depth, outer in coarsest.items() if depth < grid.depth):
+                kept.append(grid)
+                coarsest[grid.depth] = max(octave, coarsest.get(grid.depth, octave))
+        return kept
 
     def _late_stages(self, grids: list[_Grid]) -> list[_Grid]:
         """The end of each resolution, but for those that come before most of the network."""
