@@ -165,7 +165,7 @@ def test_dcl_with_no_subordinates_keeps_everything(bank):
 
 @given(st.integers(0, 9), st.sampled_from([(), (1,), (3,)]), st.booleans(), st.booleans())
 def test_sparse_output_is_the_dense_one(bank, monkeypatch, rows, regions, content_based, levels):
-    monkeypatch.setattr(uf.universal.semantic, "_SCORES_AT_ONCE", 300)
+    monkeypatch.setattr(uf.universal.semantic_features, "_SCORES_AT_ONCE", 300)
     parents = {name: name[:2] + "x" for name in NAMES} | {f"c{n}x": "thing" for n in range(10)}
     hierarchy = Hierarchy(parents) if levels else None
     code = SemanticCode(bank, 4, content_based=content_based, hierarchy=hierarchy)

@@ -23,7 +23,7 @@ from univfast.features import Backbone, Embedder, Preprocessing
 from univfast.training import Training, seeded
 from univfast.training.images import prepare
 from univfast.universal import MulDiPNet, SourceProblem, SourceTrainer, load
-from univfast.universal import trainer as recipes
+from univfast.universal import source_trainer as recipes
 
 TINY = Preprocessing((3, 4, 4), 1.0, mean=(0.5,) * 3, std=(0.25,) * 3)
 QUIET = Training(epochs=12, batch_size=32, learning_rate=0.1, device="cpu", progress=False)

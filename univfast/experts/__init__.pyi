@@ -1,6 +1,6 @@
+from .convnets import deep_expert, limit_filters
 from .deconvnet import deconvolve, picture_unit
 from .image_encoder import ImageEncoder
-from .networks import deep_expert, limit_filters
 from .object_centric import ObjectCentricClassifier, draw_detections
 from .shallow import ShallowExpert
 

@@ -1,6 +1,6 @@
 """The ops as torch layers, and one call that puts a pooling layer on an existing network."""
 
-from univfast.nn.heads import replace_pooling
+from univfast.nn.global_pooling import replace_pooling
 from univfast.nn.mixtures import FisherVector, SuperCoding
 from univfast.nn.neighbors import Rectification
 from univfast.nn.rectifier import AdaptiveRectification

@@ -11,9 +11,9 @@ from univfast.universal.grouping import (
     group_by_level,
 )
 from univfast.universal.muldip import MulDiPNet, SourceNetwork
-from univfast.universal.problems import SourceProblem
-from univfast.universal.semantic import SemanticCode, SemanticFeatures
-from univfast.universal.trainer import SourceTrainer
+from univfast.universal.semantic_features import SemanticCode, SemanticFeatures
+from univfast.universal.source_problems import SourceProblem
+from univfast.universal.source_trainer import SourceTrainer
 from univfast.universal.two_branch import TwoBranch, train_two_branch
 
 __all__ = [

@@ -20,7 +20,7 @@ from univfast.metrics.retrieval import as_owners
 from univfast.ops import knn
 from univfast.training import Training, seeded, train
 from univfast.universal.clustering import cluster
-from univfast.universal.image_text import embed, perceptron
+from univfast.universal.projection_heads import embed, perceptron
 
 TRAINING = Training(epochs=15, batch_size=64, learning_rate=1e-3, weight_decay=0, optimizer="adam")
 _MOST_CONCEPTS = 1000

@@ -18,7 +18,7 @@ from univfast.estimators.affine import AffineSolver
 from univfast.estimators.settings import check_choice
 from univfast.ops import knn
 from univfast.universal.clustering import cluster
-from univfast.universal.problems import SourceProblem, check_problem
+from univfast.universal.source_problems import SourceProblem, check_problem
 
 _NEGATIVES = 1000
 # On half the squared weights. A cluster then scores about 0.95 itself, well over the thresholds.

@@ -9,7 +9,7 @@ import torch
 from univfast.common.checks import check_integer
 from univfast.data.semantics.hierarchy import Hierarchy, check_hierarchy
 from univfast.universal.clustering import cluster
-from univfast.universal.problems import SourceProblem, check_problem
+from univfast.universal.source_problems import SourceProblem, check_problem
 
 
 def group_at_random(problem: SourceProblem, groups: int, seed: int = 0) -> SourceProblem:

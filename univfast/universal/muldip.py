@@ -12,7 +12,7 @@ from univfast.estimators.settings import check_choice
 from univfast.features import Embedder, Preprocessing, StoredModule
 from univfast.features.backbones.backbone import has_only_known_layers
 from univfast.features.backbones.embedder import ImageModel
-from univfast.universal.surgery import narrowed, without_classifier
+from univfast.universal.last_layers import narrowed, without_classifier
 
 _NORMS = {"max": torch.inf, "l2": 2}
 

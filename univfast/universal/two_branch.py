@@ -13,7 +13,7 @@ from univfast.features import StoredModule
 from univfast.metrics.retrieval import as_owners
 from univfast.training import Training, seeded, train
 from univfast.universal.clustering import cluster
-from univfast.universal.image_text import UnitLength, embed, perceptron
+from univfast.universal.projection_heads import UnitLength, embed, perceptron
 
 TRAINING = Training(epochs=15, batch_size=128, learning_rate=1e-3, weight_decay=0, optimizer="adam")
 _HARDEST = 10

@@ -11,7 +11,7 @@ from torchvision import models
 from torchvision.models.resnet import BasicBlock
 
 from univfast.features import Backbone, Embedder, Preprocessing
-from univfast.universal.surgery import without_classifier
+from univfast.universal.last_layers import without_classifier
 
 SMALL = Preprocessing(input_size=(3, 32, 32))
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(1))

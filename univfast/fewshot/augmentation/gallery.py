@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from univfast import ops
 from univfast.common.sampling import first_of_each
 from univfast.evaluation import Episodes, prototype_logits
-from univfast.fewshot.augmentation.course import Course
-from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support
-from univfast.fewshot.augmentation.items import Items
+from univfast.fewshot.augmentation.augmenter import AnyBackbone, Augmenter, SupportBatch
+from univfast.fewshot.augmentation.base_training import BaseTrainer
+from univfast.fewshot.augmentation.inputs import InputDataset
 
 
 class Gallery(nn.Module):
@@ -61,26 +61,26 @@ class GalleryAugmenter(Augmenter):
     def _gallery_inputs(self, rows: Tensor) -> Tensor:
         return self._items(self.gallery.stored)[rows]
 
-    def _gallery_logits(self, support: Support) -> Tensor:
+    def _gallery_logits(self, support: SupportBatch) -> Tensor:
         """Minus the squared distances `[E, ways, gallery]` from the prototypes."""
         # All episodes at once would each hold a copy of the gallery's features.
         gallery, episodes = self.gallery.features[None], support.features.split(1)
         return torch.cat([prototype_logits(own, support.labels, gallery) for own in episodes]).mT
 
-    def _update_gallery(self, course: Course) -> None:
+    def _update_gallery(self, trainer: BaseTrainer) -> None:
         """Call it whenever the backbone has changed."""
         if len(self.gallery):
             self.gallery.features = self._items(self.gallery.stored).map(self._gallery_features)
         else:
-            labels = course.labels.cpu().numpy()
-            rows = first_of_each(labels, self._gallery_per_class, course.training.seed)
-            self.set_gallery(course.items.stored(torch.from_numpy(rows)))
+            labels = trainer.labels.cpu().numpy()
+            rows = first_of_each(labels, self._gallery_per_class, trainer.training.seed)
+            self.set_gallery(trainer.items.stored(torch.from_numpy(rows)))
 
     def _check_ready(self) -> None:
         if not len(self.gallery):
             raise ValueError(f"this {type(self).__name__} has no gallery: call fit or set_gallery")
 
-    def _check_queries(self, items: Items, episodes: Episodes) -> None:
+    def _check_queries(self, items: InputDataset, episodes: Episodes) -> None:
         leaked = torch.isin(items.fingerprints, self.gallery.fingerprints).cpu().numpy()
         if (found := leaked[episodes.queries]).any():
             episode, place = divmod(int(found.argmax()), found.shape[1])
@@ -100,12 +100,12 @@ def _resize_gallery(augmenter: GalleryAugmenter, _: Any) -> None:
         gallery.fingerprints = source.fingerprints
 
 
-def draw_partners(merits: Tensor, labels: Tensor, candidates: int, copies: int) -> Tensor:
+def draw_partners(scores: Tensor, labels: Tensor, candidates: int, copies: int) -> Tensor:
     """Gallery rows `[E, S, copies]`, drawn evenly among the best candidates for a probe's class.
 
-    `merits` is `[E, ways, gallery]`, and minus infinity rules an item out.
+    `scores` is `[E, ways, gallery]`, and minus infinity rules an item out.
     """
-    best, rows = ops.topk(merits.detach(), min(candidates, merits.shape[2]))
+    best, rows = ops.topk(scores.detach(), min(candidates, scores.shape[2]))
     allowed = best.isfinite().sum(2, keepdim=True)[:, labels]
-    chances = torch.rand(*allowed.shape[:2], copies, device=merits.device)
+    chances = torch.rand(*allowed.shape[:2], copies, device=scores.device)
     return rows[:, labels].gather(2, (chances * allowed).long())

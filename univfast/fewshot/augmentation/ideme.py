@@ -11,11 +11,12 @@ from torch import Tensor
 
 from univfast.common.checks import check_integer
 from univfast.evaluation import Episodes
-from univfast.fewshot.augmentation.blending import WIDTHS, ImageAugmenter, WeightNetwork
-from univfast.fewshot.augmentation.course import Course, EpisodeShape, PrototypeLoss, enlarged
+from univfast.fewshot.augmentation.augmenter import AnyBackbone, Augmenter, SupportBatch
+from univfast.fewshot.augmentation.base_training import BaseTrainer
+from univfast.fewshot.augmentation.episodic import EpisodeShape, PrototypeLoss, with_synthetic
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
-from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support
-from univfast.fewshot.augmentation.items import Items
+from univfast.fewshot.augmentation.image_augmenter import WIDTHS, ImageAugmenter, WeightNetwork
+from univfast.fewshot.augmentation.inputs import InputDataset
 from univfast.training import seeded
 
 _BLENDED_SHARE = 2 / 3  # of the images in the warm-up
@@ -76,41 +77,43 @@ class IDeMeNet(ImageAugmenter, GalleryAugmenter):
     def _check_ready(self) -> None:
         Augmenter._check_ready(self)  # A gallery is not enough.
 
-    def _pair(self, support: Support, barred: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        merits = self._gallery_logits(support)
-        if barred is not None:
-            merits = merits.masked_fill(barred[:, None], -math.inf)
-        rows = draw_partners(merits, support.labels, self.candidates, self.copies)
+    def _pair(self, support: SupportBatch, excluded: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        scores = self._gallery_logits(support)
+        if excluded is not None:
+            scores = scores.masked_fill(excluded[:, None], -math.inf)
+        rows = draw_partners(scores, support.labels, self.candidates, self.copies)
         probes = support.probes(self.copies)
         if self.flip:
             mirrored = torch.rand(len(probes), 1, 1, 1, device=probes.device) < 0.5
             probes = torch.where(mirrored, probes.flip(3), probes)
         return probes, self._gallery_inputs(rows.flatten())
 
-    def _weigh(self, probes: Tensor, partners: Tensor) -> Tensor:
+    def _fusion_weights(self, probes: Tensor, partners: Tensor) -> Tensor:
         return self.deformation(probes, partners)
 
-    def _fit(self, course: Course) -> None:
-        self.episode.draw(course.names, 1)  # Fail before training.
-        self._update_gallery(course)
-        lessons = _Lessons(self, course)
-        self.deformation = self._new_deformation(course.training.seed)
-        lessons.warm_up()
-        for turn in range(self.alternations + 1):
-            if turn:
-                lessons.tune_embedding(turn)
-            if course.augment:
-                lessons.learn_deformation(turn)
+    def _fit(self, trainer: BaseTrainer) -> None:
+        self.episode.draw(trainer.class_names, 1)  # Fail before training.
+        self._update_gallery(trainer)
+        stages = _TrainingStages(self, trainer)
+        self.deformation = self._new_deformation(trainer.training.seed)
+        stages.warm_up()
+        for alternation in range(self.alternations + 1):
+            if alternation:
+                stages.tune_embedding(alternation)
+            if trainer.augment:
+                stages.train_deformation(alternation)
 
 
-class _Lessons:
+class _TrainingStages:
     """The stages of `IDeMeNet.fit`."""
 
-    def __init__(self, model: IDeMeNet, course: Course) -> None:
-        self.model, self.course = model, course
-        self.head = course.head(model.embedder.dim)
-        labels = dict(zip(course.items.fingerprints.tolist(), course.labels.tolist(), strict=True))
-        self.gallery_labels = course.labels.new_tensor(
+    def __init__(self, model: IDeMeNet, trainer: BaseTrainer) -> None:
+        self.model, self.trainer = model, trainer
+        self.head = trainer.head(model.embedder.dim)
+        labels = dict(
+            zip(trainer.items.fingerprints.tolist(), trainer.labels.tolist(), strict=True)
+        )
+        self.gallery_labels = trainer.labels.new_tensor(
             [labels.get(item, -1) for item in model.gallery.fingerprints.tolist()]
         )
         known, ways = self.gallery_labels.unique(), model.episode.ways
@@ -119,96 +122,96 @@ class _Lessons:
                 f"{ways}-way training needs gallery images from outside an episode's classes, "
                 f"but the gallery has only {len(known)} base classes"
             )
-        if course.augment and course.validation:
-            model._check_queries(*course.validation)
+        if trainer.augment and trainer.validation:
+            model._check_queries(*trainer.validation)
 
     def warm_up(self) -> None:
-        model, course = self.model, self.course
-        by_class, sizes = course.labels.argsort(stable=True), course.labels.bincount()
+        model, trainer = self.model, self.trainer
+        by_class, sizes = trainer.labels.argsort(stable=True), trainer.labels.bincount()
         starts = sizes.cumsum(0) - sizes
 
         def inputs(rows: Tensor) -> Tensor:
-            images = course.items[rows]
-            if course.augment:  # A batch comes in random order.
-                labels = course.labels[rows[: math.ceil(_BLENDED_SHARE * len(rows))]]
+            images = trainer.items[rows]
+            if trainer.augment:  # A batch comes in random order.
+                labels = trainer.labels[rows[: math.ceil(_BLENDED_SHARE * len(rows))]]
                 count, device = len(labels), labels.device
                 places = starts[labels] + (torch.rand(count, device=device) * sizes[labels]).long()
                 weights = torch.rand(count, 3, 3, device=device)
                 images[:count] = model.fusion(
-                    images[:count], course.items[by_class[places]], weights
+                    images[:count], trainer.items[by_class[places]], weights
                 )
             return images
 
-        training = replace(course.training, epochs=model.warmup_epochs)
-        validate = model._validator(course)
-        course.learn_classes(
+        training = replace(trainer.training, epochs=model.warmup_epochs)
+        validate = model._validator(trainer)
+        trainer.train_classifier(
             "ideme_warmup", model.embedder, self.head, inputs, training, validate=validate
         )
         self._update_features()
 
-    def learn_deformation(self, turn: int) -> None:
+    def train_deformation(self, alternation: int) -> None:
         """The queries' prototype loss trains the weights and a scale. The backbone is fixed."""
-        model, course = self.model, self.course
+        model, trainer = self.model, self.trainer
         query_loss = PrototypeLoss(model.device)
 
         def loss(rows: Tensor, queries: Tensor) -> Tensor:
             support = self._support(rows)
-            made = model(self._deformed(support)).unflatten(0, (*rows.shape, -1))
-            features, labels = enlarged(support.features, made, support.labels)
+            synthetic = model(self._deformed(support)).unflatten(0, (*rows.shape, -1))
+            features, labels = with_synthetic(support.features, synthetic, support.labels)
             return query_loss(features, labels, self.features[queries])
 
-        course.learn_episodes(
-            f"ideme_deformation_{turn}",
+        trainer.train_episodic(
+            f"ideme_deformation_{alternation}",
             [model.deformation, query_loss, model.embedder],
             model.episode,
             loss,
             rates={model.embedder: 0},
             in_eval_mode=[model.embedder],
-            validate=model._validator(course, model._study_support),
+            validate=model._validator(trainer, model._precompute_support),
         )
 
-    def tune_embedding(self, turn: int) -> None:
+    def tune_embedding(self, alternation: int) -> None:
         """The base classes' cross-entropy on enlarged support sets trains the backbone."""
-        model, course = self.model, self.course
+        model, trainer = self.model, self.trainer
 
         def loss(rows: Tensor, _queries: Tensor) -> Tensor:
-            images, labels = course.items[rows.flatten()], course.labels[rows.flatten()]
-            if course.augment:
+            images, labels = trainer.items[rows.flatten()], trainer.labels[rows.flatten()]
+            if trainer.augment:
                 with torch.no_grad():
-                    made = self._deformed(self._support(rows))
+                    synthetic = self._deformed(self._support(rows))
             else:
-                made = images.repeat_interleave(model.copies, 0)
-            logits = self.head(model(course.jittered(torch.cat([images, made]))))
+                synthetic = images.repeat_interleave(model.copies, 0)
+            logits = self.head(model(trainer.jittered(torch.cat([images, synthetic]))))
             return F.cross_entropy(
                 logits, torch.cat([labels, labels.repeat_interleave(model.copies)])
             )
 
-        def notes(items: Items, episodes: Episodes) -> Tensor:
-            model._update_gallery(course)
-            return model._study_support(items, episodes)
+        def precompute(items: InputDataset, episodes: Episodes) -> Tensor:
+            model._update_gallery(trainer)
+            return model._precompute_support(items, episodes)
 
-        course.learn_episodes(
-            f"ideme_embedding_{turn}",
+        trainer.train_episodic(
+            f"ideme_embedding_{alternation}",
             [model.embedder, self.head],
             model.episode,
             loss,
             rates={model.embedder: _BODY_RATE},
             in_eval_mode=[model.embedder],
-            validate=model._validator(course, notes if course.augment else None),
+            validate=model._validator(trainer, precompute if trainer.augment else None),
         )
         self._update_features()
 
     def _update_features(self) -> None:
-        self.model._update_gallery(self.course)
-        self.features = self.course.items.map(self.model)
+        self.model._update_gallery(self.trainer)
+        self.features = self.trainer.items.map(self.model)
         self.gallery_features = self.model.gallery.features
 
-    def _support(self, rows: Tensor) -> Support:
-        labels, no_notes = self.model.episode.support_labels(rows.device), torch.empty(0)
-        return Support(self.course.items, rows, labels, self.features[rows], no_notes)
+    def _support(self, rows: Tensor) -> SupportBatch:
+        labels, nothing = self.model.episode.support_labels(rows.device), torch.empty(0)
+        return SupportBatch(self.trainer.items, rows, labels, self.features[rows], nothing)
 
-    def _deformed(self, support: Support) -> Tensor:
+    def _deformed(self, support: SupportBatch) -> Tensor:
         """As for novel classes, no partner is of the episode's classes, and so none is a query."""
-        barred = (self.course.labels[support.rows, None] == self.gallery_labels).any(1)
+        excluded = (self.trainer.labels[support.rows, None] == self.gallery_labels).any(1)
         self.model.gallery.features = self.gallery_features  # Validation may have moved them on.
-        return self.model._blend(*self.model._pair(support, barred))
+        return self.model._blend(*self.model._pair(support, excluded))

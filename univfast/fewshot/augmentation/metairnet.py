@@ -11,11 +11,12 @@ from torch import Tensor
 
 from univfast.common.checks import check_integer
 from univfast.common.progress import show_progress
-from univfast.fewshot.augmentation.blending import WIDTHS, ImageAugmenter, WeightNetwork
-from univfast.fewshot.augmentation.course import Course, EpisodeShape, PrototypeLoss, enlarged
+from univfast.fewshot.augmentation.augmenter import AnyBackbone, SupportBatch
+from univfast.fewshot.augmentation.base_training import BaseTrainer
+from univfast.fewshot.augmentation.episodic import EpisodeShape, PrototypeLoss, with_synthetic
 from univfast.fewshot.augmentation.generator_tuning import GeneratorTuner
-from univfast.fewshot.augmentation.interface import AnyBackbone, Support
-from univfast.fewshot.augmentation.items import Items
+from univfast.fewshot.augmentation.image_augmenter import WIDTHS, ImageAugmenter, WeightNetwork
+from univfast.fewshot.augmentation.inputs import InputDataset
 from univfast.training import Training, seeded
 
 
@@ -66,7 +67,7 @@ class MetaIRNet(ImageAugmenter):
             size = self.preprocessing.input_size[1:]
             return WeightNetwork(size, self.widths, stacked=False).to(self.device).eval()
 
-    def _study(self, items: Items, rows: Tensor, shown: bool = False) -> Tensor:
+    def _precompute(self, items: InputDataset, rows: Tensor, shown: bool = False) -> Tensor:
         """Generated images `[rows, samples, C, h, w]`, as bytes."""
         with show_progress(shown) as progress:
             progress.start("tuning the generator", len(rows))
@@ -78,38 +79,41 @@ class MetaIRNet(ImageAugmenter):
 
             return items.map(generate, rows)
 
-    def _pair(self, support: Support) -> tuple[Tensor, Tensor]:
+    def _pair(self, support: SupportBatch) -> tuple[Tensor, Tensor]:
         probes = support.probes(self.copies)
         owners = torch.arange(len(probes), device=probes.device) // self.copies
-        pixels = support.notes.flatten(0, 1)[owners, torch.randint_like(owners, self.samples)]
+        pixels = support.precomputed.flatten(0, 1)[owners, torch.randint_like(owners, self.samples)]
         pixels = F.interpolate(pixels / 255, probes.shape[2:], mode="bilinear", antialias=True)
         return probes, support.items.as_inputs(pixels)
 
-    def _weigh(self, probes: Tensor, partners: Tensor) -> Tensor:
+    def _fusion_weights(self, probes: Tensor, partners: Tensor) -> Tensor:
         return self.weigher(probes, partners)
 
-    def _fit(self, course: Course) -> None:
-        items, shape = course.items, self.episode
-        shape.draw(course.names, 1)  # Fail before the slow part.
-        self.weigher = self._new_weigher(course.training.seed)
+    def _fit(self, trainer: BaseTrainer) -> None:
+        items, shape = trainer.items, self.episode
+        shape.draw(trainer.class_names, 1)  # Fail before the slow part.
+        self.weigher = self._new_weigher(trainer.training.seed)
         labels = shape.support_labels(self.device)
-        query_loss, notes = PrototypeLoss(self.device), None
-        if course.augment:
-            generated = self._study(items, torch.arange(len(items)), course.training.progress)
-            course.options["generated images"] = generated
-            notes = cache(self._study_support)
-            if course.validation:
-                notes(*course.validation)  # Once, and not inside the training loop.
+        query_loss, precompute = PrototypeLoss(self.device), None
+        if trainer.augment:
+            generated = self._precompute(items, torch.arange(len(items)), trainer.training.progress)
+            trainer.options["generated images"] = generated
+            precompute = cache(self._precompute_support)
+            if trainer.validation:
+                precompute(*trainer.validation)  # Once, and not inside the training loop.
 
         def loss(rows: Tensor, queries: Tensor) -> Tensor:
             images = [items[rows.flatten()], items[queries.flatten()]]
-            if course.augment:  # `_pair` needs no features.
-                support = Support(items, rows, labels, torch.empty(0), generated[rows])
+            if trainer.augment:  # `_pair` needs no features.
+                support = SupportBatch(items, rows, labels, torch.empty(0), generated[rows])
                 images.append(self._blend(*self._pair(support)))
-            features = self(course.jittered(torch.cat(images))).split([len(x) for x in images])
-            real, asked, *fused = (part.unflatten(0, (len(rows), -1)) for part in features)
-            made = fused[0].unflatten(1, (len(labels), -1)) if fused else None
-            return query_loss(*enlarged(real, made, labels), asked)
+            features = self(trainer.jittered(torch.cat(images))).split([len(x) for x in images])
+            real, query_features, *fused = (part.unflatten(0, (len(rows), -1)) for part in features)
+            synthetic = fused[0].unflatten(1, (len(labels), -1)) if fused else None
+            return query_loss(*with_synthetic(real, synthetic, labels), query_features)
 
-        parts, validate = [self.embedder, self.weigher, query_loss], self._validator(course, notes)
-        course.learn_episodes("metairnet", parts, shape, loss, validate=validate)
+        parts, validate = (
+            [self.embedder, self.weigher, query_loss],
+            self._validator(trainer, precompute),
+        )
+        trainer.train_episodic("metairnet", parts, shape, loss, validate=validate)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from univfast.common.checks import check_integer
-from univfast.fewshot.augmentation.blending import ImageAugmenter
-from univfast.fewshot.augmentation.course import Course
+from univfast.fewshot.augmentation.augmenter import AnyBackbone, SupportBatch
+from univfast.fewshot.augmentation.base_training import BaseTrainer
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
-from univfast.fewshot.augmentation.interface import AnyBackbone, Support
+from univfast.fewshot.augmentation.image_augmenter import ImageAugmenter
 
 
 class SelfJig(ImageAugmenter, GalleryAugmenter):
@@ -46,29 +46,29 @@ class SelfJig(ImageAugmenter, GalleryAugmenter):
         names = ("copies", "candidates", "blocks")
         return super().settings() | {name: getattr(self, name) for name in names}
 
-    def _fit(self, course: Course) -> None:
+    def _fit(self, trainer: BaseTrainer) -> None:
         def inputs(rows: Tensor) -> Tensor:
-            images = course.items[rows]
-            if course.augment:  # A batch comes in random order.
+            images = trainer.items[rows]
+            if trainer.augment:  # A batch comes in random order.
                 images[::2] = self._blend(images[::2], images.roll(1, 0)[::2])
             return images
 
-        head, validate = course.head(self.embedder.dim), self._validator(course)
-        course.learn_classes("self_jig", self.embedder, head, inputs, validate=validate)
-        self._update_gallery(course)
+        head, validate = trainer.head(self.embedder.dim), self._validator(trainer)
+        trainer.train_classifier("self_jig", self.embedder, head, inputs, validate=validate)
+        self._update_gallery(trainer)
 
-    def _pair(self, support: Support) -> tuple[Tensor, Tensor]:
+    def _pair(self, support: SupportBatch) -> tuple[Tensor, Tensor]:
         logits = self._gallery_logits(support)
         # The odds against the predicted class order as its probability does, and do not saturate.
         predicted = torch.zeros_like(logits, dtype=torch.bool)
         predicted.scatter_(1, logits.argmax(1, keepdim=True), True)
         rivals = logits.masked_fill(predicted, -math.inf).logsumexp(1, keepdim=True)
         confidences = torch.where(predicted, logits - rivals, -math.inf)
-        merits = torch.where(predicted.any(2, keepdim=True), confidences, logits)
-        rows = draw_partners(merits, support.labels, self.candidates, self.copies)
+        scores = torch.where(predicted.any(2, keepdim=True), confidences, logits)
+        rows = draw_partners(scores, support.labels, self.candidates, self.copies)
         return support.probes(self.copies), self._gallery_inputs(rows.flatten())
 
-    def _weigh(self, probes: Tensor, partners: Tensor) -> Tensor:
+    def _fusion_weights(self, probes: Tensor, partners: Tensor) -> Tensor:
         count, device = len(probes), probes.device
         swapped = torch.randint(self.blocks[0], self.blocks[1] + 1, (count, 1), device=device)
         return (torch.rand(count, 9, device=device).argsort() >= swapped).float().view(-1, 3, 3)

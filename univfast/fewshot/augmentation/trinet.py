@@ -13,10 +13,14 @@ from torch import Tensor
 from univfast import ops
 from univfast.common.checks import check_integer, check_number, check_shape
 from univfast.data import WordVectors
-from univfast.fewshot.augmentation.course import Course
-from univfast.fewshot.augmentation.interface import AnyBackbone, Augmenter, Support
-from univfast.fewshot.augmentation.items import Items
-from univfast.fewshot.augmentation.stages import read_stages, resume, stage_shapes
+from univfast.fewshot.augmentation.augmenter import AnyBackbone, Augmenter, SupportBatch
+from univfast.fewshot.augmentation.base_training import BaseTrainer
+from univfast.fewshot.augmentation.inputs import InputDataset
+from univfast.fewshot.augmentation.intermediate_features import (
+    forward_from,
+    read_stages,
+    stage_shapes,
+)
 from univfast.fewshot.augmentation.trinet_network import TriNet
 from univfast.training import seeded
 
@@ -101,7 +105,7 @@ class DualTriNet(Augmenter):
         if self.embedder is None:
             return levels[-1].flatten(1)[:, None]
         pairs = zip(self.stages, levels, strict=True)
-        return torch.stack([resume(self.embedder, *pair) for pair in pairs], 1)
+        return torch.stack([forward_from(self.embedder, *pair) for pair in pairs], 1)
 
     def nearby(self, codes: Tensor, labels: Tensor) -> Tensor:
         """For support sets' codes `[E, S, d]`: the Gaussian vectors, then the neighbours."""
@@ -118,28 +122,28 @@ class DualTriNet(Augmenter):
             network = TriNet(self._shapes, self.vectors.dim, self.dropout)
         return network.to(memory_format=torch.channels_last).to(self.device).eval()
 
-    def _study(self, items: Items, rows: Tensor) -> Tensor:
+    def _precompute(self, items: InputDataset, rows: Tensor) -> Tensor:
         return items.map(lambda inputs: self.encode(self.levels(inputs)), rows)
 
-    def _synthesize(self, support: Support) -> Tensor:
-        vectors = self.nearby(support.notes, support.labels).flatten(0, 2)
+    def _synthesize(self, support: SupportBatch) -> Tensor:
+        vectors = self.nearby(support.precomputed, support.labels).flatten(0, 2)
         features = torch.cat([self.decode(v) for v in vectors.split(support.items.batch_size)])
         return features.reshape(*support.rows.shape, -1, features.shape[2])
 
-    def _fit(self, course: Course) -> None:
-        targets = torch.from_numpy(self.vectors.lookup(course.classes.tolist())).to(self.device)
-        if not course.augment:
+    def _fit(self, trainer: BaseTrainer) -> None:
+        targets = torch.from_numpy(self.vectors.lookup(trainer.classes.tolist())).to(self.device)
+        if not trainer.augment:
             return
-        self.network = self._new_network(course.training.seed)
-        course.options["vectors"] = self.vocabulary
+        self.network = self._new_network(trainer.training.seed)
+        trainer.options["vectors"] = self.vocabulary
 
         def loss(rows: Tensor) -> Tensor:
             with torch.no_grad():
-                levels = self.levels(course.jittered(course.items[rows]))
+                levels = self.levels(trainer.jittered(trainer.items[rows]))
             codes = self.network.encode(levels)
             pairs = zip(self.network.decode(codes), levels, strict=True)
-            semantic = F.mse_loss(codes, targets[course.labels[rows]] / self._unit)
+            semantic = F.mse_loss(codes, targets[trainer.labels[rows]] / self._unit)
             return semantic + sum(F.mse_loss(*pair) for pair in pairs)
 
-        validate = self._validator(course, self._study_support)
-        course.learn("trinet", [self.network], loss, validate=validate)
+        validate = self._validator(trainer, self._precompute_support)
+        trainer.train("trinet", [self.network], loss, validate=validate)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from univfast.common.checks import check_integer, check_number, check_shape
 from univfast.features import Embedder
-from univfast.fewshot.augmentation.course import Course
+from univfast.fewshot.augmentation.augmenter import AnyBackbone, SupportBatch
+from univfast.fewshot.augmentation.base_training import BaseTrainer
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter
-from univfast.fewshot.augmentation.interface import AnyBackbone, Support
-from univfast.fewshot.augmentation.items import Items, in_batches
+from univfast.fewshot.augmentation.inputs import InputDataset, in_batches
 from univfast.training import Training
 
 _BODY_RATE, _SECOND_STAGE_RATE = 0.1, 0.1
@@ -66,8 +66,8 @@ class VideoSegments(GalleryAugmenter):
             count, segments = partners.shape
             places = torch.arange(segments, device=self.device).repeat(count)[:, None]
             copies = inputs.repeat_interleave(segments, 0)
-            made = self._swapped(copies, places, partners.view(-1, 1))
-            return clips.as_pixels(made).unflatten(0, partners.shape)
+            synthetic = self._swapped(copies, places, partners.view(-1, 1))
+            return clips.as_pixels(synthetic).unflatten(0, partners.shape)
 
         return clips.map(replaced)
 
@@ -111,7 +111,7 @@ class VideoSegments(GalleryAugmenter):
         ]
         return inputs
 
-    def _study(self, items: Items, rows: Tensor) -> Tensor:
+    def _precompute(self, items: InputDataset, rows: Tensor) -> Tensor:
         """The new clips' features follow from the segments', with no second pass."""
 
         def features(inputs: Tensor) -> Tensor:
@@ -121,37 +121,37 @@ class VideoSegments(GalleryAugmenter):
 
         return items.map(features, rows)
 
-    def _synthesize(self, support: Support) -> Tensor:
-        return support.notes
+    def _synthesize(self, support: SupportBatch) -> Tensor:
+        return support.precomputed
 
-    def _fit(self, course: Course) -> None:
-        self._update_gallery(course)
+    def _fit(self, trainer: BaseTrainer) -> None:
+        self._update_gallery(trainer)
         if self.embedder is None:
             return
-        items, network = course.items, _FrameMean(self.embedder)
-        head = course.head(self.embedder.dim)
+        items, network = trainer.items, _FrameMean(self.embedder)
+        head = trainer.head(self.embedder.dim)
         options: dict[str, Any] = {
             "rates": {network: _BODY_RATE},
-            "validate": self._validator(course),
+            "validate": self._validator(trainer),
         }
-        course.learn_classes("video_plain", network, head, items.__getitem__, **options)
+        trainer.train_classifier("video_plain", network, head, items.__getitem__, **options)
 
-        self._update_gallery(course)
+        self._update_gallery(trainer)
         partners = self._partners(items.map(self._segments), items.fingerprints)
         segments, stretch = partners.shape[1], max(1, _FRAMES_PER_SWAP // self.segment)
         starts = torch.arange(0, segments, stretch, device=self.device)
         lengths = (segments - starts).clamp(max=stretch)
 
         def inputs(rows: Tensor) -> Tensor:
-            if not course.augment:
+            if not trainer.augment:
                 return items[rows]
             places = starts + (torch.rand(len(rows), len(starts)).to(self.device) * lengths).long()
             return self._swapped(items[rows], places, partners[rows].gather(1, places))
 
-        rate = _SECOND_STAGE_RATE * course.training.learning_rate
-        slower = replace(course.training, learning_rate=rate)
-        course.learn_classes("video_replaced", network, head, inputs, slower, **options)
-        self._update_gallery(course)
+        rate = _SECOND_STAGE_RATE * trainer.training.learning_rate
+        slower = replace(trainer.training, learning_rate=rate)
+        trainer.train_classifier("video_replaced", network, head, inputs, slower, **options)
+        self._update_gallery(trainer)
 
 
 class _FrameMean(nn.Module):

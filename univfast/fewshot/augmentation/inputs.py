@@ -18,7 +18,7 @@ from univfast.training.images import Images, prepare
 _BATCH_ELEMENTS, _MAX_BATCH = 2**22, 256
 
 
-class Items:
+class InputDataset:
     """Images if there is a `preprocessing`, or else features. Clips add an axis of frames."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Items:
             self._source = source if isinstance(source, Images) else Images(source)
         if not len(self):
             raise ValueError("expected at least one item, got none")
-        self.batch_size = fitting_batch(self[torch.arange(1)])
+        self.batch_size = batch_size_for(self[torch.arange(1)])
 
     def __len__(self) -> int:
         return len(self._source)
@@ -53,7 +53,7 @@ class Items:
         return images.unflatten(0, (*rows.shape, *stored.shape[1:-3]))
 
     def stored(self, rows: Tensor) -> Tensor:
-        """A compact copy of some rows, from which `Items` gives the same inputs."""
+        """A compact copy of some rows, from which `InputDataset` gives the same inputs."""
         if self._preprocessing is None:
             return self._source[rows.cpu()]
         if isinstance(self._source, Images):
@@ -82,14 +82,14 @@ class Items:
         return self._preprocessing.as_inputs(pixels) if self._preprocessing else pixels
 
 
-def fitting_batch(inputs: Tensor) -> int:
+def batch_size_for(inputs: Tensor) -> int:
     """How many rows like these to put through a network at once."""
     return max(1, min(_BATCH_ELEMENTS // max(1, inputs[0].numel()), _MAX_BATCH))
 
 
 def in_batches(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """For a function that treats rows one by one: the same result in less memory."""
-    size = fitting_batch(inputs[0])
+    size = batch_size_for(inputs[0])
     batches = zip(*(tensor.split(size) for tensor in inputs), strict=True)
     return torch.cat([function(*batch) for batch in batches])
 

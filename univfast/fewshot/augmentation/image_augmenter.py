@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from univfast.common.arrays import Array
 from univfast.common.checks import check_integer
 from univfast.features import Embedder, Preprocessing
-from univfast.fewshot.augmentation.fusion import Fused, GridFusion
-from univfast.fewshot.augmentation.interface import Augmenter, Support
-from univfast.fewshot.augmentation.items import in_batches
+from univfast.fewshot.augmentation.augmenter import Augmenter, SupportBatch
+from univfast.fewshot.augmentation.grid_fusion import Fused, GridFusion
+from univfast.fewshot.augmentation.inputs import in_batches
 from univfast.training import seeded
 
 WIDTHS = (32, 64, 64, 32, 16)
-_FIRST_WEIGHT = 0.75
+_INITIAL_WEIGHT = 0.75
 
 
 class ImageAugmenter(Augmenter):
-    """A method defines `_pair` and `_weigh`."""
+    """A method defines `_pair` and `_fusion_weights`."""
 
     embedder: Embedder
     preprocessing: Preprocessing
@@ -37,21 +37,21 @@ class ImageAugmenter(Augmenter):
         with seeded(seed):
             support, _ = self._support(items, labels)
             probes, partners = self._pair(support)
-            weights = in_batches(self._weigh, probes, partners)
+            weights = in_batches(self._fusion_weights, probes, partners)
         probes, partners = support.items.as_pixels(probes), support.items.as_pixels(partners)
         return Fused(probes, partners, weights, self.fusion(probes, partners, weights))
 
-    def _pair(self, support: Support) -> tuple[Tensor, Tensor]:
+    def _pair(self, support: SupportBatch) -> tuple[Tensor, Tensor]:
         """Probes and their partners, each `[E * S * M, 3, H, W]`."""
         raise NotImplementedError
 
-    def _weigh(self, probes: Tensor, partners: Tensor) -> Tensor:
+    def _fusion_weights(self, probes: Tensor, partners: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _blend(self, probes: Tensor, partners: Tensor) -> Tensor:
-        return self.fusion(probes, partners, self._weigh(probes, partners))
+        return self.fusion(probes, partners, self._fusion_weights(probes, partners))
 
-    def _synthesize(self, support: Support) -> Tensor:
+    def _synthesize(self, support: SupportBatch) -> Tensor:
         features = in_batches(lambda *pair: self(self._blend(*pair)), *self._pair(support))
         return features.unflatten(0, (*support.rows.shape, -1))
 
@@ -74,7 +74,7 @@ class WeightNetwork(nn.Module):
         height, width = (-(-side // 2 ** (len(widths) - 1)) for side in size)
         self.linear = nn.Linear(len(self.encoders) * widths[-1] * height * width, 9)
         self.squash = nn.Sigmoid() if sigmoid else nn.Identity()
-        first = torch.tensor(_FIRST_WEIGHT)
+        first = torch.tensor(_INITIAL_WEIGHT)
         nn.init.constant_(self.linear.bias, float(first.logit() if sigmoid else first))
         nn.init.normal_(self.linear.weight, std=0.01 / self.linear.in_features**0.5)
         self.to(memory_format=torch.channels_last)

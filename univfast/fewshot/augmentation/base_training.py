@@ -1,4 +1,4 @@
-"""One call of `fit`: the base classes, and the two ways of learning from them."""
+"""Training on the base classes: as a classifier of them all, or episode by episode."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,34 +9,15 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from univfast.common.checks import check_integer
-from univfast.evaluation import Episodes, draw_episodes, prototype_logits
-from univfast.fewshot.augmentation.items import Items
+from univfast.evaluation import Episodes
+from univfast.fewshot.augmentation.episodic import EpisodeShape
+from univfast.fewshot.augmentation.inputs import InputDataset
 from univfast.training import History, Training, seeded, train
 from univfast.training.images import Augmentation
 
-_FIRST_SCALE = 5.0
-
-
-@dataclass(frozen=True)
-class EpisodeShape:
-    ways: int
-    shots: int
-    queries: int
-
-    def __post_init__(self) -> None:
-        for name, least in (("ways", 2), ("shots", 1), ("queries", 1)):
-            check_integer(name, getattr(self, name), least)
-
-    def draw(self, labels: NDArray[Any], count: int, seed: int = 0) -> Episodes:
-        return draw_episodes(labels, count, self.ways, self.shots, self.queries, seed=seed)
-
-    def support_labels(self, device: torch.device) -> Tensor:
-        return torch.arange(self.ways, device=device).repeat_interleave(self.shots)
-
 
 @dataclass(frozen=True, eq=False)
-class Course:
+class BaseTrainer:
     """Runs stages through the one training loop, and gathers their histories.
 
     Attributes:
@@ -45,18 +26,18 @@ class Course:
         options: The augmenter's plain settings, on which a checkpoint depends.
     """
 
-    items: Items
+    items: InputDataset
     labels: Tensor
     classes: NDArray[Any]
     training: Training
     jitter: Augmentation | None
     augment: bool
-    validation: tuple[Items, Episodes] | None
+    validation: tuple[InputDataset, Episodes] | None
     options: dict[str, Any]
     histories: dict[str, History]
 
     @property
-    def names(self) -> NDArray[Any]:
+    def class_names(self) -> NDArray[Any]:
         """Each item's class."""
         return self.classes[self.labels.cpu().numpy()]
 
@@ -71,7 +52,7 @@ class Course:
         with seeded(self.training.seed):
             return nn.Linear(dim, len(self.classes)).to(self.items.device)
 
-    def learn(
+    def train(
         self,
         name: str,
         parts: list[nn.Module],
@@ -94,7 +75,7 @@ class Course:
             model, data, loss, training, name=name, depends_on=depends_on, **options
         )
 
-    def learn_classes(
+    def train_classifier(
         self,
         name: str,
         network: nn.Module,
@@ -108,9 +89,9 @@ class Course:
         def loss(rows: Tensor) -> Tensor:
             return F.cross_entropy(head(network(self.jittered(inputs(rows)))), self.labels[rows])
 
-        self.learn(name, [network, head], loss, training, **options)
+        self.train(name, [network, head], loss, training, **options)
 
-    def learn_episodes(
+    def train_episodic(
         self,
         name: str,
         parts: list[nn.Module],
@@ -122,7 +103,7 @@ class Course:
 
         As elsewhere, an epoch holds as many real items as there are, and a step `batch_size`.
         """
-        names, device = self.names, self.items.device
+        names, device = self.class_names, self.items.device
         size = shape.ways * (shape.shots + shape.queries)
 
         def episode_loss(batch: Tensor) -> Tensor:
@@ -131,31 +112,4 @@ class Course:
             return loss(*rows)
 
         training = replace(self.training, batch_size=max(1, self.training.batch_size // size))
-        self.learn(name, parts, episode_loss, training, max(1, len(self.items) // size), **options)
-
-
-def enlarged(features: Tensor, made: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Put the features `[E, S, M, D]` made from each probe after the real ones `[E, S, D]`."""
-    if made is None:
-        return features, labels
-    inherited = labels.repeat_interleave(made.shape[2])
-    return torch.cat([features, made.flatten(1, 2)], 1), torch.cat([labels, inherited])
-
-
-class PrototypeLoss(nn.Module):
-    """The queries' cross-entropy, with distances in units of their spread times a learned scale.
-
-    On raw distances, the easiest way to lower the loss would be to shrink the features.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.log_scale = nn.Parameter(torch.tensor(_FIRST_SCALE, device=device).log())
-
-    def forward(self, support: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-        """For queries `[E, Q, D]` that come class by class."""
-        spread = queries.var(1).sum(1).clamp(min=1e-12)[:, None, None]
-        logits = self.log_scale.exp() * prototype_logits(support, labels, queries) / spread
-        count, asked, ways = logits.shape
-        truth = torch.arange(ways, device=logits.device).repeat_interleave(asked // ways)
-        return F.cross_entropy(logits.flatten(0, 1), truth.repeat(count))
+        self.train(name, parts, episode_loss, training, max(1, len(self.items) // size), **options)

@@ -32,7 +32,7 @@ from univfast.fewshot import (
     prototype_logits,
 )
 from univfast.fewshot.augmentation import gallery
-from univfast.fewshot.augmentation.items import Items
+from univfast.fewshot.augmentation.inputs import InputDataset
 from univfast.training.images import Augmentation
 
 WORDS = WordVectors([f"base{i}" for i in range(8)], np.random.default_rng(0).normal(size=(8, 5)))
@@ -180,7 +180,7 @@ def test_a_query_in_the_gallery_is_refused_even_as_other_bytes(method):
 
 def test_fingerprints_are_taken_on_the_cpu_whatever_the_device():
     """Or a gallery that was set on one device would hide a query that is read on another."""
-    items = Items(clusters("novel")[0], PLAIN, False, torch.device("meta"))
+    items = InputDataset(clusters("novel")[0], PLAIN, False, torch.device("meta"))
     assert items.fingerprints.is_meta  # Pixels on this device could not have been read.
 
 

@@ -16,8 +16,9 @@ from univfast.data import GreyRange
 from univfast.evaluation import Episodes, check_disjoint, classify
 from univfast.evaluation.labels import as_labels
 from univfast.features import Backbone, Embedder, StoredModule
-from univfast.fewshot.augmentation.course import Course, enlarged
-from univfast.fewshot.augmentation.items import Items
+from univfast.fewshot.augmentation.base_training import BaseTrainer
+from univfast.fewshot.augmentation.episodic import with_synthetic
+from univfast.fewshot.augmentation.inputs import InputDataset
 from univfast.training import History, Training, seeded
 from univfast.training.images import Augmentation, Images
 
@@ -25,14 +26,14 @@ AnyBackbone = str | nn.Module | Backbone
 
 
 @dataclass(frozen=True)
-class Support:
+class SupportBatch:
     """The probes of E episodes, S in each."""
 
-    items: Items
+    items: InputDataset
     rows: Tensor  # [E, S]
     labels: Tensor  # [S], from 0
     features: Tensor  # [E, S, D]
-    notes: Tensor  # [E, S, ...], from `_study`
+    precomputed: Tensor  # [E, S, ...], from `_precompute`
 
     def probes(self, copies: int) -> Tensor:
         """The inputs `[E * S * copies, ...]`, with a probe's copies side by side."""
@@ -92,19 +93,21 @@ class Augmenter(StoredModule):
         try:
             self.to(choose_device(training.device)).eval()
             base = self._items(self._fit_grey_range(items))
-            classes, codes = self._coded(labels, base)
+            classes, codes = self._encode_labels(labels, base)
             seen = list(dict.fromkeys(self.base_classes + classes.tolist()))
             held_out = None
             if validation is not None:
                 check_disjoint(base=seen, validation=validation[1].classes.ravel())
                 held_out = self._items(validation[0], validation[1]), validation[1]
             plain = {k: v for k, v in self.settings().items() if isinstance(v, int | float | tuple)}
-            course = Course(base, codes, classes, training, jitter, augment, held_out, plain, {})
+            trainer = BaseTrainer(
+                base, codes, classes, training, jitter, augment, held_out, plain, {}
+            )
             with torch.no_grad(), seeded(training.seed):
-                self._fit(course)
+                self._fit(trainer)
         finally:
             self.to(home).eval()
-        self.base_classes, self.histories = seen, course.histories
+        self.base_classes, self.histories = seen, trainer.histories
         self.ready.fill_(augment)
         return self
 
@@ -118,7 +121,9 @@ class Augmenter(StoredModule):
         """A support set's features and labels: the real ones, then those made from each in turn."""
         with seeded(seed):
             support, classes = self._support(items, labels)
-            features, codes = enlarged(support.features, self._synthesize(support), support.labels)
+            features, codes = with_synthetic(
+                support.features, self._synthesize(support), support.labels
+            )
         return features[0], classes[codes.cpu().numpy()]
 
     @torch.no_grad()
@@ -144,8 +149,8 @@ class Augmenter(StoredModule):
         if augment:
             self._check_ready()
         with seeded(seed):
-            notes = self._study_support(novel, episodes) if augment else None
-            return self._score(novel, episodes, notes, classifier=classifier, **options)
+            precomputed = self._precompute_support(novel, episodes) if augment else None
+            return self._score(novel, episodes, precomputed, classifier=classifier, **options)
 
     @property
     def device(self) -> torch.device:
@@ -155,14 +160,14 @@ class Augmenter(StoredModule):
     def settings(self) -> dict[str, Any]:
         return {"backbone": self.embedder, "base_classes": self.base_classes}
 
-    def _fit(self, course: Course) -> None:
+    def _fit(self, trainer: BaseTrainer) -> None:
         raise NotImplementedError
 
-    def _synthesize(self, support: Support) -> Tensor:
+    def _synthesize(self, support: SupportBatch) -> Tensor:
         """M new features for each probe, `[E, S, M, D]`."""
         raise NotImplementedError
 
-    def _study(self, items: Items, rows: Tensor) -> Tensor:
+    def _precompute(self, items: InputDataset, rows: Tensor) -> Tensor:
         """What can be worked out once for a probe, whichever episode it is in."""
         return torch.empty(len(rows), 0, device=self.device)
 
@@ -173,7 +178,7 @@ class Augmenter(StoredModule):
                 "or score a baseline with augment=False"
             )
 
-    def _check_queries(self, items: Items, episodes: Episodes) -> None:
+    def _check_queries(self, items: InputDataset, episodes: Episodes) -> None:
         """Raise if the queries could leak into the support sets."""
 
     def _fit_grey_range(self, items: Any) -> Any:
@@ -191,60 +196,68 @@ class Augmenter(StoredModule):
         self.grey_range = None if stored is None else torch.empty_like(stored, device=self.device)
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def _items(self, source: Any, episodes: Episodes | None = None) -> Items:
+    def _items(self, source: Any, episodes: Episodes | None = None) -> InputDataset:
         if self.grey_range is not None and not isinstance(source, Images):
             stored = json.loads(self.grey_range.numpy(force=True).tobytes())
             source = Images(source, GreyRange.from_json(stored))
-        items = Items(source, self.preprocessing, self._takes_clips, self.device)
+        items = InputDataset(source, self.preprocessing, self._takes_clips, self.device)
         if episodes is not None:
             episodes.check_rows(len(items))
         return items
 
-    def _coded(self, labels: Array, items: Items) -> tuple[NDArray[Any], Tensor]:
+    def _encode_labels(self, labels: Array, items: InputDataset) -> tuple[NDArray[Any], Tensor]:
         labels = as_labels("labels", labels, len(items))
         classes, codes = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"labels must have two classes or more, got {classes.tolist()[0]!r}")
         return classes, torch.as_tensor(codes, device=self.device)
 
-    def _support(self, source: Any, labels: Array) -> tuple[Support, NDArray[Any]]:
+    def _support(self, source: Any, labels: Array) -> tuple[SupportBatch, NDArray[Any]]:
         """The caller's support set as one episode, and the classes that its labels stand for."""
         self.eval()._check_ready()
         items = self._items(source)
-        classes, codes = self._coded(labels, items)
+        classes, codes = self._encode_labels(labels, items)
         rows = torch.arange(len(items), device=self.device)
-        features, notes = items.map(self), self._study(items, rows)
-        return Support(items, rows[None], codes, features[None], notes[None]), classes
+        features, precomputed = items.map(self), self._precompute(items, rows)
+        return SupportBatch(items, rows[None], codes, features[None], precomputed[None]), classes
 
-    def _study_support(self, items: Items, episodes: Episodes) -> Tensor:
-        """Notes on the distinct support rows, in ascending order."""
+    def _precompute_support(self, items: InputDataset, episodes: Episodes) -> Tensor:
+        """`_precompute` for the distinct support rows, in ascending order."""
         self._check_queries(items, episodes)
-        return self._study(items, torch.as_tensor(np.unique(episodes.support), device=self.device))
+        return self._precompute(
+            items, torch.as_tensor(np.unique(episodes.support), device=self.device)
+        )
 
     def _score(
-        self, items: Items, episodes: Episodes, notes: Tensor | None, **options: Any
+        self, items: InputDataset, episodes: Episodes, precomputed: Tensor | None, **options: Any
     ) -> NDArray[np.float64]:
         probes, queries, labels = (
             torch.as_tensor(rows, device=self.device)
             for rows in (episodes.support, episodes.queries, episodes.support_labels)
         )
         used, places = torch.cat([probes, queries], 1).unique(return_inverse=True)
-        features, noted = items.map(self, used), probes.unique(return_inverse=True)[1]
+        features, probe_places = items.map(self, used), probes.unique(return_inverse=True)[1]
         step, predictions = max(1, items.batch_size // len(labels)), []
-        for rows, place, note in zip(
-            *(x.split(step) for x in (probes, places, noted)), strict=True
+        for rows, place, probe_place in zip(
+            *(x.split(step) for x in (probes, places, probe_places)), strict=True
         ):
-            real, asked = features[place].tensor_split([len(labels)], 1)
-            made = None
-            if notes is not None:
-                made = self._synthesize(Support(items, rows, labels, real, notes[note]))
-            predictions.append(classify(*enlarged(real, made, labels), asked, **options))
+            real, query_features = features[place].tensor_split([len(labels)], 1)
+            synthetic = None
+            if precomputed is not None:
+                synthetic = self._synthesize(
+                    SupportBatch(items, rows, labels, real, precomputed[probe_place])
+                )
+            predictions.append(
+                classify(*with_synthetic(real, synthetic, labels), query_features, **options)
+            )
         return episodes.accuracy(torch.cat(predictions))
 
     def _validator(
-        self, course: Course, notes: Callable[[Items, Episodes], Tensor] | None = None
+        self,
+        trainer: BaseTrainer,
+        precompute: Callable[[InputDataset, Episodes], Tensor] | None = None,
     ) -> Callable[[], float] | None:
-        """Scores the prototype classifier, on enlarged support sets if given a way to `notes`."""
-        if (held_out := course.validation) is None:
+        """Scores the prototype classifier, on enlarged support sets if given `precompute`."""
+        if (held_out := trainer.validation) is None:
             return None
-        return lambda: self._score(*held_out, notes(*held_out) if notes else None).mean()
+        return lambda: self._score(*held_out, precompute(*held_out) if precompute else None).mean()

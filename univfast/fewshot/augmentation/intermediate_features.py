@@ -28,7 +28,7 @@ def read_stages(embedder: Embedder, stages: Sequence[str], images: Tensor) -> li
     return [_as_map(stage, outputs[stage]) for stage in stages]
 
 
-def resume(embedder: Embedder, stage: str, maps: Tensor) -> Tensor:
+def forward_from(embedder: Embedder, stage: str, maps: Tensor) -> Tensor:
     """The features that the backbone would give if `stage` had put out `maps`."""
 
     def replace(_layer: object, _inputs: object, output: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def stage_shapes(embedder: Embedder, stages: Sequence[str]) -> list[torch.Size]:
         for stage, level in zip(stages, levels, strict=True):
             problem = f"the backbone cannot run on from {stage!r} alone: choose a whole block"
             try:
-                error = (resume(embedder, stage, level).view_as(features) - features).norm()
+                error = (forward_from(embedder, stage, level).view_as(features) - features).norm()
             except RuntimeError as cause:
                 raise ValueError(problem) from cause
             if error > _TOLERANCE * features.norm():

@@ -1,4 +1,4 @@
-"""What the image-text models share."""
+"""The projection heads that take image and text features into one space."""
 
 import torch
 from torch import Tensor, nn

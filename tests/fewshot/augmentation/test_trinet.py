@@ -9,7 +9,7 @@ from torch import nn
 from univfast.data import WordVectors
 from univfast.features import Embedder
 from univfast.fewshot import DualTriNet
-from univfast.fewshot.augmentation.stages import read_stages, resume
+from univfast.fewshot.augmentation.intermediate_features import forward_from, read_stages
 from univfast.training import seeded
 
 NAMES = [f"base{number}" for number in range(4)] + [f"word{number}" for number in range(20)]
@@ -66,7 +66,7 @@ def test_a_stage_is_read_before_what_follows_overwrites_it():
     backbone, images = small_backbone().eval(), torch.randn(3, 3, 6, 6)
     (level,) = read_stages(backbone, ["0"], images)
     assert level.equal(backbone.network[0](images))
-    torch.testing.assert_close(resume(backbone, "0", level), backbone(images))
+    torch.testing.assert_close(forward_from(backbone, "0", level), backbone(images))
     assert level.min() < 0
 
 

@@ -24,9 +24,9 @@ from univfast.features.backbones.embedder import ImageModel
 from univfast.training import Augmentation, Training, seeded, train
 from univfast.training.images import prepare
 from univfast.universal.grouping import group_by_level
+from univfast.universal.last_layers import last_layers, reinitialize
 from univfast.universal.muldip import MulDiPNet, SourceNetwork
-from univfast.universal.problems import SourceProblem, check_problem
-from univfast.universal.surgery import last_layers, reinitialize
+from univfast.universal.source_problems import SourceProblem, check_problem
 
 Layers = int | str | Sequence[str]
 _Loss = Callable[[Sequence[Tensor], Tensor], Tensor]  # Each problem's logits; labels [B, problems].
@@ -62,7 +62,7 @@ class SourceTrainer:
 
     def muldip(self, problems: Sequence[SourceProblem]) -> MulDiPNet:
         """Train a network on each problem, independently, and join them in that order."""
-        return MulDiPNet([self.network(problem) for problem in _named_apart(problems)])
+        return MulDiPNet([self.network(problem) for problem in _with_unique_names(problems)])
 
     def mucale(self, problem: SourceProblem, hierarchy: Hierarchy) -> MulDiPNet:
         """Join a network for the original labels and one for their basic level."""
@@ -93,7 +93,7 @@ class SourceTrainer:
             network, width = network.embedder, network.dim if width is None else width
         embedder = Embedder.of(network).float()
         width = embedder.dim if width is None else width
-        stage, problem = f"{problem.name}-fsft-{renew}-{width}", self._agreed(problem)
+        stage, problem = f"{problem.name}-fsft-{renew}-{width}", self._broadcast(problem)
         with self._seeded(stage):
             tuned = SourceNetwork(embedder, problem.classes, width)
             reinitialize(new := last_layers(tuned.embedder, renew))
@@ -117,7 +117,7 @@ class SourceTrainer:
         if not isinstance(muldip, MulDiPNet):
             raise TypeError("muldip_fsft takes a MulDiPNet: give one network to fsft")
         networks: list[Any] = list(muldip.networks)
-        if len(problems := _named_apart(problems)) != len(networks):
+        if len(problems := _with_unique_names(problems)) != len(networks):
             raise ValueError(
                 f"expected a problem for each of {len(networks)} networks, got {len(problems)}"
             )
@@ -144,7 +144,9 @@ class SourceTrainer:
 
     def recursive(self, problems: Sequence[SourceProblem]) -> SourceNetwork:
         """Baseline: one network, trained on each problem in turn, from the fewest classes up."""
-        first, *others = sorted(_named_apart(problems), key=lambda problem: len(problem.classes))
+        first, *others = sorted(
+            _with_unique_names(problems), key=lambda problem: len(problem.classes)
+        )
         network, stage = self.network(first), first.name
         for problem in others:
             stage += f"-then-{problem.name}"
@@ -168,7 +170,7 @@ class SourceTrainer:
         self, embedder: Embedder, problems: Sequence[SourceProblem], stage: str, loss: _Loss
     ) -> SourceNetwork:
         """Train under a new classifier, which has the classes of all the problems in turn."""
-        problems = [self._agreed(problem) for problem in problems]
+        problems = [self._broadcast(problem) for problem in problems]
         with self._seeded(f"{stage}-classifier"):
             network = SourceNetwork(embedder, [name for p in problems for name in p.classes])
         return self._train(network, problems, stage, loss)
@@ -206,7 +208,7 @@ class SourceTrainer:
         )
         return network
 
-    def _agreed(self, problem: SourceProblem) -> SourceProblem:
+    def _broadcast(self, problem: SourceProblem) -> SourceProblem:
         """The first process's labels: on another device, rounding may have moved a cluster."""
         processes = default_group(choose_device(self.training.device))
         own = Record({"labels": problem.labels}, {"classes": problem.classes})
@@ -233,7 +235,7 @@ def _hinge(logits: Sequence[Tensor], labels: Tensor) -> Tensor:
     return F.relu(1 - right[:, :, None] + wrong[:, None]).sum(1).mean()
 
 
-def _named_apart(problems: Sequence[SourceProblem]) -> list[SourceProblem]:
+def _with_unique_names(problems: Sequence[SourceProblem]) -> list[SourceProblem]:
     """Number the repeats of a name, which would otherwise be the same stage."""
     if not isinstance(problems, list | tuple) or not problems:
         raise TypeError(f"problems must be a list of one or more, got {problems!r:.60}")
@@ -246,7 +248,7 @@ def _named_apart(problems: Sequence[SourceProblem]) -> list[SourceProblem]:
 
 
 def _joint_name(method: str, problems: Sequence[SourceProblem]) -> str:
-    names = [problem.name for problem in _named_apart(problems)]
+    names = [problem.name for problem in _with_unique_names(problems)]
     for problem in problems:
         problems[0].check_same_images(problem)
     return f"{method}-{'+'.join(names)}"

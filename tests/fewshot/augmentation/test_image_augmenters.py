@@ -30,7 +30,7 @@ from univfast.fewshot import (
     SelfJig,
     draw_episodes,
 )
-from univfast.fewshot.augmentation.course import PrototypeLoss
+from univfast.fewshot.augmentation.episodic import PrototypeLoss
 from univfast.training import seeded
 
 sides = st.integers(3, 20)
