@@ -47,8 +47,12 @@ def interpolated(image: Image.Image, scale: float, mode: str) -> Image.Image:
 
 CHANGES: dict[str, Change] = {
     "3/4, JPEG 70": lambda image: saved(scaled(image, 0.75), quality=70),
-    "1/2, Lanczos, JPEG 50": lambda image: saved(scaled(image, 0.5, 1), quality=50),
-    "1/4, bilinear, JPEG 85": lambda image: saved(scaled(image, 0.25, 2), quality=85),
+    "1/2, Lanczos, JPEG 50": lambda image: saved(
+        scaled(image, 0.5, Resampling.LANCZOS), quality=50
+    ),
+    "1/4, bilinear, JPEG 85": lambda image: saved(
+        scaled(image, 0.25, Resampling.BILINEAR), quality=85
+    ),
     "0.6, nearest": lambda image: scaled(image, 0.6, Resampling.NEAREST),
     "0.6, no antialiasing": lambda image: interpolated(image, 0.6, "bilinear"),
     "2x, JPEG 75": lambda image: saved(scaled(image, 2), quality=75),
@@ -130,11 +134,27 @@ def plant(images: list[Image.Image], known: NDArray[np.int64], change: Change) -
     lowest = search([images[row] for row in kept] + changed).lowest
     # A change that alters no pixel leaves an identical image, which needs no search.
     found = [
-        lowest[len(kept) + row] == lowest[row] or np.array_equal(changed[row], images[kept[row]])
+        lowest[len(kept) + row] == lowest[row]
+        or changed[row].tobytes() == images[kept[row]].tobytes()
         for row in range(count)
     ]
     false = len(set(zip(lowest, known[sources], strict=True))) - len(set(lowest))
     return 100 * float(np.mean(found)), false
+
+
+def plant_dozens(images: list[Image.Image]) -> float:
+    """The percentage found of 36 random copies each of five images."""
+    generator = np.random.default_rng(0)
+
+    def change(image: Image.Image) -> Image.Image:
+        image = scaled(image, generator.uniform(0.5, 2), int(generator.integers(6)))
+        return saved(
+            image, generator.choice(["JPEG", "WEBP"]), quality=int(generator.integers(50, 96))
+        )
+
+    originals = images[:: len(images) // 5][:5]
+    lowest = search(originals + [change(image) for image in originals * 36]).lowest
+    return 100 * float(np.mean(lowest[5:] == np.tile(lowest[:5], 36)))
 
 
 def show(images: list[Image.Image], lowest: NDArray[np.int64], file: Path) -> None:
@@ -155,7 +175,7 @@ def main() -> None:
     parser.add_argument("--show", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
 
-    columns = "Set", "Images", "Joined", "Reads", "CPU ms an image", *CHANGES, "False"
+    columns = "Set", "Images", "Joined", "Reads", "CPU ms an image", *CHANGES, "Dozens", "False"
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for sets in (real_sets(arguments.data), generated_sets()):
         for name, images in sets:
@@ -167,7 +187,10 @@ def main() -> None:
                 show(images, lowest, arguments.show / f"{name}.png")
             found, false = zip(*(plant(images, lowest, c) for c in CHANGES.values()), strict=True)
             cells = name, len(images), len(images) - len(set(lowest)), reads
-            figures = f"{1000 * seconds / len(images):.2f}", *(f"{f:.0f}" for f in found)
+            figures = (
+                f"{1000 * seconds / len(images):.2f}",
+                *(f"{f:.0f}" for f in (*found, plant_dozens(images))),
+            )
             print(f"| {' | '.join(map(str, (*cells, *figures, sum(false))))} |", flush=True)
 
 

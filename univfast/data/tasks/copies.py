@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from univfast.data.tasks.likeness import differ_by_noise, is_copy
+from univfast.data.tasks.likeness import differ_by_noise, is_copy, is_enlargement
 from univfast.data.tasks.shortlist import SIGNATURE, Rows, shortlist, signature
 
 __all__ = ["SIGNATURE_LENGTH", "find_copies", "signature"]
@@ -108,13 +108,16 @@ class _Cluster:
 
     def _chains(self, a: int, b: int, worse: int, better: int) -> bool:
         """Whether copies `a` and `b` would link groups whose best rows are different pictures."""
-        low, high = sorted((self._quality(a), self._quality(b)))
+        a, b = sorted((a, b), key=self._quality)
+        low, high = self._quality(a), self._quality(b)
         # A small or grey image can match two pictures, and steps between equals can drift far.
         direct = low >= self._quality(worse) and (
             high > self._quality(worse) or (min(worse, better), max(worse, better)) in self.pairs
         )
         if not (direct or self._copies(worse, better)):
-            return True
+            only_larger = low[0] == high[0] and low < high and self.best[b] == b
+            if not (only_larger and is_enlargement(self.read(b), self.read(a))):
+                return True
         # An enlarged or compressed image can match two that only their noise tells apart.
         alike = (row for row in self.members[better] if self._size(row) == self._size(worse))
         return any(

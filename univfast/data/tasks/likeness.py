@@ -15,7 +15,7 @@ from PIL import Image
 from PIL.Image import Resampling
 from PIL.JpegImagePlugin import JpegImageFile
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating]
 Size = tuple[int, int]
 
 # The weights by which programs make grey: Rec. 601 (JPEG's luma), Rec. 709 and the mean.
@@ -30,21 +30,40 @@ _COEFFICIENTS_FITTED = 1000
 
 # How far means may move: so many grey levels of 255, plus a share of the contrast around them.
 _CELL_ERROR = 5.0, 0.15
-_AREA_ERROR = 1.8, 0.03  # An area is 4 x 4 cells.
+_AREA_ERROR = 2.0, 0.03  # An area is 4 x 4 cells.
 _CHROMA_ERROR = 6.0, 0.5
 _MEAN_ERROR, _MEAN_CHROMA_ERROR = 1.2, 2.0
 _PALETTE_SLACK = 3
+_ENLARGEMENT_SLACK = 3  # At the larger size, every filter leaves edges of its own.
 _TYPICAL_SHARE = 0.23  # Of the error that one cell may have, for their root mean square.
 
 
 def is_copy(first: Image.Image, second: Image.Image) -> bool:
     """Whether two RGB images are one picture. Their order does not matter."""
     size = min(first.width, second.width), min(first.height, second.height)
-    if min(size) < SHORTEST_SIDE:
-        return False
+    return min(size) >= SHORTEST_SIDE and _match(first, second, size)
+
+
+def is_enlargement(large: Image.Image, small: Image.Image) -> bool:
+    """Whether the larger of two copies shows nothing that the smaller lacks."""
+    return _match(large, small, large.size, _ENLARGEMENT_SLACK)
+
+
+def differ_by_noise(first: Image.Image, second: Image.Image) -> bool:
+    """Whether two images of one size, never JPEGs, each have white noise of their own."""
+    a, b = _spectra(first, second)
+    low, high = (a - b)[:, (_FREQUENCY > 0) & (_FREQUENCY < 5)], (a - b)[:, _FREQUENCY > 9]
+    white = 0.7 * low.std() < high.std() < 1.4 * low.std()
+    calm, busy = np.percentile((a - b).std(1), [25, 75])  # Compression's error follows the content.
+    return bool(white and calm > 0.8 * busy) and not (
+        _one_lost_detail(a, b) or _was_jpeg(a) or _was_jpeg(b)
+    )
+
+
+def _match(first: Image.Image, second: Image.Image, size: Size, slack: float = 1) -> bool:
     greys = _is_grey_image(first) + _is_grey_image(second)
     palette = not greys and (_has_palette_of(first, second) or _has_palette_of(second, first))
-    slack = _PALETTE_SLACK if palette else 1
+    slack = _PALETTE_SLACK if palette else slack
     factor = min(math.ceil(max(size) / _LONGEST_SIDE), min(size) // SHORTEST_SIDE)
 
     def agree(resize: Callable[[Image.Image, Size], Image.Image]) -> bool:
@@ -67,12 +86,6 @@ def is_copy(first: Image.Image, second: Image.Image) -> bool:
     if first.size != second.size:
         return any(map(agree, _RESIZERS))
     return agree(_RESIZERS[0]) and (greys == 1 or palette or _differ_by_loss(first, second))
-
-
-def differ_by_noise(first: Image.Image, second: Image.Image) -> bool:
-    """Whether two images of one size have equal detail and were never JPEGs, yet differ."""
-    a, b = _spectra(first, second)
-    return not (_one_lost_detail(a, b) or _was_jpeg(a) or _was_jpeg(b))
 
 
 def is_grey(pixels: bytes) -> bool:
@@ -212,32 +225,35 @@ def _deviation(plane: Floats, cells: Floats) -> Floats:
 
 
 _BLOCK_DCT = np.kron(dct_matrix(8), dct_matrix(8))
-_FINE = np.add.outer(np.arange(8), np.arange(8)).ravel() >= 5
+_FREQUENCY = np.add.outer(np.arange(8), np.arange(8)).ravel()
 
 
 def _differ_by_loss(first: Image.Image, second: Image.Image) -> bool:
     """Whether two images of one size show compression or blur, rather than noise of their own."""
     a, b = _spectra(first, second)
-    if _one_lost_detail(a, b):
+    # WebP may add as much to the luma's detail as it takes, but halves the chroma's resolution.
+    if _one_lost_detail(a, b) or _one_lost_detail(*_spectra(first, second, "Cr")):
         return True
     (fit_a, error_a), (fit_b, error_b) = _jpeg_fit(a), _jpeg_fit(b)
     if (np.abs(fit_a - fit_b) > 0.15 + 3 * np.hypot(error_a, error_b)).any():
         return True
     # Saving a JPEG again at its own quality, or a much higher one, changes next to nothing.
-    barely_differ = (a - b).std() < 1 and np.abs(a - b)[:, 0].max() < 5
+    # A change of brightness moves the mean of most blocks that it touches.
+    touched = np.abs(a - b)[(a != b).any(1)]
+    barely_differ = (a - b).std() < 1 and (touched[:, 0] >= 5).sum() <= 0.1 * len(touched)
     return bool(barely_differ) and _was_jpeg(a) and _was_jpeg(b)
 
 
 def _one_lost_detail(a: Floats, b: Floats) -> bool:
-    lost = (np.log1p(np.abs(a)) - np.log1p(np.abs(b)))[:, _FINE]
+    lost = (np.log1p(np.abs(a)) - np.log1p(np.abs(b)))[:, _FREQUENCY >= 5]
     lost = lost[np.abs(lost) > 0.2]  # A change of brightness scales every coefficient a little.
     # With equal noise in both, the sum over the norm is a standard normal.
     return bool(abs(lost.sum()) > max(5 * np.linalg.norm(lost), 0.1 * np.abs(lost).sum()))
 
 
-def _spectra(first: Image.Image, second: Image.Image) -> Floats:
+def _spectra(first: Image.Image, second: Image.Image, band: str = "Y") -> Floats:
     """The DCT [2, blocks, 64] of the same blocks of both images."""
-    blocks = np.hstack([_blocks(first), _blocks(second)])
+    blocks = np.hstack([_blocks(first, band), _blocks(second, band)])
     # Drawings repeat their blocks, and a repeat is no further evidence.
     _, distinct = np.unique(blocks.view("V128"), return_index=True)
     return blocks[np.sort(distinct)].reshape(-1, 2, 64).swapaxes(0, 1) @ _BLOCK_DCT.T
@@ -248,10 +264,11 @@ def _was_jpeg(spectra: Floats) -> bool:
     return bool((fit > 0.15 + 3 * error).any())
 
 
-def _blocks(image: Image.Image) -> NDArray[np.uint8]:
-    """The luma [blocks, 64] of evenly spread blocks on JPEG's grid."""
+def _blocks(image: Image.Image, band: str) -> NDArray[np.uint8]:
+    """One band [blocks, 64] of evenly spread blocks on JPEG's grid."""
     rows, columns = image.height // 8, image.width // 8
-    blocks = np.asarray(image.convert("L"))[: 8 * rows, : 8 * columns].reshape(rows, 8, columns, 8)
+    plane = image.convert("L") if band == "Y" else image.convert("YCbCr").getchannel(band)
+    blocks = np.asarray(plane)[: 8 * rows, : 8 * columns].reshape(rows, 8, columns, 8)
     down, across = math.ceil(rows / _BLOCKS_PER_SIDE), math.ceil(columns / _BLOCKS_PER_SIDE)
     return blocks[::down, :, ::across].swapaxes(1, 2).reshape(-1, 64)
 

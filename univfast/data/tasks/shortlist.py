@@ -12,6 +12,7 @@ from univfast.data.tasks.likeness import CHROMA, GREYS, SHORTEST_SIDE, Floats, d
 from univfast.ops import knn
 
 Rows = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 _SIDE = 16
 SIGNATURE = np.dtype(
@@ -42,7 +43,9 @@ def shortlist(images: NDArray[np.void]) -> Rows:
     order = order[images["size"][order].min(1) >= SHORTEST_SIDE]
     sizes, grey = images["size"].astype(np.int64) @ [1 << 32, 1], images["grey"]
     everything = np.ones(len(images), bool)
-    searches = [(GREYS[0], CHROMA / 2, everything, everything)]
+    searches: list[tuple[Floats, Floats, Mask, Mask]] = [
+        (GREYS[0], CHROMA / 2, everything, everything)
+    ]
     if grey.any() and not grey.all():
         searches += [(weights, CHROMA[:0], grey, ~grey) for weights in GREYS]
 
@@ -78,7 +81,7 @@ def _keys(thumbnails: NDArray[np.uint8], luma: Floats, chromas: Floats) -> Float
 
 
 def _neighbours(
-    keys: Floats, rows: Rows, asking: NDArray[np.bool_], sought: NDArray[np.bool_]
+    keys: Floats, rows: Rows, asking: Mask, sought: Mask
 ) -> Iterator[tuple[Rows, Rows, Floats]]:
     """Rows [Q], their nearest [Q, K] and the distances. A row of a large set comes once a tree."""
     generator = np.random.default_rng(0)
