@@ -11,6 +11,7 @@
 
 #include "common/screen.h"
 #include "common/threads.h"
+#include "gmm/encodings.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -30,9 +31,11 @@ class Mixture {
         padded_size(round_up(size, kPanelRows)),
         padded_dim(round_up(dim, kLanes<R>)),
         weights(weights.data<R>()),
+        variances_(variances.data<R>()),
         parameters_(2 * padded_size * padded_dim),
-        bases_(padded_size) {
-    const Buffer<double> bases(size);
+        bases_(padded_size),
+        exact_bases_(size) {
+    const Buffer<double>& bases = exact_bases_;
     parallel_for(threads, padded_size / kPanelRows, [&](int64_t panel) {
       for (int64_t k = panel * kPanelRows; k < std::min(size, (panel + 1) * kPanelRows); ++k) {
         const R weight = this->weights[k];
@@ -52,6 +55,11 @@ class Mixture {
   const R* mean(int64_t k) const { return &parameters_[2 * k * padded_dim]; }
   const R* sharpness(int64_t k) const { return mean(k) + padded_dim; }
   const R* bases() const { return bases_.data(); }
+
+  // In float64, and up to another constant than the other costs.
+  double exact_cost(const R* x, int64_t k) const {
+    return exact_bases_[k] + exact_square(x, mean(k), variances_ + k * dim, dim);
+  }
 
  private:
   static int64_t checked_size(int64_t size) {
@@ -93,8 +101,10 @@ class Mixture {
     return std::log(fraction) + sum_of_lanes(exponents) * std::numbers::ln2;
   }
 
+  const R* const variances_;
   Buffer<R> parameters_;  // [component][mean, sharpness][dimension]
   Buffer<R> bases_;
+  Buffer<double> exact_bases_;
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "gmm/cpu_block.h"
 #include "gmm/cpu_screen.h"
@@ -40,6 +41,7 @@ class Posteriors {
       : block(mixture, capacity),
         mixture_(mixture),
         screen_(screen),
+        far_(mixture.dim),
         most_pairs_(mixture.padded_size * stride_for(std::max(capacity, 2 * kPanelRows))),
         table_(most_pairs_ / kLanes<R>),
         masks_(most_pairs_ / kLanes<R> + kPanelRows),
@@ -162,9 +164,13 @@ class Posteriors {
       R& own = least[pairing.descriptor(pairs[p])];
       own = bit_cast<R>(std::min(bit_cast<int32_t>(values[p]), bit_cast<int32_t>(own)));
     }
-    int misses = 0;
-    for (int i = 0; i < descriptors; ++i) misses += !(least[i] - covered[i] <= 0);
+    int misses = 0, far = 0;
+    for (int i = 0; i < descriptors; ++i) {
+      misses += !(least[i] - covered[i] <= 0);
+      far += least[i] > far_.start;
+    }
     if (misses) return false;
+    if (far && count > descriptors) settle_far_in_list(least);
 
     const auto of_members = [&](const R* table, int32_t p) {
       return look_up<kMaxBlock>(table, load(pairs + p) & ((1 << pairing.shift) - 1));
@@ -186,6 +192,50 @@ class Posteriors {
     return true;
   }
 
+  // Gives each far descriptor that has rivals exact costs, of which the least is 0.
+  void settle_far_in_list(R* least) {
+    const auto member = [&](int32_t p) { return pairing_.descriptor(pairs_[p]); };
+    const auto contends = [&](int32_t p) {
+      const R own = least[member(p)];
+      return own > far_.start && values_[p] - own <= far_.margin(own);
+    };
+    int rivals[kMaxBlock] = {};
+    for (int32_t p = 0; p < pair_count_; ++p) rivals[member(p)] += contends(p);
+    if (std::ranges::max(rivals) < 2) return;
+
+    double best[kMaxBlock];
+    std::ranges::fill(best, kInfinity<double>);
+    exact_.assign(pair_count_, kInfinity<double>);
+    for (int32_t p = 0; p < pair_count_; ++p) {
+      if (const int i = member(p); rivals[i] > 1 && contends(p)) {
+        exact_[p] = mixture_.exact_cost(block.descriptor(i), pairing_.component(pairs_[p]));
+        best[i] = std::min(best[i], exact_[p]);
+      }
+    }
+    for (int32_t p = 0; p < pair_count_; ++p) {
+      if (const int i = member(p); rivals[i] > 1) values_[p] = exact_[p] - best[i], least[i] = 0;
+    }
+  }
+
+  // The same for vector v of the table. Returns the new least costs.
+  V settle_far_in_table(int v, std::span<V> costs, V least) {
+    const V margin = far_.margin(least);
+    V rivals{};
+    for (const V cost : costs) rivals += cost - least <= margin ? broadcast<R>(1) : 0;
+    for (int i = 0; i < std::min<int>(kLanes<R>, block.count() - v * kLanes<R>); ++i) {
+      if (rivals[i] < 2 || least[i] <= far_.start) continue;
+      const R* const x = block.descriptor(v * kLanes<R> + i);
+      exact_.assign(mixture_.size, kInfinity<double>);
+      for (int64_t k = 0; k < mixture_.size; ++k) {
+        if (costs[k][i] - least[i] <= margin[i]) exact_[k] = mixture_.exact_cost(x, k);
+      }
+      const double best = std::ranges::min(exact_);
+      for (int64_t k = 0; k < mixture_.size; ++k) costs[k][i] = exact_[k] - best;
+      least[i] = 0;
+    }
+    return least;
+  }
+
   void list_from_all_costs() {
     const int64_t stride = mixture_.padded_size;
     V scales[kMaxBlock / kLanes<R>];
@@ -205,6 +255,10 @@ class Posteriors {
     const std::span<V> costs(&table_[v * mixture_.padded_size], mixture_.size);
     V least = broadcast(kInfinity<R>), total{};
     for (const V cost : costs) least = smaller(cost, least);
+    if constexpr (std::is_same_v<R, float>) {
+      if (lanes_not_below(least, broadcast(far_.start)))
+        least = settle_far_in_table(v, costs, least);
+    }
     const V limit = least + reach();
     mark_within(v, costs.data(), limit);
     for (V& cost : costs) {
@@ -233,6 +287,7 @@ class Posteriors {
 
   const Mixture<R>& mixture_;
   const MixtureScreen* const screen_;
+  const FarCosts far_;
   const int64_t most_pairs_;
   Buffer<V> table_;  // [vector of descriptors][component]: bounds, or costs and then terms
   Buffer<int32_t> masks_, marked_;  // [component][vector of descriptors], and those that are not 0
@@ -240,6 +295,7 @@ class Posteriors {
   Buffer<R> values_;        // for each pair: its cost, and then its posterior
   Buffer<int32_t> starts_;  // of the shares
   Buffer<Words> codes_;
+  std::vector<double> exact_;  // the costs of far descriptors
   Pairing pairing_{};
   int32_t pair_count_ = 0, share_count_ = 0, blocks_until_screening_ = 0;
 };

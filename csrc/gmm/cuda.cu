@@ -12,12 +12,13 @@ namespace univfast::UNIVFAST_BACKEND {
 namespace {
 
 void find_statistics(const Gpu& gpu, const Array& x, const Array& lengths, const Mixture& mixture,
-                     const Statistics& statistics) {
+                     const Array& variances, const Statistics& statistics) {
   dispatch<false>(x.dtype, [&]<class T>() {
     if (mixture.doubts) sum_densely<T>(gpu, x, lengths, mixture, statistics);
-    for_each_piece<T>(gpu, x, lengths, mixture, [&](const Piece<T>& piece, SparseTable table) {
-      sum_over_piece(gpu, piece, mixture, table, statistics);
-    });
+    for_each_piece<T>(gpu, x, lengths, mixture, variances,
+                      [&](const Piece<T>& piece, SparseTable table) {
+                        sum_over_piece(gpu, piece, mixture, table, statistics);
+                      });
   });
 }
 
@@ -37,7 +38,7 @@ void gmm_statistics(Context& context, const Array& x, const Array& lengths, cons
                     const Array& means, const Array& variances, const Array& n, const Array& z1,
                     const Array& z2) {
   const Gpu gpu(context);
-  find_statistics(gpu, x, lengths, prepare_mixture(gpu, weights, means, variances, true),
+  find_statistics(gpu, x, lengths, prepare_mixture(gpu, weights, means, variances, true), variances,
                   {n, z1, z2});
 }
 
@@ -47,7 +48,7 @@ void gmm_encode(Context& context, const Array& x, const Array& lengths, const Ar
   const Gpu gpu(context);
   const Mixture mixture = prepare_mixture(gpu, weights, means, variances, true);
   const Statistics statistics(context, x.shape[0], mixture);
-  find_statistics(gpu, x, lengths, mixture, statistics);
+  find_statistics(gpu, x, lengths, mixture, variances, statistics);
   encode(gpu, summaries_of(statistics, weights, mixture.dim, lengths, x.shape[1], relevance),
          normalize, fisher, super);
 }
@@ -90,17 +91,18 @@ void gmm_statistics_backward(Context& context, const Array& x, const Array& leng
   const Statistics pulls(context, grad_means ? x.shape[0] : 0, mixture);
   dispatch<false>(x.dtype, [&]<class T>() {
     float* pull_values = nullptr;  // the first piece is the largest
-    for_each_piece<T>(gpu, x, lengths, mixture, [&](const Piece<T>& piece, SparseTable table) {
-      if (!pull_values) pull_values = context.scratch<float>(mixture.components * piece.rows());
-      T* grad_piece = grad_x ? grad_x.data<T>() + (piece.x - x.data<T>()) : nullptr;
-      with_held_quads(mixture, [&]<int kHeld>() {
-        if (piece.rows() == 0) return;
-        gpu.launch(backpropagate_rows<T, kHeld>, launch_for_rows(piece), piece, mixture, table,
-                   grad, pull_values, grad_piece);
-      });
-      table.values = pull_values, table.negligible = 0;
-      if (grad_means) sum_over_piece(gpu, piece, mixture, table, pulls);
-    });
+    for_each_piece<T>(
+        gpu, x, lengths, mixture, variances, [&](const Piece<T>& piece, SparseTable table) {
+          if (!pull_values) pull_values = context.scratch<float>(mixture.components * piece.rows());
+          T* grad_piece = grad_x ? grad_x.data<T>() + (piece.x - x.data<T>()) : nullptr;
+          with_held_quads(mixture, [&]<int kHeld>() {
+            if (piece.rows() == 0) return;
+            gpu.launch(backpropagate_rows<T, kHeld>, launch_for_rows(piece), piece, mixture, table,
+                       grad, pull_values, grad_piece);
+          });
+          table.values = pull_values, table.negligible = 0;
+          if (grad_means) sum_over_piece(gpu, piece, mixture, table, pulls);
+        });
   });
   if (!grad_means) return;
   const int warps = static_cast<int>(std::clamp<int64_t>(x.shape[0] / 4, 1, kWarp));

@@ -47,7 +47,7 @@ struct Powers {
         for (int i = 0; i < 4; ++i) {
           standard[i] = (values[row][i] - centre[i]) * scale[i];
           square[i] = standard[i] * standard[i];
-          fit &= square[i] < 6e4f;
+          fit &= square[i] < kMaxDenseSquare;
         }
         store(first + row, d, standard);
         store(first + row, kDims + d, square);

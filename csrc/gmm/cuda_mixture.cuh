@@ -22,6 +22,7 @@ constexpr int kWordTiles = kWordComponents / 8;
 constexpr float kMaxDenseEnergy = 1 << 16;  // M
 constexpr float kMaxContestedEnergy = 512;  // M g (1 - g), for any descriptor
 constexpr float kMaxDenseTerm = 512;        // a, and a mean^2, in any dimension
+constexpr float kMaxDenseSquare = 1024;     // x^2, in any dimension
 constexpr float kMinDenseTerm = 0x1p-10f;   // a
 
 // Why the dense kernels' result does not stand.

@@ -164,15 +164,55 @@ void with_held_quads(const Mixture& mixture, Body&& body) {
   return body.template operator()<kMaxHeld>();
 }
 
+// Gives a far descriptor that has rivals exact log-likelihoods, less a constant, and returns the
+// best. `square` is the sum(z^2) behind the `best` that it has. The whole warp must call it.
+template <class T>
+__device__ __forceinline__ float settle_far(const Piece<T>& piece, const Mixture& mixture,
+                                            const float* variances, const SparseTable& table,
+                                            int row, int count, float best, float square) {
+  const FarCosts far(mixture.dim);
+  const bool is_far = count > 1 && square > far.start;
+  if (__ballot_sync(kAllLanes, is_far) == 0) return best;
+
+  const int rows = piece.rows();
+  float* values = table.values + min(row, rows - 1);
+  float lowest = best - far.margin(square) / 2, rivals = 0;
+#pragma unroll 1
+  for (int j = lane() % kRowLanes; j < count; j += kRowLanes) rivals += values[j * rows] >= lowest;
+  const bool contested = lane_sum<kRowLanes>(rivals) > 1 && is_far;
+  if (__ballot_sync(kAllLanes, contested) == 0) return best;
+
+  // The first round finds the best, so that the second can store differences that are small.
+  double anchor = 0;
+#pragma unroll 1
+  for (int round = 0; round < 2; ++round, lowest = -FLT_MAX) {
+    if (contested) anchor += best, best = -FLT_MAX;
+    for_each_batch(mixture, table, row, rows, contested, [&](Batch batch) {
+      if (batch.k < 0) return;
+      float value = -INFINITY;
+      if (values[batch.j * rows] >= lowest) {
+        const double exact = exact_square(piece.x + int64_t{row} * mixture.dim,
+                                          mixture.means + batch.k * mixture.padded_dim,
+                                          variances + batch.k * mixture.dim, mixture.dim);
+        value = static_cast<float>(mixture.offsets[batch.k] - exact / 2 - anchor);
+      }
+      best = fmaxf(best, values[batch.j * rows] = value);
+    });
+    best = across_lanes<kRowLanes>(best, Larger{});
+  }
+  return best;
+}
+
 // Differences are taken before squaring, so nothing cancels however far the data lie from 0.
 template <class T, int kHeld>
 __device__ __forceinline__ void find_row_posteriors(const Piece<T>& piece, const Mixture& mixture,
+                                                    const float* variances,
                                                     const SparseTable& table, int row) {
   const int rows = piece.rows(), member = lane() % kRowLanes;
   const Descriptor<T, kHeld> x(piece.x + int64_t{min(row, rows - 1)} * mixture.dim, mixture);
   float* values = table.values + min(row, rows - 1);
 
-  float best = -FLT_MAX;
+  float own_best = -FLT_MAX, own_square = 0;
   const int count = for_each_batch(mixture, table, row, rows, piece.is_used(row), [&](Batch batch) {
     const float square = batch.sum([&](int k) {
       float sum = 0;
@@ -184,10 +224,12 @@ __device__ __forceinline__ void find_row_posteriors(const Piece<T>& piece, const
     });
     if (batch.k < 0) return;
     const float log_likelihood = mixture.offsets[batch.k] - square / 2;
-    best = fmaxf(best, log_likelihood);
+    if (log_likelihood > own_best) own_best = log_likelihood, own_square = square;
     values[batch.j * rows] = log_likelihood;
   });
-  best = across_lanes<kRowLanes>(best, Larger{});
+  float best = across_lanes<kRowLanes>(own_best, Larger{});
+  const float square = across_lanes<kRowLanes>(own_best == best ? own_square : 0.f, Larger{});
+  best = settle_far(piece, mixture, variances, table, row, count, best, square);
 
   float sum = 0;
 #pragma unroll 1
@@ -200,17 +242,19 @@ __device__ __forceinline__ void find_row_posteriors(const Piece<T>& piece, const
 }
 
 template <class T, int kHeld>
-__global__ void find_posteriors(Piece<T> piece, Mixture mixture, SparseTable table) {
+__global__ void find_posteriors(Piece<T> piece, Mixture mixture, const float* variances,
+                                SparseTable table) {
   if (mixture.is_settled()) return;
   for_each_job(ceil_div(piece.rows(), kRowsPerWarp), [&](int index) {
-    find_row_posteriors<T, kHeld>(piece, mixture, table, index * kRowsPerWarp + lane() / kRowLanes);
+    find_row_posteriors<T, kHeld>(piece, mixture, variances, table,
+                                  index * kRowsPerWarp + lane() / kRowLanes);
   });
 }
 
 // Calls `use(piece, table)` with the posteriors of each piece of x [B, N, D] in turn.
 template <class T, class Use>
 void for_each_piece(const Gpu& gpu, const Array& x, const Array& lengths, const Mixture& mixture,
-                    Use use) {
+                    const Array& variances, Use use) {
   const int64_t images = x.shape[0], total = x.shape[1];
   const int64_t most_rows =
       std::max<int64_t>(1, gpu.table_elements() / (mixture.words * kWordComponents));
@@ -238,7 +282,7 @@ void for_each_piece(const Gpu& gpu, const Array& x, const Array& lengths, const 
         screen(gpu, piece.x, piece.rows(), mixture, table.masks);
         with_held_quads(mixture, [&]<int kHeld>() {
           gpu.launch(find_posteriors<T, kHeld>, capped(gpu, launch_for_rows(piece)), piece, mixture,
-                     table);
+                     variances.data<float>(), table);
         });
       }
       use(piece, table);

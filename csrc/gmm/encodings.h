@@ -13,6 +13,37 @@ namespace univfast {
 constexpr double kMinPosterior = 1e-6;  // smaller posteriors may be dropped
 constexpr double kMinWeight = 1e-6;     // lighter components encode to zeros
 
+// Far from every component, as when a feature that was constant in training changes, the costs
+// share a large part whose float32 rounding would decide the posteriors. A descriptor is far if its
+// least cost is over `start`. If several components then contend for it, float64 settles their
+// costs.
+struct FarCosts {
+  float start, rounding;
+
+  UNIVFAST_INLINE explicit FarCosts(int64_t dim)
+      : start(256 + 4 * dim), rounding((dim + 32) * 0x1p-22f) {}
+
+  // How much more than the least a float32 cost may be, if its true posterior counts.
+  template <class V>
+  UNIVFAST_INLINE V margin(V least) const {
+    return least * rounding + 28;  // -2 ln(kMinPosterior), rounded up
+  }
+};
+
+// sum(z^2) in float64.
+template <class T, class R>
+UNIVFAST_INLINE double exact_square(const T* x, const R* means, const R* variances, int64_t dim) {
+  double sum = 0;
+#ifdef _OPENMP
+#pragma omp simd reduction(+ : sum)
+#endif
+  for (int64_t d = 0; d < dim; ++d) {
+    const double difference = double{widen(x[d])} - means[d];
+    sum += difference * difference / variances[d];
+  }
+  return sum;
+}
+
 // One dimension's entries in the two halves of a code.
 template <class V>
 struct CodeTerms {

@@ -105,7 +105,8 @@ def test_conventions_on_one_descriptor(device):
 
 @pytest.mark.parametrize("normalize", [False, True])
 def test_fisher_vector_matches_vlfeat(device, normalize):
-    vlfeat = pytest.importorskip("benchmarks.vlfeat")
+    from benchmarks import vlfeat
+
     if not vlfeat.available():
         pytest.skip("VLFeat is not installed")
     x, *mixture = sample(1, 150, 24, 10, spread=0.5)
@@ -170,6 +171,45 @@ def test_one_very_narrow_component(device):
     variances[2] = 1e-8
     x[0, :30] = means[2] + 1e-4 * torch.randn(30, 16)
     check_statistics(device, x, weights, means, variances)
+
+
+def with_a_constant_feature(dim, components, change, variance=1e-6):
+    """Feature 1 was 5.3 in all of the mixture's rows. In the descriptors it has changed."""
+    x, weights, means, variances = sample(2, 70, dim, components, spread=0.5)
+    means[:, 1], variances[:, 1], x[..., 1] = 5.3, variance, 5.3 + change
+    return x, weights, means, variances
+
+
+def check_normalised_codes(device, *inputs):
+    codes = run(ops.mixture_encodings, device, *inputs)
+    for actual, raw in zip(codes, exact_codes(*inputs), strict=True):
+        assert_near(signed_square(actual), signed_square(twin.normalize(raw)), 1e-4)
+
+
+@pytest.mark.parametrize(("dim", "components"), [(4, 4), (33, 16), (64, 70), (130, 40)])
+@pytest.mark.parametrize("change", [0, 0.01, 0.03, 0.2, 1, 10, 1000])
+def test_a_feature_that_never_varied_leaves_the_posteriors_to_the_others(
+    device, dim, components, change
+):
+    x, *mixture = with_a_constant_feature(dim, components, change)
+    check_normalised_codes(device, x, *mixture)
+    without = (part[..., torch.arange(dim) != 1] for part in (x, *mixture[1:]))
+    expected = exact_statistics(next(without), mixture[0], *without)[0]
+    assert_near(run(ops.gmm_statistics, device, x, *mixture)[0], expected, 1e-4)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dim", "components"), [(5, 6), (64, 300)])
+def test_far_descriptors_are_told_apart_by_the_last_bits_of_the_mixture(
+    device, dim, components, dtype
+):
+    # A fit in float32 leaves such bits. Near descriptors, and a dead component, stand among them.
+    x, weights, means, variances = with_a_constant_feature(dim, components, change=3)
+    means[::2, 1] = means[0, 1].nextafter(torch.tensor(9.0))
+    variances[::3, 1] = variances[0, 1].nextafter(torch.tensor(1.0))
+    x[:, ::3, 1], weights[0] = 5.3, 0
+    check_statistics(device, x.to(dtype), weights, means, variances, torch.tensor([70, 33]))
 
 
 @pytest.mark.parametrize(

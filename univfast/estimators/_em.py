@@ -17,6 +17,7 @@ _CHUNK_PRODUCTS = 1 << 34  # multiplications; Ctrl-C gets through between chunks
 _TABLE_ELEMENTS = {"cpu": 1 << 17, "other": 1 << 24}  # rows times components
 _LONG_ROW = 48  # features, from which the package's own product beats torch's
 _MAX_COST_ERROR = 1e-3
+_FAR_NATS = 128  # under the highest peak, and two more for each feature
 _STARVED = 1e-3  # rows; a component that explains fewer has nothing to estimate itself from
 
 
@@ -84,18 +85,28 @@ def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator
     center = (weights @ means).to(real_type(rows.dtype))
     offsets = means - center
     distances = (offsets.square() / variances).sum(1)
-    bases = weights.log() - (distances + (2 * math.pi * variances).log().sum(1)) / 2
+    peaks = weights.log() - (2 * math.pi * variances).log().sum(1) / 2
     slopes = torch.stack([offsets / variances, -0.5 / variances]).contiguous()
+    exact = [part.to(device) for part in (center.double(), peaks - distances / 2, slopes)]
 
     # Expanded squares cancel where components lie far apart for their width.
     is_safe = distances.max() * torch.finfo(center.dtype).eps < _MAX_COST_ERROR
     dtype = center.dtype if is_safe else torch.float64
-    center, bases, slopes = (part.to(device, dtype) for part in (center, bases, slopes))
+    rounded = [part.to(dtype) for part in exact]
+    far = peaks.max().item() - _FAR_NATS - 2 * means.shape[1]
     size = _TABLE_ELEMENTS["cpu" if device.type == "cpu" else "other"] // max(means.shape)
     for chunk in chunks(rows, size, device):
-        x = chunk - center
-        if x.is_cpu and x.shape[1] >= _LONG_ROW:
-            x = x.contiguous()
-            yield row_products(x, slopes[0]).add_(row_products(x.square_(), slopes[1])).add_(bases)
-        else:  # In place, which autocast leaves alone.
-            yield bases.repeat(len(x), 1).addmm_(x, slopes[0].T).addmm_(x.square_(), slopes[1].T)
+        table = _quadratic(chunk, *rounded)
+        # Far from every component, what they share would drown their differences.
+        if dtype != torch.float64 and (table.amax(1) < far).any():
+            table = _quadratic(chunk, *exact)
+        yield table
+
+
+def _quadratic(rows: Tensor, center: Tensor, bases: Tensor, slopes: Tensor) -> Tensor:
+    x = rows - center
+    if x.is_cpu and x.shape[1] >= _LONG_ROW:
+        x = x.contiguous()
+        return row_products(x, slopes[0]).add_(row_products(x.square_(), slopes[1])).add_(bases)
+    # In place, which autocast leaves alone.
+    return bases.repeat(len(x), 1).addmm_(x, slopes[0].T).addmm_(x.square_(), slopes[1].T)

@@ -22,7 +22,10 @@ def gmm_statistics(
     step = rows_per_chunk(images * means.numel())
     for chunk, mask in zip(x.split(step, 1), present[..., None].split(step, 1), strict=True):
         z = (torch.where(mask, chunk.to(means.dtype), 0)[:, :, None] - means) * variances.rsqrt()
-        g = (offsets - z.square().sum(-1) / 2).softmax(-1) * mask
+        # What all components share in a dimension may be so large that it would drown the rest.
+        squares = z.square()
+        excess = squares - squares.detach().amin(-2, keepdim=True)
+        g = (offsets - excess.sum(-1) / 2).softmax(-1) * mask
         weighted = g[..., None] * z
         n, z1, z2 = n + g.sum(1), z1 + weighted.sum(1), z2 + (weighted * z).sum(1)
     return n, z1, z2
