@@ -16,17 +16,15 @@ from univfast.common.checks import check_integer
 from univfast.data.images import grey_range_of, in_grey_range, list_images
 from univfast.data.images.decoding import read_pixels
 from univfast.data.images.lists import in_stored_range
-from univfast.estimators import MixtureEncoder
 from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
 from univfast.features.backbones.local import LOCAL_DESCRIPTORS
 from univfast.features.descriptors.frames import as_pixels
 from univfast.features.encodings.pyramids import check_levels, join_cells
+from univfast.features.encodings.vocabulary import fit_pca_mixture
 
 ENCODINGS = ("fisher", "super", "mean_vector", "super_vector", "vlad", "llc")
 _SAMPLE_IMAGES, _SAMPLE_PER_COMPONENT = 1000, 1000
-_EM_ITERATIONS = 25
-_VARIANCE_FLOOR = 1e-3  # Flat backgrounds repeat one descriptor thousands of times.
 
 
 class ImageEncoder(TransformerMixin, Stored, BaseEstimator):
@@ -82,9 +80,6 @@ class ImageEncoder(TransformerMixin, Stored, BaseEstimator):
             check_integer("n_components", self.n_components, 1),
             seed_from(self.random_state),
         )
-        mixture = MixtureEncoder(
-            count, max_iter=_EM_ITERATIONS, variance_floor=_VARIANCE_FLOOR, random_state=seed
-        )
         projections, mixtures = {}, {}
         grey_range = grey_range_of(images := list_images(images))
         for name, sample in self._sample(in_grey_range(images, grey_range), names, seed).items():
@@ -93,9 +88,8 @@ class ImageEncoder(TransformerMixin, Stored, BaseEstimator):
                     f"n_components={count} needs as many {name} descriptors, but the images give "
                     f"{len(sample)}: add images or raise min_side"
                 )
-            mean, axes = features.fit_pca(sample, self.dimension)
+            mean, axes, mixtures[name] = fit_pca_mixture(sample, self.dimension, count, seed)
             projections[name] = mean.numpy(), axes.numpy()
-            mixtures[name] = mixture.fit([(sample - mean) @ axes]).mixture_
         self.projections_, self.mixtures_ = projections, mixtures
         self.grey_range_ = grey_range.to_json()
         return self

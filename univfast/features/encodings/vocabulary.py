@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from univfast import ops
 from univfast.features.encodings.pca import fit_pca
+
+if TYPE_CHECKING:
+    from univfast.estimators import GaussianMixture
 
 PCA_DIMENSION = 64
 MIXTURE_COMPONENTS = 32
@@ -36,29 +39,10 @@ class Vocabulary(nn.Module):
     @classmethod
     def fit(cls, maps: Sequence[Tensor], seed: int, components: int = MIXTURE_COMPONENTS) -> Self:
         """Fit to at most `MAX_DESCRIPTORS` cells drawn from batches of `[B, C, H, W]` maps."""
-        from sklearn.exceptions import ConvergenceWarning
-
-        from univfast.estimators import GaussianMixture
-
         cells = torch.cat([_descriptors(batch).flatten(0, 1) for batch in maps])
         chosen = np.random.default_rng(seed).permutation(len(cells))[:MAX_DESCRIPTORS]
-        sample = cells[chosen].cpu().double()
-
-        center, axes = fit_pca(sample, min(PCA_DIMENSION, sample.shape[1]))
-        sample -= center
-        # Both encodings are blind to one common scale, and at unit scale the floor is relative.
-        projection = axes / ((sample @ axes).square().mean().sqrt().item() or 1.0)
-
-        mixture = GaussianMixture(
-            min(components, len(sample)),
-            reg_covar=_VARIANCE_FLOOR,
-            max_iter=_EM_ITERATIONS,
-            random_state=seed,
-        )
-        # A vocabulary only has to cover the descriptors, so EM is stopped early on purpose.
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            mixture.fit((sample @ projection).to(cells))
-
+        dimension, count = min(PCA_DIMENSION, cells.shape[1]), min(components, len(chosen))
+        center, projection, mixture = fit_pca_mixture(cells[chosen], dimension, count, seed)
         parts = center, projection, mixture.weights_, mixture.means_, mixture.covariances_
         return cls(*(torch.as_tensor(part).to(cells) for part in parts))
 
@@ -66,6 +50,29 @@ class Vocabulary(nn.Module):
         """Return the Fisher vectors and the super-codes of `[B, C, H, W]` maps, from one pass."""
         projected = (_descriptors(maps) - self.center) @ self.projection
         return ops.mixture_encodings(projected, self.weights, self.means, self.variances)
+
+
+def fit_pca_mixture(
+    descriptors: Tensor, dimension: int, components: int, seed: int
+) -> tuple[Tensor, Tensor, "GaussianMixture"]:
+    """The mean and axes of a PCA of `[N, C]`, and a mixture of `(descriptors - mean) @ axes`."""
+    from sklearn.exceptions import ConvergenceWarning
+
+    from univfast.estimators import GaussianMixture
+
+    sample = descriptors.to("cpu", torch.float64, copy=True)
+    mean, axes = fit_pca(sample, dimension)
+    sample -= mean
+    # The encodings are blind to one common scale, and at unit scale the floor is relative.
+    axes = axes / ((sample @ axes).square().mean().sqrt().item() or 1.0)
+
+    mixture = GaussianMixture(
+        components, _EM_ITERATIONS, reg_covar=_VARIANCE_FLOOR, random_state=seed
+    )
+    # A vocabulary only has to cover the descriptors, so EM is stopped early on purpose.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        mixture.fit((sample @ axes).to(descriptors))
+    return mean.to(descriptors), axes.to(descriptors), mixture
 
 
 def components_for(training_images: int) -> int:
