@@ -5,10 +5,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import adjusted_rand_score
 
 from univfast.data import Hierarchy
+from univfast.features import embed_images
 from univfast.universal import (
     SourceProblem,
     bucbam,
@@ -153,3 +155,16 @@ def test_a_problems_deep_images_share_one_scale():
         SourceProblem.of(x, [0, 1]).features(torch.nn.Identity()) for x in (deep, grey)
     )
     assert found.equal(expected)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy, lambda x: x / np.float32(255)])
+def test_a_batch_has_the_features_of_the_same_pictures_in_a_list(kind):
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 20, 30, 3), np.uint8)
+    problem = SourceProblem.of(kind(pixels.transpose(0, 3, 1, 2)), [0, 1])
+    expected = embed_images(torch.nn.Identity(), list(map(Image.fromarray, pixels)))
+    assert problem.features(torch.nn.Identity()).equal(expected)
+
+
+def test_a_normalised_batch_has_no_features():
+    with pytest.raises(ValueError, match="not normalised yet"):
+        SourceProblem.of(torch.randn(2, 3, 8, 8), [0, 1]).features(torch.nn.Identity())

@@ -86,6 +86,14 @@ class Images:
     def __len__(self) -> int:
         return len(self._listed if self._array is None else self._array)
 
+    def as_list(self) -> list[AnyImage]:
+        """Each at its own size and in the grey range. An array gives views `[H, W, 3]`."""
+        if self._array is None:
+            return self._listed
+        for row in range(len(self)):
+            _checked_pixels(self._array[[row]])
+        return list(self._array.swapaxes(1, 2).swapaxes(2, 3))
+
     def decodes_each_batch(self, preprocessing: Preprocessing) -> bool:
         """Whether they need resizing and are too many to keep. Only then can workers help."""
         if self._is_ready(preprocessing) or getattr(self._array, "is_cuda", False):

@@ -10,15 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from univfast.common.devices import choose_device
 from univfast.data import Task, load_task
 from univfast.estimators.samples import as_rows
 from univfast.evaluation.labels import as_labels
-from univfast.evaluation.models import as_backbone
+from univfast.features import embed_images
 from univfast.features.backbones.embedder import ImageModel
-from univfast.training.images import Images, prepare
-
-_BATCH_SIZE = 64
+from univfast.training.images import Images
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,20 +86,14 @@ class SourceProblem:
 
     def features(self, model: Any, device: str | torch.device | None = None) -> Tensor:
         """`[images, D]` on the CPU, from a model or its name. Ready features are only checked."""
-        if not isinstance(model, ImageModel):
-            rows = as_rows("features", model).cpu().float()
-            if len(rows) != len(self.images):
-                raise ValueError(
-                    f"expected features for each of {len(self.images)} images, got {len(rows)} rows"
-                )
-            return rows
-        backbone, device = as_backbone(type(model).__name__, model), choose_device(device)
-        count, preprocessing, blocks = len(self.images), backbone.preprocessing, []
-        with backbone.frozen_on(device):
-            for start in range(0, count, _BATCH_SIZE):
-                pixels = self.images.read(range(count)[start : start + _BATCH_SIZE], preprocessing)
-                blocks.append(backbone.pooled(prepare(pixels.to(device), preprocessing)).cpu())
-        return as_rows("features", torch.cat(blocks))
+        if isinstance(model, ImageModel):
+            model = embed_images(model, self.images.as_list(), device=device)
+        rows = as_rows("features", model).cpu().float()
+        if len(rows) != len(self.images):
+            raise ValueError(
+                f"expected features for each of {len(self.images)} images, got {len(rows)} rows"
+            )
+        return rows
 
 
 def check_problem(problem: object) -> None:
