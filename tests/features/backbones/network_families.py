@@ -142,7 +142,7 @@ TIMM_OPTIONS = {
 SIDES = dict.fromkeys(
     [
         *("inception_resnet_v2", "inception_v4", "legacy_xception", "xception41", "vgg11"),
-        *("nasnetalarge", "pnasnet5large", "mobilenetv5_base", "nextvit_small", "tresnet_m"),
+        *("nasnetalarge", "pnasnet5large", "nextvit_small", "tresnet_m"),
         *("gemma4_vit_167m", "naflexvit_base_patch16_gap", "qwen3_vit_88m", "rdnet_tiny"),
     ],
     192,

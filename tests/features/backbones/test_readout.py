@@ -122,10 +122,11 @@ def test_a_timm_head_that_was_replaced_whole(name):
     places = (1, 2) if name == "test_mambaout" else (2, 3)
     network.head = nn.Identity()
     assert_close(read(network).pooled, final.mean(places))
-    pool = timm.layers.SelectAdaptivePool2d(pool_type="avg", flatten=True, input_fmt="NCHW")
-    if name == "test_convnext":
-        network.head = nn.Sequential(pool, nn.Linear(final.shape[1], 5))
-        assert_close(read(network).pooled, final.mean(places))
+    pooling = [nn.AdaptiveAvgPool2d(1), nn.Flatten()] if name == "test_convnext" else []
+    network.head = nn.Sequential(*pooling, nn.Linear(network.num_features, 5))
+    outputs = read(network)
+    assert_close(outputs.pooled, final.mean(places))
+    assert_close(outputs.logits, network(IMAGES) if pooling else None)
 
 
 def test_a_timm_class_built_by_hand_or_given_a_head_later():
@@ -188,6 +189,14 @@ def test_wrappers_change_nothing(build):
     )
 
 
+@pytest.mark.filterwarnings("ignore")  # torch is retiring this way to quantize.
+def test_a_traced_or_quantized_classifier_is_still_one():
+    network = resnet()
+    quantized = torch.ao.quantization.quantize_dynamic(network, {nn.Linear})
+    for changed in (torch.fx.symbolic_trace(network), quantized):
+        assert_close(read(changed).pooled, without(network, "fc"))
+
+
 def test_an_own_module_is_its_output_unless_that_is_probabilities():
     trunk = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Flatten())
     network = nn.Sequential(trunk, nn.Linear(64, 5))
@@ -205,6 +214,7 @@ def test_an_unclear_output_asks_for_a_layer_that_works(after):
     assert_close(read(network, "model").map, network.model(IMAGES))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_any_failure_is_one_line():
     with pytest.raises(ValueError, match=r"^net fails on images of \[3, 32, 32\]: [^\n]*160"):
         read(timm.create_model("test_vit", dynamic_img_size=False))

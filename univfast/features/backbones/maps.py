@@ -55,7 +55,7 @@ class Trace:
         """Describe the representation, if it is not clear how to make one vector an image of it."""
         result = self._result
         if not isinstance(result, Tensor):
-            return f"a {type(result).__name__}"
+            return f"one {type(result).__name__}"
         if result.ndim in (2, 3) and len(result) == self._batch:
             return None
         if result.ndim == 4 and len(result) == self._batch:

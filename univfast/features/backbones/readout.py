@@ -1,5 +1,6 @@
 """Find where a network's representation ends and its class scores begin."""
 
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -33,7 +34,9 @@ class Readout:
         with ExitStack() as hooks:
             if self.classifier is not None:
                 hook = network.get_submodule(self.classifier).register_forward_hook(
-                    lambda _module, inputs, output: calls.append((inputs[0], _scores(output)))
+                    lambda _module, inputs, output: calls.append(
+                        (_real(inputs[0]), _scores(output))
+                    )
                 )
                 hooks.enter_context(hook)
             if self.pre_logits:
@@ -73,13 +76,17 @@ def find_readout(network: nn.Module, images: Tensor) -> Readout:
     classifies = last in in_heads or (is_linear and (family or "classifier" in last.split(".")))
     if squashed or (classifies and _same(output, called[last])):
         return Readout(classifier=last, has_logits=True)
-    if family and in_heads and family.isdisjoint(_DEEP_HEADS) and not _is_unit_length(output):
-        return Readout(classifier=in_heads[-1], has_logits=True)
+    replaced = family and in_heads and family.isdisjoint(_DEEP_HEADS)
+    if replaced and isinstance(output, Tensor | tuple) and not _is_unit_length(output):
+        return Readout(classifier=in_heads[-1], has_logits=getattr(output, "ndim", 2) <= 2)
     return Readout()
 
 
 def _library_classes(module: nn.Module, library: str) -> set[str]:
     """The names of the library's model classes that `module` is an instance of."""
+    if isinstance(module, torch.fx.GraphModule):  # Of its class, it keeps the name alone.
+        name = type(module).__name__
+        return {name} if hasattr(sys.modules.get(f"{library}.models"), name) else set()
     kinds = type(module).__mro__
     return {kind.__name__ for kind in kinds if kind.__module__.startswith(f"{library}.models.")}
 
@@ -117,7 +124,8 @@ def _head_layers(module: Any) -> list[nn.Module]:
 
 def is_weight_layer(module: nn.Module) -> bool:
     """Whether it multiplies by a matrix of its own, as a cosine classifier does too."""
-    if isinstance(module, nn.Linear | nn.Conv2d):
+    is_quantized = "_packed_params" in module._modules
+    if is_quantized or isinstance(module, nn.Linear | nn.Conv2d):
         return True
     is_leaf = next(module.children(), None) is None
     return is_leaf and any(parameter.ndim == 2 for parameter in module.parameters())
@@ -146,7 +154,12 @@ def _watch_weight_layers(network: nn.Module, images: Tensor) -> tuple[object, di
 
 def _scores(output: Tensor) -> Tensor:
     """A copy, since what follows may work in place. A convolution's are averaged over space."""
+    output = _real(output)
     return output.mean(dim=(2, 3)) if output.ndim == 4 else output.clone()
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if tensor.is_quantized else tensor
 
 
 def _same(output: object, scores: Tensor) -> bool:
