@@ -1,4 +1,4 @@
-// The entry points of the linear SVM solver, which univfast/estimators/_solver.py drives.
+// The entry points of the linear SVM solver, which univfast/estimators/_svm_solver.py drives.
 #pragma once
 
 #include "common/array.h"

@@ -17,8 +17,8 @@ from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
 from univfast import AveragedLinearSVM, LinearSVM, LinearSVMCV, ops
-from univfast.estimators import _solver
 from univfast.common.sampling import stratified_folds
+from univfast.estimators import _svm_solver
 from univfast.estimators.svm import _thin_negatives
 from univfast.ops import _native, products
 
@@ -123,7 +123,7 @@ def test_newton_reaches_the_minimum_whatever_the_scales(seed, count, features, d
     random = np.random.default_rng(seed)
     X = random.normal(1, 1, (count, features)) * 10 ** random.uniform(0, decades, features)
     X[:, -1], y = X[:, 0], np.arange(count) % 3  # two equal columns leave the curvature singular
-    with mock.patch.object(_solver, "_passes_before_newton", return_value=1):
+    with mock.patch.object(_svm_solver, "_passes_before_newton", return_value=1):
         ours = LinearSVM().fit(X, y)
     # The objective is 1-strongly convex, so it exceeds its minimum by |gradient|^2 / 2 at most.
     rows, planes = np.c_[X, np.ones(count)], np.c_[ours.coef_, ours.intercept_]
@@ -194,7 +194,7 @@ def test_threads_and_batches_change_nothing(form, monkeypatch):
         torch.set_num_threads(3)
         together = LinearSVMCV().fit(convert(X), y)
         torch.set_num_threads(1)
-        monkeypatch.setattr(_solver, "_BATCH_ELEMENTS", 1)
+        monkeypatch.setattr(_svm_solver, "_BATCH_ELEMENTS", 1)
         apart = LinearSVMCV().fit(convert(X), y)
     finally:
         torch.set_num_threads(threads)
@@ -290,7 +290,7 @@ def test_sparse_indices_out_of_range_are_refused():
 @pytest.mark.parametrize("classes", [2, 5])
 @pytest.mark.parametrize("passes_before_newton", [1, 300])
 def test_cross_validation_matches_a_grid_search(form, classes, passes_before_newton, monkeypatch):
-    monkeypatch.setattr(_solver, "_passes_before_newton", lambda rows: passes_before_newton)
+    monkeypatch.setattr(_svm_solver, "_passes_before_newton", lambda rows: passes_before_newton)
     count, convert = FORMS[form]
     X, y = digits(min(count, 150), classes)
     X += np.random.default_rng(0).normal(0, 0.2, X.shape)

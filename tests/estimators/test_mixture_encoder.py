@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from univfast import MixtureEncoder, ops
-from univfast.estimators import encoder
+from univfast.estimators import mixture_encoder
 
 
 def descriptor_sets(lengths=(40, 0, 300, 7, 41, 1)):
@@ -20,7 +20,7 @@ def descriptor_sets(lengths=(40, 0, 300, 7, 41, 1)):
     ],
 )
 def test_each_row_is_its_sets_encoding(device, encoding, op, settings, monkeypatch):
-    monkeypatch.setattr(encoder, "_BATCH_ELEMENTS", 1000)
+    monkeypatch.setattr(mixture_encoder, "_BATCH_ELEMENTS", 1000)
     sets = descriptor_sets()
     tensors = [torch.tensor(one, device=device) for one in sets]
     fitted = MixtureEncoder(4, encoding, random_state=0, **settings).fit(tensors)
@@ -53,7 +53,7 @@ def test_codes_ignore_the_descriptors_unit():
 
 def test_the_sample_draws_evenly_and_without_repeats():
     sets = list(torch.arange(1000.0)[:, None].split([0, 100, 0, 1, 899, 0]))
-    sample = encoder._sample(sets, 500, seed=0)
+    sample = mixture_encoder._sample(sets, 500, seed=0)
     assert len(sample.unique()) == len(sample) == 500
     assert 35 < (sample < 100).sum() < 65
 

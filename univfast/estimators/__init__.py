@@ -1,10 +1,10 @@
 """scikit-learn estimators on the native kernels."""
 
 from univfast.estimators._scenes import Scene
-from univfast.estimators.encoder import MixtureEncoder
 from univfast.estimators.fusion import WeightedFusion
-from univfast.estimators.latent import LatentSVM
+from univfast.estimators.latent_svm import LatentSVM
 from univfast.estimators.mixture import GaussianMixture
+from univfast.estimators.mixture_encoder import MixtureEncoder
 from univfast.estimators.rectifier import Rectifier
 from univfast.estimators.storage import load
 from univfast.estimators.svm import AveragedLinearSVM, LinearSVM, LinearSVMCV

@@ -32,7 +32,7 @@ def make_folds(
             )
     if isinstance(cv, numbers.Integral):
         own = np.arange(len(targets.labels)) if groups is None else _numbered(groups)
-        return _dealt_folds(check_integer("cv", cv, 2), targets, seed, own)
+        return _stratified_folds(check_integer("cv", cv, 2), targets, seed, own)
     y = targets.labels if targets.multilabel else targets.classes[targets.labels]
 
     def weights(part: Array) -> Array:
@@ -52,7 +52,7 @@ def _numbered(groups: Array) -> Rows:
         raise TypeError("groups must be all numbers or all text, with none missing") from error
 
 
-def _dealt_folds(count: int, targets: Targets, seed: int, groups: Rows) -> list[Fold]:
+def _stratified_folds(count: int, targets: Targets, seed: int, groups: Rows) -> list[Fold]:
     weights = targets.row_weights
     used = weights > 0
     strata = np.zeros(used.sum(), int) if targets.multilabel else targets.labels[used]
@@ -65,7 +65,7 @@ def _dealt_folds(count: int, targets: Targets, seed: int, groups: Rows) -> list[
     return [Fold(weights * ~rows, weights * rows) for rows in held_out]
 
 
-class Tally:
+class FoldAccuracy:
     """One fold's predictions for each value of C, as scores arrive some classes at a time."""
 
     def __init__(self, targets: Targets, fold: Fold, trials: int) -> None:

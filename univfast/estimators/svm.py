@@ -19,9 +19,9 @@ from torch import Tensor
 
 from univfast.common.arrays import Array, on_host
 from univfast.common.checks import check_integer, check_number
-from univfast.estimators._rows import Rows, hold_rows, typical_square
-from univfast.estimators._solver import Batch, batches
-from univfast.estimators.folds import Fold, Tally, make_folds
+from univfast.estimators._svm_rows import Rows, training_rows, typical_square
+from univfast.estimators._svm_solver import DualSolver, batches
+from univfast.estimators.folds import Fold, FoldAccuracy, make_folds
 from univfast.estimators.samples import FLOATS
 from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
@@ -77,17 +77,17 @@ class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
         # Rounding errors reach the objective times C; under the plain hinge, without being squared.
         if self.loss == "hinge" or C * typical_square(X) > _MAX_FLOAT32_STIFFNESS:
             X = X.astype(np.float64, copy=False)
-        return hold_rows(X, self.fit_intercept, problems)
+        return training_rows(X, self.fit_intercept, problems)
 
-    def _batch(self, rows: Rows, costs: Array, seed: int) -> Batch:
-        return Batch(rows, torch.from_numpy(costs), self.loss == "squared_hinge", seed)
+    def _solver(self, rows: Rows, costs: Array, seed: int) -> DualSolver:
+        return DualSolver(rows, torch.from_numpy(costs), self.loss == "squared_hinge", seed)
 
     def _fit_exactly(self, rows: Rows, targets: Targets, C: float, seed: int) -> Self:
         solutions = []
         for problems in batches(rows, targets.problems):
-            batch = self._batch(rows, targets.costs(problems), seed)
-            batch.solve(C, self.tol, self.max_iter)
-            solutions.append((batch.hyperplanes(), batch.passes, batch.gaps))
+            solver = self._solver(rows, targets.costs(problems), seed)
+            solver.solve(C, self.tol, self.max_iter)
+            solutions.append((solver.hyperplanes(), solver.passes, solver.gaps))
         planes, passes, gaps = map(torch.cat, zip(*solutions, strict=True))
         self._keep(rows, targets, planes, int(passes.max()))
         self.dual_gap_ = gaps.max().item()
@@ -213,17 +213,19 @@ class LinearSVMCV(_LinearClassifier):
         return self._fit_exactly(rows, targets, self.C_, seed)
 
     def _cross_validate(self, rows: Rows, targets: Targets, folds: list[Fold], seed: int) -> Array:
-        tallies = [Tally(targets, fold, len(self.Cs_)) for fold in folds]
+        accuracies = [FoldAccuracy(targets, fold, len(self.Cs_)) for fold in folds]
         unfinished = set()
         for problems in batches(rows, targets.problems, len(folds)):
             costs = np.concatenate([targets.costs(problems, fold.train) for fold in folds])
-            batch = self._batch(rows, costs, seed)
+            solver = self._solver(rows, costs, seed)
             for trial, C in enumerate(self.Cs_.tolist()):
-                batch.solve(C, self.cv_tol, self.max_iter)
-                if not (batch.gaps <= self.cv_tol).all():
+                solver.solve(C, self.cv_tol, self.max_iter)
+                if not (solver.gaps <= self.cv_tol).all():
                     unfinished.add(C)
-                for tally, scores in zip(tallies, batch.scores().chunk(len(folds)), strict=True):
-                    tally.add(trial, problems, scores.numpy())
+                for accuracy, scores in zip(
+                    accuracies, solver.scores().chunk(len(folds)), strict=True
+                ):
+                    accuracy.add(trial, problems, scores.numpy())
         if unfinished:
             warnings.warn(
                 f"LinearSVMCV did not converge in some folds for C in {sorted(unfinished)}. "
@@ -231,7 +233,9 @@ class LinearSVMCV(_LinearClassifier):
                 ConvergenceWarning,
                 stacklevel=3,
             )
-        return sum(tally.correct() for tally in tallies) / sum(fold.test.sum() for fold in folds)
+        return sum(accuracy.correct() for accuracy in accuracies) / sum(
+            fold.test.sum() for fold in folds
+        )
 
 
 class AveragedLinearSVM(_LinearClassifier):
@@ -283,10 +287,10 @@ class AveragedLinearSVM(_LinearClassifier):
             costs = targets.costs(problems).repeat(rounds, axis=0)
             for problem in costs:
                 _thin_negatives(problem, fraction, generator)
-            batch = self._batch(rows, costs, seed)
-            batch.descend(C, self.tol, self.max_iter)
-            planes.append(batch.hyperplanes().unflatten(0, (-1, rounds)).mean(1))
-            passes = max(passes, int(batch.passes.max()))
+            solver = self._solver(rows, costs, seed)
+            solver.descend(C, self.tol, self.max_iter)
+            planes.append(solver.hyperplanes().unflatten(0, (-1, rounds)).mean(1))
+            passes = max(passes, int(solver.passes.max()))
         self._keep(rows, targets, torch.cat(planes), passes)
         return self
 

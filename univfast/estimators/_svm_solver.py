@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from univfast.estimators._newton import newton
-from univfast.estimators._rows import Rows
+from univfast.estimators._svm_newton import newton
+from univfast.estimators._svm_rows import Rows
 from univfast.ops import _native
 
 _BATCH_PRODUCTS = 1 << 30  # a thread's multiplications in one pass: bounds a round's time
@@ -35,7 +35,7 @@ def _passes_before_newton(rows: Rows) -> int:
     return min(_MOST_PASSES_BEFORE_NEWTON, 10 + features // 8 + (10_000 + features**2) // count)
 
 
-class Batch:
+class DualSolver:
     """Binary problems and their current solutions, from which the next `solve` starts.
 
     `costs` [problems, rows] holds each row's label, +1 or -1, times its weight.

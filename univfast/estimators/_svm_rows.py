@@ -115,7 +115,7 @@ def typical_square(X: Array) -> float:
     return float(np.square(entries, dtype=np.float64).sum() / sample.shape[0])
 
 
-def hold_rows(X: Array, fit_intercept: bool, problems: int) -> Rows:
+def training_rows(X: Array, fit_intercept: bool, problems: int) -> Rows:
     """Prepares a C-ordered or CSR matrix for solving that many binary problems."""
     count, features = X.shape
     if scipy.sparse.issparse(X):

@@ -82,7 +82,7 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         costs = Targets(present, None, "balanced").costs(slice(None)).T
 
         generator = np.random.default_rng(seed_from(self.random_state))
-        descent = _Descent(self._pool(), images, costs, C)
+        descent = _LatentSGD(self._pool(), images, costs, C)
         # A whole image has no background, which any model trained on whole images then prefers.
         # So the first floor that allows a choice also keeps positives well below the whole.
         first_choice = next((floor for floor in floors if floor < 1), 1)
@@ -139,7 +139,7 @@ def _best_boxes(
     return scores, rows[best]
 
 
-class _Descent:
+class _LatentSGD:
     """Averaged SGD for all classes at once. A step takes one image, and scores all its boxes.
 
     Pooled maxima share a large mean, which would force tiny steps, so they are centred.
