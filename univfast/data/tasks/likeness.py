@@ -61,7 +61,7 @@ def differ_by_noise(first: Image.Image, second: Image.Image) -> bool:
 
 
 def _match(first: Image.Image, second: Image.Image, size: Size, slack: float = 1) -> bool:
-    greys = _is_grey_image(first) + _is_grey_image(second)
+    greys = _is_grey(first) + _is_grey(second)
     palette = not greys and (_has_palette_of(first, second) or _has_palette_of(second, first))
     slack = _PALETTE_SLACK if palette else slack
     factor = min(math.ceil(max(size) / _LONGEST_SIDE), min(size) // SHORTEST_SIDE)
@@ -88,19 +88,16 @@ def _match(first: Image.Image, second: Image.Image, size: Size, slack: float = 1
     return agree(_RESIZERS[0]) and (greys == 1 or palette or _differ_by_loss(first, second))
 
 
-def is_grey(pixels: bytes) -> bool:
-    return pixels[0::3] == pixels[1::3] == pixels[2::3]
-
-
 def dct_matrix(length: int) -> Floats:
     """The orthonormal DCT-II, as [frequency, position]."""
     basis = np.cos(np.pi * np.outer(np.arange(length), np.arange(length) + 0.5) / length)
     return (basis / np.linalg.norm(basis, axis=1, keepdims=True)).astype(np.float32)
 
 
-def _is_grey_image(image: Image.Image) -> bool:
+def _is_grey(image: Image.Image) -> bool:
     # A sample spares most colour images the copy of all their pixels.
-    return is_grey(image.resize((8, 8), Resampling.NEAREST).tobytes()) and is_grey(image.tobytes())
+    contents = (each.tobytes() for each in (image.resize((8, 8), Resampling.NEAREST), image))
+    return all(pixels[0::3] == pixels[1::3] == pixels[2::3] for pixels in contents)
 
 
 def _has_palette_of(image: Image.Image, source: Image.Image) -> bool:

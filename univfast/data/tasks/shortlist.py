@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from PIL.Image import Resampling
 
-from univfast.data.tasks.likeness import CHROMA, GREYS, SHORTEST_SIDE, Floats, dct_matrix, is_grey
+from univfast.data.tasks.likeness import CHROMA, GREYS, SHORTEST_SIDE, Floats, dct_matrix
 from univfast.ops import knn
 
 Rows = NDArray[np.int64]
@@ -34,7 +34,9 @@ def signature(image: Image.Image) -> NDArray[np.uint8]:
     sample = image.resize((32, 32), Resampling.NEAREST).tobytes() + thumbnail
     pixels = np.frombuffer(thumbnail, np.uint8).reshape(_SIDE, _SIDE, 3)
     hashed = xxhash.xxh3_64_intdigest(sample, seed=image.width << 32 | image.height)
-    return np.array([(hashed, image.size, is_grey(sample), pixels)], SIGNATURE).view(np.uint8)
+    red, green, blue = np.frombuffer(sample, np.uint8).reshape(-1, 3).T.astype(np.int16)
+    grey = max(np.abs(red - green).max(), np.abs(blue - green).max()) <= 3  # WebP tints grey.
+    return np.array([(hashed, image.size, grey, pixels)], SIGNATURE).view(np.uint8)
 
 
 def shortlist(images: NDArray[np.void]) -> Rows:
