@@ -13,7 +13,8 @@ LAYERS = [
     {"training"},
     {"features"},
     {"data", "metrics"},
-    {"nn", "estimators"},
+    {"estimators"},
+    {"nn"},
     {"ops"},
     {"common", "_C"},
 ]

@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 
 from univfast import GaussianMixture
-from univfast.estimators import _em
+from univfast.ops.clustering import em
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*did not converge")
 
@@ -40,7 +40,7 @@ def planted(count, rows, dim=5):
 def test_follows_scikit_learn_from_the_same_start(
     digits, device, dtype, chunk_elements, monkeypatch
 ):
-    monkeypatch.setattr(_em, "_CHUNK_ELEMENTS", chunk_elements)
+    monkeypatch.setattr(em, "_CHUNK_ELEMENTS", chunk_elements)
     settings = {"max_iter": 8, "tol": 0, "reg_covar": 0.01, **start(digits, 10)}
     theirs = mixture.GaussianMixture(10, covariance_type="diag", **settings).fit(digits)
     X = torch.tensor(digits, dtype=dtype, device=device)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -24,6 +25,18 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf) -> f
     value = float(value)
     if not (low <= value <= high and value < math.inf):
         raise ValueError(f"{name} must be finite and {_describe(low, high)}, got {value}")
+    return value
+
+
+def check_positive(name: str, value: Any, high: float = float("inf")) -> float:
+    if isinstance(value, numbers.Real) and float(value) <= 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return check_number(name, value, 0, high)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}")
     return value
 
 

@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from univfast.common.arrays import Array, on_host
+from univfast.common.checks import check_choice
 from univfast.estimators._predictions import as_columns, as_predictions
-from univfast.estimators.samples import like
-from univfast.estimators.settings import check_choice
 from univfast.estimators.storage import Stored
+from univfast.estimators.validation import like
 
 _SMALLEST_PROBABILITY = 1e-12
 _TEMPERATURE_RANGE = 100  # either way from the spread of the scores

@@ -17,11 +17,11 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from univfast.common.arrays import Array, on_host
-from univfast.common.checks import check_integer
+from univfast.common.checks import check_integer, check_positive
 from univfast.estimators._scenes import Candidates, Scene, as_candidates
-from univfast.estimators.settings import check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.estimators.targets import Targets
+from univfast.estimators.validation import seed_from
 from univfast.nn import ObjectCentricPool
 
 _FIRST_STEP, _DECAY = 0.5, 0.75

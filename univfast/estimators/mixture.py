@@ -14,13 +14,18 @@ from torch import Tensor
 
 from univfast import ops
 from univfast.common.arrays import Array, on_host
-from univfast.common.checks import check_integer, check_number, check_shape, check_values
+from univfast.common.checks import (
+    check_choice,
+    check_integer,
+    check_number,
+    check_shape,
+    check_values,
+)
 from univfast.common.devices import choose_device
-from univfast.estimators._em import Mixture, divergence, em_step, log_joints, restart_starved
-from univfast.estimators._kmeans import kmeans_mixture, nearest_mixture
-from univfast.estimators.samples import as_rows, like
-from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
+from univfast.estimators.validation import as_rows, like, seed_from
+from univfast.ops.clustering.em import Mixture, log_joints, regularized, run_em
+from univfast.ops.clustering.kmeans import kmeans, nearest_mixture
 from univfast.ops.reference import real_type
 
 
@@ -82,12 +87,10 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
             raise ValueError(f"n_components={count} needs as many rows, got n_samples={len(rows)}")
         device = choose_device(self.device or rows.device)
 
-        mixture = self._start(rows, device)
-        self.n_iter_, self.converged_ = 0, False
-        while self.n_iter_ < max_iter and not self.converged_:
-            previous, mixture = mixture, self._repaired(em_step(rows, mixture, device), rows)
-            self.n_iter_ += 1
-            self.converged_ = 2 * abs(divergence(mixture, previous)) < tol
+        start = self._start(rows, device)
+        mixture, self.n_iter_, self.converged_ = run_em(
+            rows, start, device, self.reg_covar, max_iter, tol
+        )
         if max_iter and not self.converged_:
             warnings.warn(
                 f"GaussianMixture did not converge in {max_iter} iterations; raise max_iter or tol",
@@ -160,10 +163,17 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         if all(part is not None for part in given):
             return Mixture._make(given)
         if means is None:
-            found = kmeans_mixture(rows, shape[0], seed_from(self.random_state), device)
+            found = kmeans(rows, shape[0], seed_from(self.random_state), device)
+            if (distinct := len(found.means.unique(dim=0))) < shape[0]:
+                warnings.warn(
+                    f"found only {distinct} distinct rows for {shape[0]} components, "
+                    "so some will coincide",
+                    ConvergenceWarning,
+                    stacklevel=3,
+                )
         else:
             found = nearest_mixture(rows, means, device)
-        pairs = zip(given, self._repaired(found, rows), strict=True)
+        pairs = zip(given, regularized(found, rows, self.reg_covar), strict=True)
         return Mixture._make(default if part is None else part for part, default in pairs)
 
     def _given(self, name: str, shape: tuple[int, ...], low: float) -> Tensor | None:
@@ -173,18 +183,6 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         check_shape(name, part, *shape)
         check_values(name, part, low)
         return part
-
-    def _repaired(self, mixture: Mixture, rows: Tensor) -> Mixture:
-        mixture.variances.add_(self.reg_covar)
-        restart_starved(mixture, len(rows))
-        real = real_type(rows.dtype)
-        if mixture.variances.min() < torch.finfo(real).tiny:
-            raise ValueError(
-                "a component collapsed onto rows that agree in some feature, so its variance "
-                "there is 0; raise reg_covar or lower n_components"
-            )
-        # Rounded, so that EM can come to rest in the precision that the kernels use.
-        return Mixture._make(part.to(real).double() for part in mixture)
 
     def _reduce(self, rows: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         parts = self.weights_, self.means_, self.covariances_

@@ -16,13 +16,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from univfast import ops
 from univfast.common.arrays import Array
-from univfast.common.checks import check_integer, check_number
+from univfast.common.checks import check_choice, check_integer, check_number, check_positive
 from univfast.common.devices import choose_device
 from univfast.estimators.mixture import GaussianMixture
-from univfast.estimators.samples import as_rows, like
-from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
-from univfast.ops.reference import real_type
+from univfast.estimators.validation import as_rows, like, seed_from
+from univfast.ops.clustering.em import mean_variance
 
 _BATCH_ELEMENTS = 1 << 22  # of the padded descriptors and their codes
 
@@ -80,9 +79,8 @@ class MixtureEncoder(TransformerMixin, Stored, BaseEstimator):
         if len(sample) < count:
             raise ValueError(f"n_components={count} needs as many descriptors, got {len(sample)}")
 
-        variance = sample.to(real_type(sample.dtype)).var(0, correction=0).mean().item() or 1.0
         mixture = GaussianMixture(
-            count, self.max_iter, reg_covar=floor * variance, random_state=seed
+            count, self.max_iter, reg_covar=floor * mean_variance(sample), random_state=seed
         )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "GaussianMixture did not", ConvergenceWarning)

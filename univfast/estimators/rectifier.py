@@ -15,8 +15,8 @@ from univfast import ops
 from univfast.common.arrays import Array, as_tensor, on_host
 from univfast.common.checks import check_integer, check_number
 from univfast.estimators._predictions import as_columns, as_predictions
-from univfast.estimators.samples import like
 from univfast.estimators.storage import Stored
+from univfast.estimators.validation import like
 from univfast.nn.rectifier import AdaptiveRectification, keys_of
 from univfast.ops.reference.neighbors import vote_weights
 

@@ -18,14 +18,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from univfast.common.arrays import Array, on_host
-from univfast.common.checks import check_integer, check_number
+from univfast.common.checks import check_choice, check_integer, check_number, check_positive
 from univfast.estimators._svm_rows import Rows, training_rows, typical_square
 from univfast.estimators._svm_solver import DualSolver, batches
 from univfast.estimators.folds import Fold, FoldAccuracy, make_folds
-from univfast.estimators.samples import FLOATS
-from univfast.estimators.settings import check_choice, check_positive, seed_from
 from univfast.estimators.storage import Stored
 from univfast.estimators.targets import Targets
+from univfast.estimators.validation import FLOATS, seed_from
 
 _MAX_FLOAT32_STIFFNESS = 1e4  # C times a row's squared length
 

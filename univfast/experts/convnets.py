@@ -8,8 +8,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from univfast.common.checks import check_integer
-from univfast.estimators.settings import check_choice, check_positive
+from univfast.common.checks import check_choice, check_integer, check_positive
 
 _FROM_TORCHVISION = ("alexnet", "vgg16", "vgg19", "googlenet")
 

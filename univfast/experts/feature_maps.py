@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 from PIL import Image
-from sklearn.cluster import KMeans
 from torch import Tensor
 
 from univfast.common.arrays import Array
 from univfast.features import Backbone, llc_codes, multiscale_sift
+from univfast.ops.clustering.kmeans import kmeans
 
 CELL = 16  # pixels
 _SIFT_STEP = 6
@@ -30,8 +30,10 @@ def learn_codebook(images: Iterable[Image.Image], count: int, words: int, seed: 
     sample = np.concatenate([generator.permutation(_sift(image)[0])[:share] for image in images])
     if len(sample) < words:
         raise ValueError(f"n_words is {words}, but the images give only {len(sample)} descriptors")
-    kmeans = KMeans(words, init="random", n_init=1, max_iter=_KMEANS_ITERATIONS, random_state=seed)
-    return kmeans.fit(sample).cluster_centers_
+    rows = torch.from_numpy(sample)
+    return (
+        kmeans(rows, words, seed, init="random", max_iter=_KMEANS_ITERATIONS).means.float().numpy()
+    )
 
 
 def llc_map(image: Image.Image, codebook: Array) -> Tensor:

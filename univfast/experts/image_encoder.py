@@ -12,12 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from univfast import features, ops
-from univfast.common.checks import check_integer
+from univfast.common.checks import check_choice, check_integer
 from univfast.data.images import grey_range_of, in_grey_range, list_images
 from univfast.data.images.decoding import read_pixels
 from univfast.data.images.lists import in_stored_range
-from univfast.estimators.settings import check_choice, seed_from
 from univfast.estimators.storage import Stored
+from univfast.estimators.validation import seed_from
 from univfast.features.backbones.local import LOCAL_DESCRIPTORS
 from univfast.features.descriptors.frames import as_pixels
 from univfast.features.encodings.pyramids import check_levels, join_cells

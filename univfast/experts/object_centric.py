@@ -14,8 +14,8 @@ from univfast.common.checks import check_integer
 from univfast.data.images import decode, grey_range_of, list_images, read_image
 from univfast.data.images.lists import in_stored_range
 from univfast.estimators import LatentSVM, Scene
-from univfast.estimators.settings import seed_from
 from univfast.estimators.storage import Stored
+from univfast.estimators.validation import seed_from
 from univfast.experts.feature_maps import CELL, backbone_maps, learn_codebook, llc_map, resized
 from univfast.features import load_backbone, propose_boxes
 from univfast.metrics import Detections

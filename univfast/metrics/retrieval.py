@@ -39,7 +39,7 @@ def match_ranks(images: Any, texts: Any, owners: Any, depth: int = 10) -> dict[s
     """
     import torch  # Most scores do without it.
 
-    from univfast.estimators.samples import as_rows
+    from univfast.estimators.validation import as_rows
 
     check_count("depth", depth)
     images, texts = as_rows("images", images), as_rows("texts", texts)

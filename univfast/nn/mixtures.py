@@ -1,6 +1,5 @@
 """Layers that pool local descriptors against a trainable diagonal Gaussian mixture."""
 
-import warnings
 from typing import Any, Self
 
 import torch
@@ -9,13 +8,19 @@ from torch import Tensor, nn
 from univfast import ops
 from univfast.common.arrays import as_floats, as_integers
 from univfast.common.checks import check_integer, check_number, check_shape, check_values
+from univfast.ops.clustering.em import (
+    VOCABULARY_ITERATIONS,
+    VOCABULARY_VARIANCE_FLOOR,
+    mean_variance,
+    regularized,
+    run_em,
+)
+from univfast.ops.clustering.kmeans import kmeans
 from univfast.ops.reference import real_type
 
 # Within these, float32 holds the variances, their inverses and the squares of both.
 _LOG_VARIANCE_LIMIT = 40.0
 _LEAST_WEIGHT = 1e-12  # gives a dead component a finite logit
-_EM_ITERATIONS = 25
-_VARIANCE_FLOOR = 1e-3  # as a share of the descriptors' mean variance
 
 
 class _MixturePool(nn.Module):
@@ -58,18 +63,11 @@ class _MixturePool(nn.Module):
         """Overwrites the parameters with those of a fitted mixture of the same size."""
         weights, means, variances = _parts_of(mixture)
         check_shape("means_", means, self.n_components, self.dim)
-        self.logits.copy_(weights.double().clamp(min=_LEAST_WEIGHT).log())
-        self.means.copy_(means)
-        self.log_variances.copy_(variances.double().log())
-        return self
+        return self._set_parameters(weights, means, variances)
 
     @torch.no_grad()
     def fit(self, x: Tensor, lengths: Tensor | None = None, seed: int = 0) -> Self:
         """Overwrites the parameters with a mixture fitted by EM to a sample of the input."""
-        from sklearn.exceptions import ConvergenceWarning
-
-        from univfast.estimators import GaussianMixture
-
         x = self._descriptors(x, lengths)
         rows = x.flatten(0, 1)
         if lengths is not None:
@@ -83,19 +81,21 @@ class _MixturePool(nn.Module):
             )
         rows = rows.to(real_type(rows.dtype))
         check_values("x", rows, torch.finfo(rows.dtype).min)
-        floor = _VARIANCE_FLOOR * (rows.var(0, correction=0).mean().item() or 1.0)
-        mixture = GaussianMixture(
-            self.n_components, _EM_ITERATIONS, reg_covar=floor, random_state=seed
-        )
-        # This is only a start for training, so EM is stopped early on purpose.
-        with (
-            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
-            torch.autocast(rows.device.type, enabled=False),
-        ):
-            return self.set_mixture(mixture.fit(rows))
+        floor = VOCABULARY_VARIANCE_FLOOR * mean_variance(rows)
+        with torch.autocast(rows.device.type, enabled=False):
+            clusters = kmeans(rows, self.n_components, check_integer("seed", seed, 0))
+            start = regularized(clusters, rows, floor)
+            mixture, _, _ = run_em(rows, start, rows.device, floor, VOCABULARY_ITERATIONS)
+        return self._set_parameters(*mixture)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, n_components={self.n_components}, normalize={self.normalize}"
+
+    def _set_parameters(self, weights: Tensor, means: Tensor, variances: Tensor) -> Self:
+        self.logits.copy_(weights.double().clamp(min=_LEAST_WEIGHT).log())
+        self.means.copy_(means)
+        self.log_variances.copy_(variances.double().log())
+        return self
 
     def _descriptors(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         x = as_floats("x", x)

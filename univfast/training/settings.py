@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from univfast.common.checks import check_integer, check_number
-from univfast.estimators.settings import check_choice, check_positive
+from univfast.common.checks import check_choice, check_integer, check_number, check_positive
 
 _OPTIMIZERS: dict[str, Any] = {
     "sgd": partial(torch.optim.SGD, momentum=0.9),

@@ -14,12 +14,12 @@ from torch import Tensor
 from univfast.common.arrays import Array
 from univfast.common.checks import check_integer
 from univfast.data import WordVectors
-from univfast.estimators.samples import as_rows
+from univfast.estimators.validation import as_rows
 from univfast.features import StoredModule
 from univfast.metrics.retrieval import as_owners
 from univfast.ops import knn
+from univfast.ops.clustering.kmeans import kmeans_labels
 from univfast.training import Training, seeded, train
-from univfast.universal.clustering import cluster
 from univfast.universal.projection_heads import embed, perceptron
 
 TRAINING = Training(epochs=15, batch_size=64, learning_rate=1e-3, weight_decay=0, optimizer="adam")
@@ -101,7 +101,7 @@ def train_amecon(
         )
     if concepts is None:
         concepts = max(2, min(_MOST_CONCEPTS, len(vectors) // 2))
-    found = cluster(vectors, check_integer("concepts", concepts, 2), training.seed)
+    found = kmeans_labels(vectors, check_integer("concepts", concepts, 2), training.seed)
     members = torch.from_numpy(found).unique(return_inverse=True)[1]
     with seeded(training.seed):
         model = Amecon(images.shape[1], words.dim, int(members.max()) + 1, hidden)

@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from univfast.common.checks import check_integer, check_number
+from univfast.common.checks import check_choice, check_integer, check_number
 from univfast.estimators.affine import AffineSolver
-from univfast.estimators.settings import check_choice
 from univfast.ops import knn
-from univfast.universal.clustering import cluster
+from univfast.ops.clustering.kmeans import kmeans_labels
 from univfast.universal.source_problems import SourceProblem, check_problem
 
 _NEGATIVES = 1000
@@ -60,7 +59,7 @@ def split_by_bucbam(
     parts = np.zeros(len(features), np.int64)
     for label, rows in enumerate(np.split(by_class, np.bincount(problem.labels).cumsum()[:-1])):
         own = features[rows]
-        found = _dissolve_small(own, cluster(own, clusters, seed), min_size)
+        found = _dissolve_small(own, kmeans_labels(own, clusters, seed), min_size)
         if found.any():
             others = shuffled[: _NEGATIVES + len(rows)]
             others = others[problem.labels[others] != label][:_NEGATIVES]

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.common.arrays import Array, as_tensor, is_array
-from univfast.common.checks import check_shape
+from univfast.common.checks import check_positive, check_shape
 from univfast.estimators import LinearSVM
-from univfast.estimators.samples import as_rows, like
-from univfast.estimators.settings import check_positive
+from univfast.estimators.validation import as_rows, like
 from univfast.features import StoredModule
 from univfast.ops.products import row_products
 from univfast.ops.reference import real_type

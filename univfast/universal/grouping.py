@@ -8,7 +8,7 @@ import torch
 
 from univfast.common.checks import check_integer
 from univfast.data.semantics.hierarchy import Hierarchy, check_hierarchy
-from univfast.universal.clustering import cluster
+from univfast.ops.clustering.kmeans import kmeans_labels
 from univfast.universal.source_problems import SourceProblem, check_problem
 
 
@@ -31,7 +31,7 @@ def group_by_clustering(
     features, labels = problem.features(model), torch.from_numpy(problem.labels)
     sums = features.new_zeros(len(problem.classes), features.shape[1])
     means = sums.index_add_(0, labels, features) / labels.bincount()[:, None]
-    return problem.grouped(cluster(means, groups, seed), f"clusters-{groups}")
+    return problem.grouped(kmeans_labels(means, groups, seed), f"clusters-{groups}")
 
 
 def group_by_depth(

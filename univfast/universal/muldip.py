@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from univfast.common.checks import check_integer
-from univfast.estimators.settings import check_choice
+from univfast.common.checks import check_choice, check_integer
 from univfast.features import Embedder, Preprocessing, StoredModule
 from univfast.features.backbones.backbone import has_only_known_layers
 from univfast.features.backbones.embedder import ImageModel

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from univfast.common.arrays import Array
 from univfast.common.checks import check_shape
-from univfast.estimators.samples import as_rows, like
+from univfast.estimators.validation import as_rows, like
 
 _ROWS_AT_ONCE = 4096
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from univfast.data import Task, load_task
-from univfast.estimators.samples import as_rows
+from univfast.estimators.validation import as_rows
 from univfast.evaluation.labels import as_labels
 from univfast.features import embed_images
 from univfast.features.backbones.embedder import ImageModel

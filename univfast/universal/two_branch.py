@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from univfast.common.arrays import Array
 from univfast.common.checks import check_integer, check_number
-from univfast.estimators.samples import as_rows
+from univfast.estimators.validation import as_rows
 from univfast.features import StoredModule
 from univfast.metrics.retrieval import as_owners
+from univfast.ops.clustering.kmeans import kmeans_labels
 from univfast.training import Training, seeded, train
-from univfast.universal.clustering import cluster
 from univfast.universal.projection_heads import UnitLength, embed, perceptron
 
 TRAINING = Training(epochs=15, batch_size=128, learning_rate=1e-3, weight_decay=0, optimizer="adam")
@@ -97,7 +97,7 @@ def cluster_pairs(images: Tensor, texts: Tensor, owners: Tensor, count: int, see
     """Each image's k-means class, from its features beside the mean of its texts'."""
     told = texts.new_zeros(len(images), texts.shape[1]).index_add_(0, owners, texts)
     pairs = torch.cat([F.normalize(images).cpu(), F.normalize(told).cpu()], 1)
-    return torch.from_numpy(cluster(pairs, check_integer("clusters", count, 2), seed))
+    return torch.from_numpy(kmeans_labels(pairs, check_integer("clusters", count, 2), seed))
 
 
 def ranking_loss(images: Tensor, texts: Tensor, margin: float) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from univfast import ops
 from univfast.features.encodings.pca import fit_pca
+from univfast.ops.clustering.em import VOCABULARY_ITERATIONS, VOCABULARY_VARIANCE_FLOOR
 
 if TYPE_CHECKING:
     from univfast.estimators import GaussianMixture
@@ -18,9 +19,6 @@ PCA_DIMENSION = 64
 MIXTURE_COMPONENTS = 32
 IMAGES_PER_COMPONENT = 4
 MAX_DESCRIPTORS = 20_000
-_EM_ITERATIONS = 25
-# As a share of the mean variance. Flat backgrounds repeat one descriptor thousands of times.
-_VARIANCE_FLOOR = 1e-3
 
 
 class Vocabulary(nn.Module):
@@ -67,9 +65,8 @@ def fit_pca_mixture(
     axes = axes / ((sample @ axes).square().mean().sqrt().item() or 1.0)
 
     mixture = GaussianMixture(
-        components, _EM_ITERATIONS, reg_covar=_VARIANCE_FLOOR, random_state=seed
+        components, VOCABULARY_ITERATIONS, reg_covar=VOCABULARY_VARIANCE_FLOOR, random_state=seed
     )
-    # A vocabulary only has to cover the descriptors, so EM is stopped early on purpose.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         mixture.fit((sample @ axes).to(descriptors))
     return mean.to(descriptors), axes.to(descriptors), mixture

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from univfast.common.checks import check_integer, check_shape, check_values
-from univfast.estimators.settings import check_positive
+from univfast.common.checks import check_integer, check_positive, check_shape, check_values
 from univfast.features import StoredModule
 from univfast.training import Training, train
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.common.arrays import on_host
-from univfast.estimators.settings import check_positive
+from univfast.common.checks import check_positive
 from univfast.fewshot.embedding.attributes import (
     attribute_threshold,
     binarise,

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.common.arrays import Array, on_host
-from univfast.common.checks import check_integer, check_values
-from univfast.estimators.samples import like
-from univfast.estimators.settings import check_positive, seed_from
+from univfast.common.checks import check_integer, check_positive, check_values
+from univfast.estimators.validation import like, seed_from
 from univfast.fewshot.embedding.attributes import (
     attribute_threshold,
     binarise,

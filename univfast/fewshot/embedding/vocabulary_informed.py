@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from univfast.common.arrays import on_host
-from univfast.common.checks import check_integer, check_number
-from univfast.estimators.settings import check_positive
+from univfast.common.checks import check_integer, check_number, check_positive
 from univfast.fewshot.embedding.descriptions import check_classes
 from univfast.fewshot.embedding.interface import SemanticEmbedding, TrainingSet
 from univfast.fewshot.embedding.weibull import weibull_median

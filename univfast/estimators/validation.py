@@ -1,14 +1,15 @@
-"""Rows of any array kind, checked, and read in chunks on the device that does the work."""
+"""Checks rows of any array kind and `random_state`, and gives results in the rows' kind."""
 
-from collections.abc import Iterator
+import numbers
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import check_array
+from sklearn.utils import check_array, check_random_state
 from torch import Tensor
 
 from univfast.common.arrays import Array, as_tensor, is_device_array, keeps_array_kind
+from univfast.common.checks import check_integer
 
 FLOATS = (np.float64, np.float32)
 
@@ -31,8 +32,10 @@ def as_rows(name: str, X: Any, min_rows: int = 1) -> Tensor:
     return rows if rows.is_floating_point() else rows.float()
 
 
-def chunks(rows: Tensor, size: int, device: torch.device) -> Iterator[Tensor]:
-    return (chunk.to(device) for chunk in rows.split(max(1, size)))
+def seed_from(random_state: Any) -> int:
+    if isinstance(random_state, numbers.Integral):
+        return check_integer("random_state", random_state, 0, 2**32 - 1)
+    return int(check_random_state(random_state).randint(2**31))
 
 
 def like(X: Any, result: Tensor) -> Array:

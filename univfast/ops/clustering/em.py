@@ -1,4 +1,4 @@
-"""The steps of EM for a diagonal Gaussian mixture, and its densities."""
+"""EM for a diagonal Gaussian mixture, and its densities."""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from univfast import ops
-from univfast.estimators.samples import chunks
 from univfast.ops.products import row_products
 from univfast.ops.reference import real_type
+
+# A vocabulary only has to cover the descriptors, so its EM is stopped early.
+VOCABULARY_ITERATIONS = 25
+# As a share of the mean variance. Flat backgrounds repeat one descriptor thousands of times.
+VOCABULARY_VARIANCE_FLOOR = 1e-3
 
 _CHUNK_ELEMENTS = 1 << 25  # of the rows, on the device at a time
 _CHUNK_PRODUCTS = 1 << 34  # multiplications; Ctrl-C gets through between chunks
@@ -29,6 +33,41 @@ class Mixture(NamedTuple):
     variances: Tensor  # [K, D]
 
 
+def run_em(
+    rows: Tensor,
+    mixture: Mixture,
+    device: torch.device,
+    reg_covar: float,
+    max_iter: int,
+    tol: float = 1e-3,
+) -> tuple[Mixture, int, bool]:
+    """EM from `mixture`. Also gives the number of iterations, and whether they converged."""
+    for iteration in range(1, max_iter + 1):
+        previous, mixture = mixture, regularized(em_step(rows, mixture, device), rows, reg_covar)
+        if 2 * abs(_divergence(mixture, previous)) < tol:
+            return mixture, iteration, True
+    return mixture, max_iter, False
+
+
+def regularized(mixture: Mixture, rows: Tensor, reg_covar: float) -> Mixture:
+    """With `reg_covar` added to the variances and no starved component. It changes `mixture`."""
+    mixture.variances.add_(reg_covar)
+    restart_starved(mixture, len(rows))
+    real = real_type(rows.dtype)
+    if mixture.variances.min() < torch.finfo(real).tiny:
+        raise ValueError(
+            "a component collapsed onto rows that agree in some feature, so its variance "
+            "there is 0; raise reg_covar or lower n_components"
+        )
+    # Rounded, so that EM can come to rest in the precision that the kernels use.
+    return Mixture._make(part.to(real).double() for part in mixture)
+
+
+def mean_variance(rows: Tensor) -> float:
+    """The unit of a relative `reg_covar`. It is 1 for rows that are all equal."""
+    return rows.to(real_type(rows.dtype)).var(0, correction=0).mean().item() or 1.0
+
+
 def em_step(rows: Tensor, mixture: Mixture, device: torch.device) -> Mixture:
     """The weights, means and variances of the rows under the mixture's posteriors.
 
@@ -39,7 +78,7 @@ def em_step(rows: Tensor, mixture: Mixture, device: torch.device) -> Mixture:
     parts = [part.to(device, real) for part in mixture]
     size = min(_CHUNK_ELEMENTS // rows.shape[1], _CHUNK_PRODUCTS // mixture.means.numel())
     n, z1, z2 = totals = [torch.zeros_like(part) for part in mixture]
-    for chunk in chunks(rows, size, device):
+    for chunk in _chunks(rows, size, device):
         for total, sums in zip(totals, ops.gmm_statistics(chunk, *parts), strict=True):
             total += sums.cpu()
     _check_range(z2, rows)
@@ -69,7 +108,7 @@ def restart_starved(mixture: Mixture, count: int) -> None:
         means[heaviest, axis] -= offset
 
 
-def divergence(new: Mixture, old: Mixture) -> float:
+def _divergence(new: Mixture, old: Mixture) -> float:
     """KL(new || old) over rows and their components.
 
     Near convergence, an EM step gains between once and twice this much in mean log-likelihood.
@@ -95,12 +134,16 @@ def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator
     rounded = [part.to(dtype) for part in exact]
     far = peaks.max().item() - _FAR_NATS - 2 * means.shape[1]
     size = _TABLE_ELEMENTS["cpu" if device.type == "cpu" else "other"] // max(means.shape)
-    for chunk in chunks(rows, size, device):
+    for chunk in _chunks(rows, size, device):
         table = _quadratic(chunk, *rounded)
         # Far from every component, what they share would drown their differences.
         if dtype != torch.float64 and (table.amax(1) < far).any():
             table = _quadratic(chunk, *exact)
         yield table
+
+
+def _chunks(rows: Tensor, size: int, device: torch.device) -> Iterator[Tensor]:
+    return (chunk.to(device) for chunk in rows.split(max(1, size)))
 
 
 def _quadratic(rows: Tensor, center: Tensor, bases: Tensor, slopes: Tensor) -> Tensor:
