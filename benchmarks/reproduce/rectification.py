@@ -5,21 +5,20 @@ of its stride-16 map. Everything is fitted on training images, and scored on tes
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
+from frozen import image_outputs
 from reporting import Report, make_parser
-from sklearn.decomposition import PCA
 from sklearn.model_selection import StratifiedKFold, cross_val_predict, train_test_split
 from sklearn.preprocessing import normalize
 
 import univfast as uf
 from univfast.data import ImageSource, load_task
-from univfast.features import load_backbone
+from univfast.features.encodings.vocabulary import Vocabulary
 
 TASKS = ("cifar100", "tiny_imagenet")
-MODEL, SIDE = "timm/resnet18.a1_in1k", 128
+SIDE = 128
 QUICK_CLASSES = 20
 
 Scores = tuple[np.ndarray, np.ndarray, np.ndarray]  # the bank's, its labels, the test images'
@@ -27,17 +26,10 @@ Scores = tuple[np.ndarray, np.ndarray, np.ndarray]  # the bank's, its labels, th
 
 def describe(images: Sequence[ImageSource], training: int) -> list[np.ndarray]:
     """Each expert's features. The first `training` images decide the PCA and the mixture."""
-    backbone, cpu = load_backbone(MODEL).for_inference(torch.float32), torch.device("cpu")
-    backbone.preprocessing = replace(backbone.preprocessing, input_size=(3, SIDE, SIDE), crop_pct=1)
-    with backbone.frozen_on(cpu):
-        outputs = list(backbone.stream(images, 32, cpu))
-    pooled = torch.cat([batch.pooled for batch in outputs]).numpy()
-    maps = torch.cat([batch.map for batch in outputs if batch.map is not None])
-    cells = maps.flatten(2).mT.numpy()
-    pca = PCA(64, random_state=0).fit(np.concatenate(cells[:training:4]))
-    reduced = pca.transform(np.concatenate(cells)).reshape(len(cells), -1, 64)
-    encoder = uf.MixtureEncoder(32, random_state=0).fit(reduced[:training:4])
-    return [normalize(pooled), encoder.transform(reduced)]
+    outputs = image_outputs(images, SIDE, "float32")
+    pooled, maps = map(torch.cat, zip(*outputs, strict=True))
+    fisher, _ = Vocabulary.fit([maps[:training]], seed=0).encode(maps)
+    return [normalize(pooled.numpy()), fisher.numpy()]
 
 
 def held_out_bank(features: list[np.ndarray], labels: np.ndarray) -> Scores:
