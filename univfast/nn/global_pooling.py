@@ -3,14 +3,14 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from univfast.common.checks import check_integer, check_shape
+from univfast.common.eval_mode import eval_mode
 
 _HEADS = ("avgpool", "classifier")  # torchvision's names for the parts of a head that give maps
 
@@ -37,7 +37,7 @@ def replace_pooling(
     images = _blank_images(model) if example is None else example
     check_shape("example", images, "B", "C", "H", "W")
     training = model.training
-    with _probing(model):
+    with eval_mode(model):
         if num_classes is None:
             own: Any = model
             num_classes = own.num_classes if _is_timm(model) else model(images).shape[1]
@@ -46,7 +46,7 @@ def replace_pooling(
         trunk.train(training)  # a traced body has one graph for each mode
 
     pool = (pool if isinstance(pool, nn.Module) else pool(maps.shape[1])).to(maps)
-    with _probing(pool):
+    with eval_mode(pool):
         width = pool(maps).flatten(1).shape[1]
     classes = check_integer("num_classes", num_classes, 0)
     classifier = nn.Linear(width, classes).to(maps) if classes else nn.Identity()
@@ -150,15 +150,3 @@ def _blank_images(model: Any) -> Tensor:
     size = size or config.get("input_size", (3, side, side))[1:]
     stem = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     return next(model.parameters()).new_zeros(1, stem.in_channels if stem else 3, *size)
-
-
-@contextmanager
-def _probing(network: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in network.modules()}
-    try:
-        network.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

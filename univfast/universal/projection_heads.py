@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from univfast.common.arrays import Array
 from univfast.common.checks import check_shape
+from univfast.common.eval_mode import eval_mode
 from univfast.estimators.validation import as_rows, like
 
 _ROWS_AT_ONCE = 4096
@@ -14,13 +15,9 @@ def embed(network: nn.Module, name: str, features: Array, width: int) -> Array:
     """Run `network` in eval mode over rows of any array kind, and return that kind."""
     rows = as_rows(name, features, min_rows=0)
     check_shape(name, rows, "n", width)
-    weight, was_training = next(network.parameters()), network.training
-    try:
-        network.eval()
-        with torch.no_grad():
-            blocks = [network(b.to(weight)).to(rows.device) for b in rows.split(_ROWS_AT_ONCE)]
-    finally:
-        network.train(was_training)
+    weight = next(network.parameters())
+    with eval_mode(network):
+        blocks = [network(b.to(weight)).to(rows.device) for b in rows.split(_ROWS_AT_ONCE)]
     return like(features, torch.cat(blocks))
 
 
