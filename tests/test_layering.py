@@ -1,59 +1,98 @@
-"""Imports point only downwards, and leave other packages' private names alone."""
+"""Imports point only downwards, go in no circle, and leave other packages' private names alone."""
 
 import ast
+import graphlib
+from collections import defaultdict
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1] / "univfast"
-RECIPES = {"experts", "universal", "fewshot"}
-LAYERS = [
-    {"__main__"},
-    {"cli", "loading"},
-    RECIPES,
-    {"evaluation"},
-    {"training"},
-    {"features"},
-    {"data", "metrics"},
-    {"estimators"},
-    {"nn"},
-    {"ops"},
-    {"common", "_C"},
-]
-DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Top down, for each package that has layers. Those that share a line do not import each other.
+LAYERS = {
+    "univfast": """
+        __main__
+        cli loading
+        experts universal fewshot
+        evaluation
+        training
+        features
+        data metrics
+        estimators
+        nn
+        ops
+        common _C
+    """,
+    "univfast.evaluation": """
+        pipeline
+        results
+        report predictor
+        compare
+        probe
+        extract
+        plan
+        classifiers encoders cache
+        episodes
+    """,
+    "univfast.features": """
+        backbones proposals
+        encodings descriptors
+    """,
+    "univfast.data": """
+        samples semantics
+        tasks
+        images
+    """,
+}
 
 
-def imported_names(source):
-    for node in ast.walk(ast.parse(source.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{source} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def module_name(source):
+    return ".".join(source.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-def crossings():
-    """(importing package, imported package, the rest of the name), between packages."""
-    for source in ROOT.rglob("*.py"):
-        package = source.relative_to(ROOT).parts[0].removesuffix(".py")
-        for name in imported_names(source):
-            top, *path = name.split(".")
-            if top == "univfast" and path and path[0] != package:
-                yield package, path[0], path[1:]
+SOURCES = {module_name(source): source for source in ROOT.glob("univfast/**/*.py")}
 
 
-def test_imports_point_downwards():
-    wrong = {
-        (importer, imported)
-        for importer, imported, _ in crossings()
-        if DEPTH[imported] < DEPTH[importer] or {importer, imported} <= RECIPES
-    }
-    assert not wrong
+def imports():
+    """(importing module, full name of what it imports), also from inside functions."""
+    for module, source in SOURCES.items():
+        for node in ast.walk(ast.parse(source.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from ((module, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{source} has a relative import"
+                yield from ((module, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def child(package, name):
+    return (
+        name.removeprefix(f"{package}.").split(".")[0] if name.startswith(f"{package}.") else None
+    )
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_point_downwards(package):
+    lines = LAYERS[package].strip().splitlines()
+    depth = {name: depth for depth, line in enumerate(lines) for name in line.split()}
+    assert {child(package, module) for module in SOURCES} - {None} <= depth.keys()
+    pairs = {(child(package, module), child(package, name)) for module, name in imports()}
+    crossings = [(a, b) for a, b in pairs if a != b and a in depth and b in depth]
+    assert not [(a, b) for a, b in crossings if depth[a] >= depth[b]]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    needs = defaultdict(set)
+    for module, name in imports():
+        needs[module].add(name if name in SOURCES else name.rpartition(".")[0])
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order.index("univfast.ops") < order.index("univfast.cli")
 
 
 def test_private_names_stay_in_their_package():
-    # The ways to the kernels in ops serve every package, but are not for users.
     private = [
-        (importer, imported, rest)
-        for importer, imported, rest in crossings()
-        if imported != "ops" and any(part.startswith("_") for part in rest)
+        (module, name)
+        for module, name in imports()
+        if child("univfast", name) not in (None, child("univfast", module))
+        and any(part.startswith("_") for part in name.split(".")[2:])
     ]
     assert not private

@@ -19,7 +19,7 @@ from torch import nn
 from univfast.common import records
 from univfast.common.records import Record
 from univfast.evaluation import cache as caching
-from univfast.evaluation import extraction, load_results
+from univfast.evaluation import extract, load_results
 from univfast.features import Backbone, Preprocessing
 
 IMAGES = 48
@@ -32,7 +32,7 @@ def cache(tmp_path):
 
 @pytest.fixture
 def cached(evaluate, hard_task, cache, monkeypatch):
-    monkeypatch.setattr(extraction, "CHUNK_IMAGES", 12)
+    monkeypatch.setattr(extract, "CHUNK_IMAGES", 12)
     return partial(evaluate, hard_task, cache=cache, precision="float32")
 
 
@@ -215,14 +215,14 @@ def test_test_images_change_nothing_that_is_fitted(evaluate, make_task, tiny_bac
 
 
 def test_only_a_bounded_sample_of_maps_is_held(evaluate, hard_task, tiny_backbone, monkeypatch):
-    held, fit = [], extraction.fit_vocabulary
+    held, fit = [], extract.fit_vocabulary
 
     def watched(sample, *settings):
         held.append(sum(batch.map.nbytes for batch in sample))
         return fit(sample, *settings)
 
-    monkeypatch.setattr(extraction, "MAX_HELD_BYTES", 10_000)
-    monkeypatch.setattr(extraction, "fit_vocabulary", watched)
+    monkeypatch.setattr(extract, "MAX_HELD_BYTES", 10_000)
+    monkeypatch.setattr(extract, "fit_vocabulary", watched)
     evaluate(hard_task, tiny_backbone, ["fisher", "super"], batch_size=3)
     assert held == [4 * 8 * 8 * 8 * 4]
 

@@ -9,7 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier, NearestCentroid
 from sklearn.svm import LinearSVC
 
 from univfast import _C, fewshot
-from univfast.evaluation import episode_classifiers
+from univfast.evaluation.classifiers import few_shot
 from univfast.ops import _native
 
 # The peers' complaints about one shot.
@@ -120,7 +120,7 @@ def test_predictions_are_scikit_learns(
     for backend in _C.instruction_sets.values():
         monkeypatch.setattr(_native, "cpu", backend)
         for lookup_cost in (10**9, -(10**9)):  # Without a Gram matrix, and with one.
-            monkeypatch.setattr(episode_classifiers, "_LOOKUP_COST", lookup_cost)
+            monkeypatch.setattr(few_shot, "_LOOKUP_COST", lookup_cost)
             assert (fewshot.classify(*arrays, classifier, **options) == expected).all()
             found = fewshot.classify_episodes(features, episodes, classifier, **options)
             assert (found == expected).all()
@@ -145,7 +145,7 @@ def test_distances_ignore_a_far_origin(classifier, options, peer):
 
 @pytest.mark.parametrize(("classifier", "options", "peer"), PEERS)
 def test_each_episode_may_have_its_own_labels(classifier, options, peer, monkeypatch):
-    monkeypatch.setattr(episode_classifiers, "_BLOCK_ELEMENTS", 500)
+    monkeypatch.setattr(few_shot, "_BLOCK_ELEMENTS", 500)
     generator = np.random.default_rng(0)
     support, queries = np.split(generator.normal(size=(5, 30, 6)).astype(np.float16), [10], axis=1)
     labels = generator.permuted(np.tile([0, 0, 0, 0, 0, 0, 1, 1, 1, 2], (5, 1)), axis=1)

@@ -11,9 +11,9 @@ from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import normalize
 
 from univfast.data import load_task
-from univfast.evaluation import extraction, load_predictor
-from univfast.evaluation.settings import Settings
-from univfast.evaluation.task_episodes import task_episodes
+from univfast.evaluation import extract, load_predictor
+from univfast.evaluation.plan.episodes import task_episodes
+from univfast.evaluation.plan.settings import Settings
 
 SMALL = {"episodes": 20, "ways": 3, "queries": 4}
 
@@ -121,13 +121,13 @@ def test_features_are_shared_with_other_runs(
 
 
 def test_the_vocabulary_never_sees_a_query(evaluate, hard_task, tiny_backbone, monkeypatch):
-    fit, vocabularies = extraction.fit_vocabulary, []
+    fit, vocabularies = extract.fit_vocabulary, []
 
     def recording(*arguments):
         vocabularies.append(fit(*arguments))
         return vocabularies[-1]
 
-    monkeypatch.setattr(extraction, "fit_vocabulary", recording)
+    monkeypatch.setattr(extract, "fit_vocabulary", recording)
     evaluate(hard_task, tiny_backbone, "super", **SMALL)
     for image in hard_task.glob("test/*/[0-3].png"):
         image.unlink()

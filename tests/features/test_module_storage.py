@@ -14,7 +14,7 @@ from univfast.cli import main
 from univfast.common import saved_classes
 from univfast.common.records import Record
 from univfast.data.samples import write_sample_tasks
-from univfast.evaluation.models import name_models
+from univfast.evaluation.plan.models import name_models
 from univfast.features import Backbone, Embedder, Preprocessing, StoredModule
 from univfast.features.backbones import storage
 from univfast.universal import MulDiPNet, load

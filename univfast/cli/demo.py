@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from univfast.data.samples import write_sample_tasks
     from univfast.evaluation import evaluate
-    from univfast.evaluation.folder import check_replaceable
+    from univfast.evaluation.results.folder import check_replaceable
 
     if arguments.out:
         check_replaceable(Path(arguments.out))

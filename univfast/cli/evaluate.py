@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="append",
         metavar="M",
-        help="timm/<name> or torchvision/<name>, then perhaps @LAYER and =CHECKPOINT; "
+        help="timm/<name> or torchvision/<name>, then perhaps @LAYER and =CHECKPOINT[#KEY]; "
         "a saved module, FILE.safetensors; sift, hog or color; features/<name> for ready features; "
         "A+B concatenates; may be repeated",
     )

@@ -1,12 +1,15 @@
 """Measure how well frozen representations transfer to a set of tasks.
 
+`pipeline.evaluate` goes through `plan`, `extract`, `probe`, `compare` and `report`, in that order.
+It returns `results`, from which a `predictor` is built. Each step imports only earlier ones.
+
 A rerun that finds everything in the cache never imports timm, torchvision or scikit-learn, which
 would take longer than all the rest. So they are imported where they are used.
 """
 
-from univfast.evaluation.episode_classifiers import classify, classify_episodes, prototype_logits
+from univfast.common.labels import check_disjoint
+from univfast.evaluation.classifiers.few_shot import classify, classify_episodes, prototype_logits
 from univfast.evaluation.episodes import Episodes, draw_episodes
-from univfast.evaluation.labels import check_disjoint
 from univfast.evaluation.pipeline import evaluate
 from univfast.evaluation.predictor import Predictor
 from univfast.evaluation.results import Evaluation, load_predictor, load_results

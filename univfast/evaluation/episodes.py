@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from univfast.common.arrays import Array, on_host
 from univfast.common.checks import check_integer
-from univfast.evaluation.labels import as_labels, check_disjoint
+from univfast.common.labels import as_labels, check_disjoint
 
 _Rows = NDArray[np.int64]
 

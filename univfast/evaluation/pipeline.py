@@ -16,15 +16,15 @@ from univfast.common.processes import ProcessGroup, gloo_group
 from univfast.common.progress import show_progress
 from univfast.evaluation.cache import Cache
 from univfast.evaluation.compare import compare
-from univfast.evaluation.details import describe
-from univfast.evaluation.extraction import Extractor
-from univfast.evaluation.folder import check_replaceable
-from univfast.evaluation.models import Models
+from univfast.evaluation.extract import Extractor
 from univfast.evaluation.plan import Plan, Tasks, make_plan, pair_name
+from univfast.evaluation.plan.models import Models
+from univfast.evaluation.plan.settings import Run, Settings
+from univfast.evaluation.probe import Trials, cached_trials, probe_features
 from univfast.evaluation.report import render_report
 from univfast.evaluation.results import Evaluation, make_evaluation
-from univfast.evaluation.settings import Run, Settings
-from univfast.evaluation.trials import Trials, cached_trials, probe_features
+from univfast.evaluation.results.details import describe
+from univfast.evaluation.results.folder import check_replaceable
 
 
 def evaluate(

@@ -1,138 +1,85 @@
-"""Probes: simple classifiers with one setting, chosen by cross-validation on the training rows.
+"""A trial is one model, under one encoder, on one task: a probe, and how it did."""
 
-The folds depend on the labels, the groups and the seed alone, so all pairs get the same ones.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
-from univfast.common.sampling import Labels, Rows, balancing_weights
-from univfast.evaluation.heads import LinearHead, NeighborHead
-from univfast.metrics import task_score
-
-FOLDS = 3
-# On a small task one image can decide between two values of C, so the folds get no shortcut.
-_SVM_TOLERANCE = 1e-6
-_LOGISTIC_TOLERANCE = 1e-6
-
-
-class _Sample(NamedTuple):
-    features: Tensor
-    members: Tensor  # [rows, classes] of bool
-    weights: Tensor
-    multilabel: bool
+from univfast.common.arrays import on_host
+from univfast.common.records import Record, as_arrays
+from univfast.evaluation.classifiers.few_shot import classify_episodes
+from univfast.evaluation.classifiers.probes import fit_probe
+from univfast.evaluation.encoders import concatenate
+from univfast.evaluation.extract import Features, part_key
+from univfast.evaluation.plan.models import Model
+from univfast.evaluation.plan.settings import Run
+from univfast.evaluation.plan.tasks import PreparedTask
 
 
-@dataclass(frozen=True)
-class Probe:
-    """`fit` yields a head for each of the values that it is given. Ties go to the earlier value."""
-
-    fit: Callable[[_Sample, Sequence[float]], Iterator[nn.Module]]
-    setting: str
-    values: tuple[float, ...]
-    unvalidated: float  # For tasks too small to hold anything out.
+@dataclass(frozen=True, eq=False)
+class Trial:
+    outcome: NDArray  # The decisions [test images, classes], or the queries that were right.
+    fitted: Record  # The head and each part's vocabulary; the probe's setting and dimension.
 
 
-def fit_probe(
-    name: str,
-    features: Tensor,
-    labels: Labels,
-    seed: int,
-    groups: Rows | None = None,
-    balanced: bool = False,
-) -> tuple[nn.Module, dict[str, float]]:
-    """Return the head, on the features' device, and its chosen setting.
-
-    If `balanced`, every class of a single-label task weighs the same, in the fit and in the choice.
-    """
-    from univfast.estimators import LinearSVMCV
-
-    probe, multilabel = PROBES[name], labels.ndim == 2
-    weights = balancing_weights(labels) if balanced and not multilabel else np.ones(len(labels))
-    if name == "svm" and not multilabel:  # It shares most of the work between folds and values.
-        svm = LinearSVMCV(
-            probe.values, FOLDS, tol=_SVM_TOLERANCE, cv_tol=_SVM_TOLERANCE, random_state=seed
-        ).fit(features, labels, weights, groups)
-        return _svm_head(svm.coef_, svm.intercept_).to(features.device), {"C": svm.C_}
-
-    members = labels != 0 if multilabel else labels[:, None] == np.arange(labels.max() + 1)
-    columns = features, torch.from_numpy(members).to(features.device), features.new_tensor(weights)
-
-    def score(head: nn.Module, rows: NDArray[np.bool_]) -> float:
-        decisions = head(features[torch.from_numpy(rows)]).numpy(force=True)
-        if multilabel:
-            return rows.sum() * np.nan_to_num(task_score(decisions, labels[rows]))
-        return weights[rows] @ (decisions.argmax(axis=1) == labels[rows])
-
-    value = probe.unvalidated
-    if folds := _folds(labels, seed, groups):
-        scores = np.zeros(len(probe.values))
-        for held_out in folds:
-            rows, own, weighing = (column[torch.from_numpy(~held_out)] for column in columns)
-            heads = probe.fit(_Sample(rows, own, weighing, multilabel), probe.values)
-            scores += [score(head, held_out) for head in heads]
-        value = probe.values[scores.round(6).argmax()]
-    (head,) = probe.fit(_Sample(*columns, multilabel), [value])
-    return head, {probe.setting: value}
+Trials = dict[str, dict[str, Trial]]  # By pair, then by task.
 
 
-def _folds(labels: Labels, seed: int, groups: Rows | None) -> list[NDArray[np.bool_]]:
-    """The rows that `LinearSVMCV` would hold out."""
-    from univfast.estimators.folds import make_folds
-    from univfast.estimators.targets import Targets
+def cached_trials(
+    model: Model, encoders: Sequence[str], task: PreparedTask, run: Run
+) -> dict[str, Trial]:
+    """By encoder, those that the main process has: all must agree on what is left to do."""
 
-    targets = Targets(labels if labels.ndim == 1 else labels != 0, None, None)
-    return [fold.test > 0 for fold in make_folds(FOLDS, None, targets, seed, groups)]
+    def cached(encoder: str) -> Record:
+        key = _key(model, encoder, task, run)
+        return run.processes.broadcast(lambda: run.cache.get(key) or Record())
 
-
-def _svms(sample: _Sample, Cs: Sequence[float]) -> Iterator[nn.Module]:
-    from univfast.estimators import LinearSVM
-
-    for C in Cs:
-        svm = LinearSVM(C, tol=_SVM_TOLERANCE).fit(sample.features, sample.members.int())
-        yield _svm_head(svm.coef_, svm.intercept_).to(sample.features.device)
+    return {e: _as_trial(record) for e in encoders if (record := cached(e)).arrays}
 
 
-def _svm_head(weight: NDArray[np.float32], bias: NDArray[np.float32]) -> LinearHead:
-    if len(weight) == 1:  # For two classes, an SVM keeps the second one's hyperplane only.
-        weight, bias = np.concatenate([-weight, weight]), np.concatenate([-bias, bias])
-    return LinearHead(torch.from_numpy(weight), torch.from_numpy(bias))
+def probe_features(
+    model: Model,
+    encoders: Sequence[str],
+    task: PreparedTask,
+    by_part: Sequence[dict[str, Features]],
+    run: Run,
+) -> dict[str, Trial]:
+    """Fit a probe to each encoder's training rows, and apply it to the test rows."""
+    train, episodes, settings = task.task.train, task.episodes, run.settings
+
+    def fit(encoder: str) -> Record:
+        parts = [features[encoder] for features in by_part]
+        rows = concatenate([part.rows for part in parts])
+        if episodes:
+            predictions = on_host(classify_episodes(rows, episodes, settings.probe))
+            right = predictions == episodes.query_labels
+            return Record({"outcome": right}, {"dimension": rows.shape[1]})
+        trained_on, tested_on = rows.to(settings.device).tensor_split([len(train)])
+        head, setting = fit_probe(
+            settings.probe, trained_on, train.labels, settings.seed, train.groups, settings.balanced
+        )
+        arrays = {"outcome": head(tested_on).numpy(force=True), **as_arrays("head", head)}
+        for index, part in enumerate(parts):
+            if part.vocabulary is not None:
+                arrays |= as_arrays(f"vocabulary{index}", part.vocabulary)
+        return Record(arrays, {**setting, "dimension": rows.shape[1]})
+
+    trials = {}
+    for encoder, record in zip(encoders, run.processes.map(fit, encoders), strict=True):
+        if run.processes.is_main:
+            run.cache.put(_key(model, encoder, task, run), record)
+        trials[encoder] = _as_trial(record)
+        run.progress.advance(1)
+    return trials
 
 
-def _logistic_regressions(sample: _Sample, Cs: Sequence[float]) -> Iterator[nn.Module]:
-    """Minimise scikit-learn's objective, `|w|^2 / 2 + C sum(loss)`, each C from the one before."""
-    from univfast.estimators.affine import AffineSolver
-
-    features, members, weights, multilabel = sample
-    targets, classes = members.to(features.dtype), members.shape[1]
-
-    def loss(logits: Tensor, rows: slice) -> Tensor:
-        if not multilabel:
-            return F.cross_entropy(logits, targets[rows], reduction="none")
-        return F.binary_cross_entropy_with_logits(logits, targets[rows], reduction="none").sum(1)
-
-    curvature = 0.05 / classes  # Half the mean of p (1 - p), if the right class has a p of 0.95.
-    solver = AffineSolver(features, weights, classes, loss, curvature, tol=_LOGISTIC_TOLERANCE)
-    for C in Cs:
-        matrix, bias = solver.solve(0.5 / C)
-        yield LinearHead(matrix.T, bias)
+def _key(model: Model, encoder: str, task: PreparedTask, run: Run) -> object:
+    settings, episodes = run.settings, task.episodes
+    parts = [part_key(part, settings) for part in model.parts]
+    drawn = episodes and (episodes.ways, episodes.support, episodes.queries)
+    probe = settings.probe, settings.metric, settings.seed
+    return "trial", parts, encoder, task.digest(), drawn, probe
 
 
-def _neighbor_votes(sample: _Sample, ks: Sequence[float]) -> Iterator[nn.Module]:
-    bank, members, weights, _ = sample
-    for k in ks:
-        yield NeighborHead(bank, members, torch.tensor(min(int(k), len(bank))), weights)
-
-
-PROBES = {
-    "svm": Probe(_svms, "C", (0.01, 0.1, 1.0, 10.0, 100.0), unvalidated=1.0),
-    "logistic": Probe(_logistic_regressions, "C", (0.1, 1.0, 10.0, 1e2, 1e3, 1e4), unvalidated=1e2),
-    "knn": Probe(_neighbor_votes, "k", (50, 20, 10, 5, 1), unvalidated=1),
-}
+def _as_trial(record: Record) -> Trial:
+    return Trial(record.arrays.pop("outcome"), record)

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from univfast.common.labels import as_labels
 from univfast.data import Task, load_task
 from univfast.estimators.validation import as_rows
-from univfast.evaluation.labels import as_labels
 from univfast.features import embed_images
 from univfast.features.backbones.embedder import ImageModel
 from univfast.training.images import Images

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 from version1_networks import HERE, PIXELS, answers, log_softmax, noise, shufflenet, source_of
 
-from univfast.evaluation.restore import restore_backbone
+from univfast.evaluation.predictor.restore import restore_backbone
 from univfast.features import Backbone, Embedder
 
 CARDS = json.loads((HERE / "version1.json").read_text())

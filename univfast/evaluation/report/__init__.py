@@ -9,7 +9,7 @@ import jinja2
 
 from univfast.evaluation.compare import Comparison
 from univfast.evaluation.encoders import REGION_ENCODER
-from univfast.evaluation.models import NAME_START
+from univfast.evaluation.plan.models import NAME_START
 from univfast.evaluation.report.charts import Axis, scatter
 from univfast.features.encodings.concepts import REGIONS
 

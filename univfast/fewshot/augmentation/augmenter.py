@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from univfast.common.arrays import Array
 from univfast.common.devices import choose_device
+from univfast.common.labels import as_labels
 from univfast.data import GreyRange
 from univfast.evaluation import Episodes, check_disjoint, classify
-from univfast.evaluation.labels import as_labels
 from univfast.features import Backbone, Embedder, StoredModule
 from univfast.fewshot.augmentation.base_training import BaseTrainer
 from univfast.fewshot.augmentation.episodic import with_synthetic

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from univfast.common.arrays import Array, on_host
 from univfast.common.checks import check_choice, check_integer, check_shape
+from univfast.common.labels import as_labels, check_disjoint
 from univfast.estimators.affine import AffineSolver
 from univfast.estimators.storage import Stored
 from univfast.estimators.validation import as_rows, like
-from univfast.evaluation.labels import as_labels, check_disjoint
 from univfast.fewshot.embedding.descriptions import Descriptions, check_classes
 
 

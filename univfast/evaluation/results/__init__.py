@@ -12,11 +12,11 @@ import pandas as pd
 from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record
 from univfast.data.images import GreyRange
-from univfast.evaluation import folder as files
 from univfast.evaluation.compare import Comparison
-from univfast.evaluation.models import PartSource
+from univfast.evaluation.plan.models import PartSource
 from univfast.evaluation.predictor import Predictor
-from univfast.evaluation.restore import restore_backbone
+from univfast.evaluation.predictor.restore import restore_backbone
+from univfast.evaluation.results import folder as files
 from univfast.metrics import Interval, Intervals, format_scores, metrics_as_json
 
 Networks = PartSource | Sequence[PartSource]

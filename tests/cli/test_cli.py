@@ -6,8 +6,8 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from univfast.evaluation import models
 from univfast.evaluation.encoders import ENCODERS
+from univfast.evaluation.plan import models
 from univfast.features import Backbone
 
 

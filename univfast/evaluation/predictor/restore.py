@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from univfast.evaluation.encoders import missing_part
-from univfast.evaluation.models import PartSource, describe_map, weights_digest
+from univfast.evaluation.plan.models import PartSource, describe_map, weights_digest
 from univfast.features import Backbone, Preprocessing, load_backbone
 from univfast.features.backbones.grids import MapLayer
 from univfast.features.backbones.names import ModelName
@@ -53,6 +53,8 @@ def restore_backbone(
     wrappers = next((w for w in _WRAPPERS if weights_digest(backbone, w) == card["weights"]), None)
     if early_checkpoint and getattr(backbone.network, "transform_input", False):
         raise _outdated(name, "it ran without the transform_input that its weights expect")
+    if early_checkpoint and ModelName.parse(str(source)).model.startswith("fbnetc_100"):
+        raise _outdated(name, "its batch norms ran with another epsilon than its weights expect")
     if wrappers is None:
         problem = f"the weights of {backbone.name} are not the ones that were evaluated"
         if early_checkpoint:

@@ -11,13 +11,13 @@ from univfast.data import ImageSource, Split, Task
 from univfast.data.images import GreyRange, fit_grey_range, with_grey_range
 from univfast.data.tasks.splits import separate_copies
 from univfast.evaluation.episodes import Episodes
-from univfast.evaluation.scan import scan_images
-from univfast.evaluation.settings import Run
-from univfast.evaluation.task_episodes import task_episodes
+from univfast.evaluation.plan.episodes import task_episodes
+from univfast.evaluation.plan.scan import scan_images
+from univfast.evaluation.plan.settings import Run
 
 
 @dataclass(frozen=True, eq=False)
-class SurveyedTask:
+class PreparedTask:
     """Lists have an entry for each training row, and then for each test row."""
 
     task: Task
@@ -39,7 +39,7 @@ class SurveyedTask:
         return digest(self.digests, splits, len(self.task.classes))
 
 
-def survey(task: Task, run: Run) -> SurveyedTask:
+def prepare_task(task: Task, run: Run) -> PreparedTask:
     """Raises ValueError naming the unreadable images, if there are any."""
     settings = run.settings
     shots = None if settings.episodes else settings.shots
@@ -73,7 +73,7 @@ def survey(task: Task, run: Run) -> SurveyedTask:
         task, rows = settle(np.unique_inverse(every).inverse_indices)
         digests = [every[row] for row in rows]
     episodes = task_episodes(task, settings.episodes, settings) if settings.episodes else None
-    return SurveyedTask(task, digests, files, grey_range, episodes)
+    return PreparedTask(task, digests, files, grey_range, episodes)
 
 
 def _shown(split: Split, grey_range: GreyRange) -> Split:

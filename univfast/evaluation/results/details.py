@@ -6,12 +6,12 @@ import numpy as np
 
 from univfast.evaluation import encoders
 from univfast.evaluation.cache import versions
+from univfast.evaluation.classifiers.probes import FOLDS, PROBES
 from univfast.evaluation.compare import VDC_FACTOR
 from univfast.evaluation.plan import Plan
-from univfast.evaluation.probe import FOLDS, PROBES
-from univfast.evaluation.settings import Settings
-from univfast.evaluation.survey import SurveyedTask
-from univfast.evaluation.trials import Trials
+from univfast.evaluation.plan.settings import Settings
+from univfast.evaluation.plan.tasks import PreparedTask
+from univfast.evaluation.probe import Trials
 from univfast.features.encodings import vocabulary
 from univfast.metrics.bootstrap import RESAMPLES
 from univfast.metrics.confidence import CONFIDENCE
@@ -53,8 +53,8 @@ def describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
     }
 
 
-def _describe_task(surveyed: SurveyedTask, settings: Settings) -> dict[str, Any]:
-    task, episodes = surveyed.task, surveyed.episodes
+def _describe_task(prepared: PreparedTask, settings: Settings) -> dict[str, Any]:
+    task, episodes = prepared.task, prepared.episodes
     accuracy = "balanced accuracy" if settings.balanced and not episodes else "accuracy"
     train_groups, test_groups = (
         len(split if split.groups is None else np.unique(split.groups))
@@ -71,7 +71,7 @@ def _describe_task(surveyed: SurveyedTask, settings: Settings) -> dict[str, Any]
         "test_groups": test_groups,
         "tested_on": task.tested_on,
         "left_out": dict(task.left_out),
-        "grey_range": surveyed.grey_range.to_json(),
-        "digest": surveyed.digest(),
+        "grey_range": prepared.grey_range.to_json(),
+        "digest": prepared.digest(),
         **({"episodes": episodes.sizes} if episodes else {}),
     }

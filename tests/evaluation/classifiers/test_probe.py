@@ -10,7 +10,7 @@ from sklearn.svm import LinearSVC
 from sklearn.utils.class_weight import compute_sample_weight
 
 from univfast.common.sampling import stratified_folds
-from univfast.evaluation.probe import FOLDS, PROBES, fit_probe
+from univfast.evaluation.classifiers.probes import FOLDS, PROBES, fit_probe
 
 
 def clusters(class_sizes, dimension, noise):

@@ -10,10 +10,10 @@ from univfast.common.records import Record
 from univfast.data import ImageSource
 from univfast.data.images import GreyRange, with_grey_range
 from univfast.data.images.decoding import ImageFiles, as_sources
+from univfast.evaluation.classifiers.heads import load_head
 from univfast.evaluation.encoders import REGION_ENCODER, concatenate, encode
-from univfast.evaluation.extraction import CHUNK_IMAGES
-from univfast.evaluation.heads import load_head
-from univfast.evaluation.settings import default_batch_size
+from univfast.evaluation.extract import CHUNK_IMAGES
+from univfast.evaluation.plan.settings import default_batch_size
 from univfast.features import Backbone, Outputs
 from univfast.features.encodings.vocabulary import Vocabulary
 

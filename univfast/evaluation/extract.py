@@ -19,10 +19,10 @@ from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, as_arrays, digest
 from univfast.common.sampling import Rows
 from univfast.evaluation.encoders import MIXTURE_ENCODERS, REGION_ENCODER, encode, fit_vocabulary
-from univfast.evaluation.models import Part
-from univfast.evaluation.scan import check_unchanged
-from univfast.evaluation.settings import Run, Settings
-from univfast.evaluation.survey import SurveyedTask
+from univfast.evaluation.plan.models import Part
+from univfast.evaluation.plan.scan import check_unchanged
+from univfast.evaluation.plan.settings import Run, Settings
+from univfast.evaluation.plan.tasks import PreparedTask
 from univfast.features import Backbone, Outputs
 from univfast.features.encodings.vocabulary import Vocabulary, components_for
 
@@ -51,17 +51,17 @@ class Extractor:
         self._key = part_key(part, run.settings)
         self._tuned: Backbone | None = None
 
-    def features(self, surveyed: SurveyedTask, encoders: Sequence[str]) -> dict[str, Features]:
+    def features(self, prepared: PreparedTask, encoders: Sequence[str]) -> dict[str, Features]:
         """Return features by encoder name, from the cache as far as possible."""
-        task = surveyed.task
+        task = prepared.task
         if (name := self.part.ready_features) is not None:
             ready = np.concatenate([task.train.features[name], task.test.features[name]])
             return {"avg": Features(F.normalize(torch.from_numpy(ready)))}
 
         size = self._chunk_size()
-        train, test = map(np.argsort, np.split(np.array(surveyed.digests), [len(task.train)]))
+        train, test = map(np.argsort, np.split(np.array(prepared.digests), [len(task.train)]))
         chunks = [
-            _Chunk(surveyed, rows[start : start + size])
+            _Chunk(prepared, rows[start : start + size])
             for rows in (train, len(train) + test)
             for start in range(0, len(rows), size)
         ]
@@ -88,7 +88,7 @@ class Extractor:
         return min(CHUNK_IMAGES, max(1, MAX_HELD_BYTES // (cells * torch.float32.itemsize)))
 
     def _vocabulary(self, sample: "_Chunk", encoders: Sequence[str]) -> Record:
-        seed, components = self.run.settings.seed, components_for(len(sample.surveyed.task.train))
+        seed, components = self.run.settings.seed, components_for(len(sample.prepared.task.train))
 
         def fit() -> Record:
             sample.held = list(self._outputs(sample, encoders))
@@ -127,19 +127,19 @@ class Extractor:
         with self._tuned.frozen_on(settings.device), closing(batches):
             for batch in batches:
                 if not batch.pooled.isfinite().all():
-                    task = chunk.surveyed.task.name
+                    task = chunk.prepared.task.name
                     raise ValueError(f"{self.part.name} gives NaN or infinite features on {task}")
                 self.run.progress.advance(len(batch.pooled) * self.run.processes.size)
                 yield batch
         for image, row in zip(chunk.images, chunk.rows, strict=True):
-            check_unchanged(image, chunk.surveyed.file_digests[row])
+            check_unchanged(image, chunk.prepared.file_digests[row])
 
 
 class _Chunk:
-    def __init__(self, surveyed: SurveyedTask, rows: Rows) -> None:
-        self.surveyed, self.rows = surveyed, rows
-        self.images = [surveyed.images[row] for row in rows]
-        self.key = digest([surveyed.digests[row] for row in rows])
+    def __init__(self, prepared: PreparedTask, rows: Rows) -> None:
+        self.prepared, self.rows = prepared, rows
+        self.images = [prepared.images[row] for row in rows]
+        self.key = digest([prepared.digests[row] for row in rows])
         self.held: list[Outputs] = []
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from univfast.data import Task
 from univfast.evaluation.episodes import Episodes, draw_episodes
-from univfast.evaluation.settings import Settings
+from univfast.evaluation.plan.settings import Settings
 
 WAYS, QUERIES = 5, 15
 

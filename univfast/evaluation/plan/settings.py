@@ -12,8 +12,8 @@ from univfast.common.devices import choose_device, choose_precision
 from univfast.common.processes import ProcessGroup
 from univfast.common.progress import Progress
 from univfast.evaluation.cache import Cache
-from univfast.evaluation.episode_classifiers import CLASSIFIERS
-from univfast.evaluation.probe import PROBES
+from univfast.evaluation.classifiers.few_shot import CLASSIFIERS
+from univfast.evaluation.classifiers.probes import PROBES
 
 METRICS = ("balanced", "accuracy")
 

@@ -10,9 +10,16 @@ from functools import partial
 from univfast.common.records import Record, digest
 from univfast.data import Task, load_task
 from univfast.evaluation.encoders import ENCODERS, missing_part
-from univfast.evaluation.models import READY_PREFIX, Model, Models, Part, make_models, name_models
-from univfast.evaluation.settings import Run, Settings
-from univfast.evaluation.survey import SurveyedTask, survey
+from univfast.evaluation.plan.models import (
+    READY_PREFIX,
+    Model,
+    Models,
+    Part,
+    make_models,
+    name_models,
+)
+from univfast.evaluation.plan.settings import Run, Settings
+from univfast.evaluation.plan.tasks import PreparedTask, prepare_task
 from univfast.features.backbones.precision import keeps_features
 
 TaskSource = str | os.PathLike[str] | Task
@@ -23,7 +30,7 @@ Tasks = TaskSource | Iterable[TaskSource]
 class Plan:
     """Readable tasks, and models with the encoders that each can serve."""
 
-    tasks: list[SurveyedTask]
+    tasks: list[PreparedTask]
     encoders: dict[Model, list[str]]
     skipped: dict[str, str]  # The reason, by pair.
     reference: str | None
@@ -62,20 +69,20 @@ def make_plan(
     run.processes.check_agreement(
         arguments=digest(names, pairs, reference), settings=digest(settings)
     )
-    surveyed = [survey(task, run) for task in loaded]
+    prepared = [prepare_task(task, run) for task in loaded]
     parts = [part for model in made for part in model.parts]
     for part in parts:
         run.progress.start(f"loading {part.name}")
         part.complete_card()
     run.processes.check_agreement(
-        tasks=digest([task.digest() for task in surveyed]),
+        tasks=digest([task.digest() for task in prepared]),
         weights=digest([part.card.get("weights") for part in parts]),
     )
     served, skipped = _possible_pairs(made, encoders, reference)
     for part in dict.fromkeys(part for model in served for part in model.parts):
         if part.card.get("parameters"):
             part.card["precision"] = _precision(part, run)
-    return Plan(surveyed, served, skipped, reference)
+    return Plan(prepared, served, skipped, reference)
 
 
 def _precision(part: Part, run: Run) -> str:

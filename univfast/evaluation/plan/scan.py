@@ -14,7 +14,7 @@ from univfast.data import ImageSource, read_bytes
 from univfast.data.images import Levels, decode
 from univfast.data.images.preprocessing import decoding_threads
 from univfast.data.tasks.copies import find_copies, signature
-from univfast.evaluation.settings import Run
+from univfast.evaluation.plan.settings import Run
 
 _IMAGES_PER_ENTRY = 256
 _PROBLEMS_SHOWN = 20

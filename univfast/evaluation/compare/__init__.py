@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from univfast.evaluation.confusions import Confusion, worst_confusions
+from univfast.evaluation.compare.confusions import Confusion, worst_confusions
 from univfast.evaluation.plan import Plan
-from univfast.evaluation.settings import Settings
-from univfast.evaluation.survey import SurveyedTask
-from univfast.evaluation.trials import Trials
+from univfast.evaluation.plan.settings import Settings
+from univfast.evaluation.plan.tasks import PreparedTask
+from univfast.evaluation.probe import Trials
 from univfast.metrics import Interval, Intervals, mean_interval, rank, task_score, universality
 from univfast.metrics.bootstrap import Resamples, resample_episodes, resample_scores
 from univfast.metrics.confidence import intervals
@@ -68,13 +68,13 @@ def compare(plan: Plan, trials: Trials, settings: Settings) -> Comparison:
     return Comparison(scores, metrics, reference, ranked_by, spans, confusions, accuracies)
 
 
-def _score(outcome: Any, task: SurveyedTask, settings: Settings) -> float:
+def _score(outcome: Any, task: PreparedTask, settings: Settings) -> float:
     if task.episodes:
         return 100 * float(outcome.mean())
     return task_score(outcome, task.task.test.labels, settings.balanced)
 
 
-def _resample(outcomes: list[Any], task: SurveyedTask, settings: Settings) -> Resamples:
+def _resample(outcomes: list[Any], task: PreparedTask, settings: Settings) -> Resamples:
     # A child generator, since this seed has drawn the episodes.
     (generator,) = np.random.default_rng([settings.seed, *task.name.encode()]).spawn(1)
     test = task.task.test

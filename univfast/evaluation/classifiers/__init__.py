@@ -1,0 +1,1 @@
+"""What is fitted to frozen features: the probes, their heads, and the classifiers of episodes."""
