@@ -1,4 +1,7 @@
-"""Find the images that are one picture, resized, recompressed or converted: see docs/copies.md."""
+"""Find the images that are one picture, resized, recompressed or converted.
+
+docs/guides/copies.md has the method.
+"""
 
 import math
 from collections import Counter

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from univfast.features.backbones.backbone import Backbone
 
-# Chosen from how far scores move: see "Precision" in docs/scale.md.
+# Chosen from how far scores move: see "Precision" in docs/guides/scale.md.
 MAX_DRIFT = 0.035
 
 # These are in scikit-image's wheel, where others of its samples would be downloaded.
