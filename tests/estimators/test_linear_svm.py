@@ -20,7 +20,7 @@ from univfast import AveragedLinearSVM, LinearSVM, LinearSVMCV, ops
 from univfast.common.sampling import stratified_folds
 from univfast.estimators import _svm_solver
 from univfast.estimators.svm import _thin_negatives
-from univfast.ops import _native, products
+from univfast.ops import backends, products
 
 pytestmark = pytest.mark.filterwarnings(
     "error::sklearn.exceptions.ConvergenceWarning", "error::RuntimeWarning"
@@ -52,9 +52,9 @@ def assert_same_planes(ours, theirs, atol=1e-5):
     np.testing.assert_allclose(ours.intercept_, theirs.intercept_, atol=atol)
 
 
-@pytest.fixture(params=_native.CPU_BACKENDS)
+@pytest.fixture(params=backends.CPU_BACKENDS)
 def backend(request, monkeypatch):
-    monkeypatch.setattr(_native, "cpu", _native.CPU_BACKENDS[request.param])
+    monkeypatch.setattr(backends, "cpu", backends.CPU_BACKENDS[request.param])
 
 
 @pytest.mark.usefixtures("backend")

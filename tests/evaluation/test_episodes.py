@@ -10,7 +10,7 @@ from sklearn.svm import LinearSVC
 
 from univfast import _C, fewshot
 from univfast.evaluation.classifiers import few_shot
-from univfast.ops import _native
+from univfast.ops import backends
 
 # The peers' complaints about one shot.
 pytestmark = pytest.mark.filterwarnings("ignore:::sklearn")
@@ -118,7 +118,7 @@ def test_predictions_are_scikit_learns(
     expected = predictions_of(peer, features, episodes)
     arrays = features[episodes.support], episodes.support_labels, features[episodes.queries]
     for backend in _C.instruction_sets.values():
-        monkeypatch.setattr(_native, "cpu", backend)
+        monkeypatch.setattr(backends, "cpu", backend)
         for lookup_cost in (10**9, -(10**9)):  # Without a Gram matrix, and with one.
             monkeypatch.setattr(few_shot, "_LOOKUP_COST", lookup_cost)
             assert (fewshot.classify(*arrays, classifier, **options) == expected).all()

@@ -104,7 +104,7 @@ def test_a_tensor_of_the_wrong_rank_or_type_is_named(calls, name):
         ("region_pool", 2, lambda rows: 0, "rows must be at least 1"),
         ("region_pool", 4, lambda scale: torch.nan, "spatial_scale must be finite"),
         ("pyramid_maxima", 1, lambda levels: [2, 0], "levels must be at least 1"),
-        ("sum_at_places", 1, lambda places: places[:, 1:], "places must have shape"),
+        ("scatter_add", 1, lambda indices: indices[:, 1:], "indices must have shape"),
         ("pool_backward", 5, lambda upstream: upstream[1:], "upstream must have shape"),
     ],
 )
@@ -120,9 +120,7 @@ def test_stray_indices_and_boxes_are_skipped_on_the_way_back(device):
     indices = torch.tensor([[-1, 2, 4]], device=device)
     counts = torch.tensor([99], device=device)
     assert torch.ops.univfast.scatter_rows(values, indices, counts, 4).tolist() == [[0, 0, 1, 0]]
-    assert torch.ops.univfast.sum_at_places(values.cpu(), indices.cpu(), 4).tolist() == [
-        [0, 0, 1, 0]
-    ]
+    assert torch.ops.univfast.scatter_add(values.cpu(), indices.cpu(), 4).tolist() == [[0, 0, 1, 0]]
 
     maps, upstream = torch.ones(1, 1, 1, 2, device=device), torch.ones(3, 1, 1, 1, device=device)
     boxes = torch.tensor([[1, 0, 0, 0, 0], [0, 1, 0, 1, 0], [0, torch.nan, 0, 0, 0]], device=device)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from univfast import _C
-from univfast.ops import _native, _scoring
+from univfast.ops import backends, region_scoring
 
 EMULATED = ["emulated", "emulated-reversed"]
 
@@ -19,7 +19,7 @@ def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
     gpu = ["cuda"] if _C.cuda and torch.cuda.device_count() else []
-    cpu = [] if metafunc.definition.get_closest_marker("cuda_kernels") else _native.CPU_BACKENDS
+    cpu = [] if metafunc.definition.get_closest_marker("cuda_kernels") else backends.CPU_BACKENDS
     if metafunc.definition.get_closest_marker("kernels"):
         cpu = _C.instruction_sets
     if metafunc.definition.get_closest_marker("cpu_kernels"):
@@ -43,12 +43,12 @@ def device(backend, monkeypatch, pytestconfig):
     torch.manual_seed(0)
     if backend == "cuda":
         if pytestconfig.getoption("no_cublas"):
-            monkeypatch.setattr(_native.Call, "multiply", _multiply_elementwise)
+            monkeypatch.setattr(backends.Call, "multiply", _multiply_elementwise)
         return torch.device("cuda")
     if backend in EMULATED:
         _emulate(monkeypatch, reverse=backend.endswith("reversed"))
     else:
-        monkeypatch.setattr(_native, "cpu", _native.CPU_BACKENDS[backend])
+        monkeypatch.setattr(backends, "cpu", backends.CPU_BACKENDS[backend])
     return torch.device("cpu")
 
 
@@ -59,7 +59,7 @@ def _multiply_elementwise(call, left, right, product):
 def _emulate(monkeypatch, reverse):
     emulation = importlib.import_module("_emulation")
     emulation.configure(reverse, False)
-    allocate = _native.Call.allocate
+    allocate = backends.Call.allocate
 
     def allocate_poisoned(call, *arguments):
         scratch = allocate(call, *arguments)
@@ -70,11 +70,10 @@ def _emulate(monkeypatch, reverse):
         torch.mm(left.float(), right.float().T, out=product)
 
     def serves(tensor, k=0):
-        return tensor.dtype != torch.float64 and k <= _native.MAX_CUDA_SELECTION
+        return tensor.dtype != torch.float64 and k <= backends.MAX_CUDA_SELECTION
 
-    monkeypatch.setattr(_native, "cpu", emulation.kernels)
-    monkeypatch.setattr(_native, "serves", serves)
-    monkeypatch.setattr(_native, "try_topk", lambda scores, k: None)
-    monkeypatch.setattr(_scoring, "_MOST_FUSED_CLASSES", -1)  # CUDA has no fused kernel
-    monkeypatch.setattr(_native.Call, "allocate", allocate_poisoned)
-    monkeypatch.setattr(_native.Call, "multiply", multiply)
+    monkeypatch.setattr(backends, "cpu", emulation.kernels)
+    monkeypatch.setattr(backends, "serves", serves)
+    monkeypatch.setattr(region_scoring, "_MOST_FUSED_CLASSES", -1)  # CUDA has no fused kernel
+    monkeypatch.setattr(backends.Call, "allocate", allocate_poisoned)
+    monkeypatch.setattr(backends.Call, "multiply", multiply)

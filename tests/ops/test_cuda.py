@@ -118,7 +118,7 @@ def test_a_build_without_nvcc_takes_the_twin(name, monkeypatch):
     op, arrays = example(name, "cuda")
     expected = op(*arrays)
     monkeypatch.setattr(_C, "cuda", None)
-    ops._native._say_cuda_is_missing.cache_clear()
+    ops.backends._say_cuda_is_missing.cache_clear()
     with pytest.warns(UserWarning, match="nvcc"):
         torch.testing.assert_close(op(*arrays), expected, rtol=1e-3, atol=1e-3)
 

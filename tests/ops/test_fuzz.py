@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import univfast as uf
 from univfast import ops
-from univfast.ops import _native
+from univfast.ops import backends
 
 EXTREMES = [math.nan, math.inf, -math.inf, 0.0, -0.0, 3e38, -3e38, 1e19, 1e-44, 65504.0]
 DTYPES = [torch.float32, torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -203,7 +203,7 @@ def running_on(backend, threads):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with mock.patch.object(_native, "cpu", _native.CPU_BACKENDS[backend]):
+        with mock.patch.object(backends, "cpu", backends.CPU_BACKENDS[backend]):
             yield
     finally:
         torch.set_num_threads(before)
@@ -229,7 +229,7 @@ def test_no_input_crashes_a_kernel(family, seed, wild):
     call = family(make)
     with running_on("reference", 1):
         expected = outcome(*call)
-    for backend in list(_native.CPU_BACKENDS)[1:]:
+    for backend in list(backends.CPU_BACKENDS)[1:]:
         with running_on(backend, make.choice([1, 1, 1, 3])):
             actual = outcome(*call)
         if isinstance(expected, str) or isinstance(actual, str):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torchvision.ops import roi_pool
 
 from univfast import ops
-from univfast.ops import _native, _scoring, neighbors
+from univfast.ops import backends, neighbors, region_scoring
 from univfast.ops.reference import mixtures as twin_mixtures
 
 # The largest error, as a share of the largest gradient.
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.kernels
 @contextlib.contextmanager
 def twins():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_native, "serves", lambda *_: False)
+        patch.setattr(backends, "serves", lambda *_: False)
         yield
 
 
@@ -226,7 +226,7 @@ class TestPools:
         maps = channels_last(torch.randn(2, 21, 9, 12, dtype=dtype))
         op = with_boxes(pool, boxes_on(maps, 20), mode=mode)
         [grad] = check(device, op, maps, layout=channels_last)
-        assert grad.is_contiguous(memory_format=torch.channels_last) or not _native.serves(grad)
+        assert grad.is_contiguous(memory_format=torch.channels_last) or not backends.serves(grad)
 
     @every_dtype
     def test_strided_maps_and_gradients(self, device, pool, mode, dtype):
@@ -279,7 +279,7 @@ def test_maps_larger_than_the_cache(layout):
 @every_dtype
 @pytest.mark.parametrize("normalize", [False, True])
 def test_region_scores(device, monkeypatch, dtype, normalize):
-    monkeypatch.setattr(_scoring, "_SLICE_ELEMENTS", {"cpu": 600, "other": 600})
+    monkeypatch.setattr(region_scoring, "_SLICE_ELEMENTS", {"cpu": 600, "other": 600})
     maps, weight = torch.randn(2, 21, 6, 7, dtype=dtype), torch.randn(3, 21 * 8, dtype=dtype)
     op = with_boxes(
         ops.region_scores, boxes_on(maps, 8), output_size=[1, (2, 3)], normalize=normalize

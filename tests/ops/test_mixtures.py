@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from univfast import ops
-from univfast.ops._native import CPU_BACKENDS
+from univfast.ops.backends import CPU_BACKENDS
 from univfast.ops.reference import mixtures as twin
 
 ALL_OPS = [ops.gmm_statistics, ops.fisher_vector, ops.super_coding, ops.mixture_encodings]

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from univfast import nn
-from univfast.ops import _pyramid
+from univfast.ops import spatial_pyramid
 
 LAYOUTS = {
     "contiguous": lambda maps: maps,
@@ -26,7 +26,7 @@ def test_the_pyramid_equals_its_bins_as_boxes(device, monkeypatch, dtype, layout
     maps = LAYOUTS[layout](maps.to(device, dtype)).requires_grad_()
     layer = nn.SpatialPyramidPool((3, 1, 8))
     pooled = layer(maps)
-    monkeypatch.setattr(_pyramid, "serves", lambda features: False)
+    monkeypatch.setattr(spatial_pyramid, "serves", lambda features: False)
     expected, upstream = layer(maps), torch.randint_like(pooled, -9, 9)
     assert_close(pooled, expected, rtol=0, atol=0)
     gradients = [torch.autograd.grad(result, maps, upstream)[0] for result in (pooled, expected)]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torchvision.ops import roi_pool
 
 from univfast import _C
-from univfast.ops import _scoring, background_pool, region_pool, region_scores
+from univfast.ops import background_pool, region_pool, region_scores, region_scoring
 from univfast.ops.reference import regions as reference
 
 NAN, INF = math.nan, math.inf
@@ -389,7 +389,7 @@ class TestRegionScores:
 
     @pytest.mark.parametrize("normalize", [False, True])
     def test_slices_and_their_gradients(self, device, monkeypatch, normalize):
-        monkeypatch.setattr(_scoring, "_SLICE_ELEMENTS", {"cpu": 256, "other": 256})
+        monkeypatch.setattr(region_scoring, "_SLICE_ELEMENTS", {"cpu": 256, "other": 256})
         maps = torch.randn(2, 37, 6, 6, dtype=torch.float64, requires_grad=True)
         weight = torch.randn(3, 37 * 5, dtype=torch.float64, requires_grad=True)
         boxes = random_boxes(9, maps)
@@ -404,7 +404,7 @@ class TestRegionScores:
         )
 
     def test_a_bad_box_in_a_later_slice_is_named(self, device, monkeypatch):
-        monkeypatch.setattr(_scoring, "_SLICE_ELEMENTS", {"cpu": 64, "other": 64})
+        monkeypatch.setattr(region_scoring, "_SLICE_ELEMENTS", {"cpu": 64, "other": 64})
         boxes = torch.zeros(20, 5)
         boxes[13, 0] = 1
         inputs = (torch.ones(1, 2, 3, 3), boxes, torch.ones(1, 4))

@@ -11,7 +11,7 @@ import torch
 from every_op import OPS, assert_same, example
 
 from univfast import _C
-from univfast.ops import _native
+from univfast.ops import backends
 
 every_op = pytest.mark.parametrize("name", OPS)
 
@@ -109,9 +109,9 @@ def test_the_extension_links_neither_torch_nor_cuda():
 
 def test_a_build_without_nvcc_says_so_once(monkeypatch):
     monkeypatch.setattr(_C, "cuda", None)
-    _native._say_cuda_is_missing.cache_clear()
+    backends._say_cuda_is_missing.cache_clear()
     with torch._subclasses.FakeTensorMode():
         scores = torch.empty(3, device="cuda")
     with pytest.warns(UserWarning, match="nvcc") as caught:
-        served = [_native.serves(scores) for _ in range(3)]
+        served = [backends.serves(scores) for _ in range(3)]
     assert (served, len(caught)) == ([False] * 3, 1)

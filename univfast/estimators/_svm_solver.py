@@ -12,7 +12,7 @@ from torch import Tensor
 
 from univfast.estimators._svm_newton import newton
 from univfast.estimators._svm_rows import Rows
-from univfast.ops import _native
+from univfast.ops import backends
 
 _BATCH_PRODUCTS = 1 << 30  # a thread's multiplications in one pass: bounds a round's time
 _BATCH_ELEMENTS = 1 << 24  # problems times rows, or times features: bounds its memory
@@ -79,7 +79,7 @@ class DualSolver:
         products = self._products[pending]
         while len(pending):
             before = self.passes.clone()
-            _native.run_on_cpu(
+            backends.run_on_cpu(
                 "svm_descend",
                 *(rows.values, rows.columns, rows.offsets, rows.gram, rows.bias, rows.geometry),
                 *(self.costs, C, self.squared, tol, max_passes, self.seed),

@@ -3,7 +3,6 @@
 Boxes are as in `univfast.ops.regions`. Where they are left out, each whole map is one box.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -11,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
-from univfast.common.checks import can_read, check_integer
-from univfast.ops import _pyramid
-from univfast.ops._pooling import as_scale, pool_inside
-from univfast.ops._registry import is_traced
+from univfast.common.checks import check_integer
+from univfast.ops import spatial_pyramid
 from univfast.ops.reference import real_type
+from univfast.ops.region_pooling import as_scale, pool_inside
 from univfast.ops.regions import Mode, Size, as_grid, as_maps, is_average
 
 Boxes: TypeAlias = Tensor | Sequence[Tensor] | None
@@ -55,10 +53,14 @@ class SpatialPyramidPool(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         features = as_maps(features)
         # An exported program may move to a GPU, so it must not hold the CPU's own kernel.
-        if self.mode == "max" and _pyramid.serves(features) and not torch.compiler.is_exporting():
-            return _pyramid.maxima(features, self.levels)
+        if (
+            self.mode == "max"
+            and spatial_pyramid.serves(features)
+            and not torch.compiler.is_exporting()
+        ):
+            return spatial_pyramid.maxima(features, self.levels)
         # With every bin as a box, one pass over the maps serves all levels, forwards and back.
-        bins = _bins_as_boxes(features, self.levels)
+        bins = spatial_pyramid.bins_as_boxes(features, self.levels)
         pooled = pool_inside(features, bins, 1, 1, 1.0, is_average(self.mode))
         counts = [side * side for side in self.levels]
         by_channel = pooled.view(features.shape[0], sum(counts), features.shape[1]).mT
@@ -112,30 +114,8 @@ def _as_levels(levels: Sequence[int]) -> tuple[int, ...]:
 
 
 def _or_whole_maps(features: Tensor, boxes: Boxes, scale: float) -> tuple[Boxes, float]:
-    return (_bins_as_boxes(as_maps(features), (1,)), 1.0) if boxes is None else (boxes, scale)
-
-
-def _bins_as_boxes(features: Tensor, levels: tuple[int, ...]) -> Tensor:
-    """One box for each bin: image by image, level by level, then in row-major order."""
-    images, _, height, width = features.shape
-    build = _build_bins if is_traced(features) or not can_read(features) else _remembered_bins
-    return build(images, height, width, levels, features.device)
-
-
-def _build_bins(
-    images: int, height: int, width: int, levels: tuple[int, ...], device: torch.device
-) -> Tensor:
-    corners = []
-    for side in levels:
-        bins = torch.arange(side * side, device=device)
-        row, column = bins // side, bins % side
-        first = [column * width // side, row * height // side]
-        last = [((column + 1) * width - 1) // side, ((row + 1) * height - 1) // side]
-        corners.append(torch.stack([*first, *last], 1))
-    table = torch.cat(corners).expand(images, -1, -1)
-    owners = torch.arange(images, device=device)[:, None, None].expand(-1, table.shape[1], 1)
-    return torch.cat([owners, table], 2).flatten(0, 1).float()
-
-
-# Outside inference mode, so that a later backward pass may keep them.
-_remembered_bins = functools.lru_cache(64)(torch.inference_mode(False)(_build_bins))
+    return (
+        (spatial_pyramid.bins_as_boxes(as_maps(features), (1,)), 1.0)
+        if boxes is None
+        else (boxes, scale)
+    )

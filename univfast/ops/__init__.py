@@ -3,7 +3,7 @@
 Results are of the same kind as the first argument, and on its device.
 """
 
-from univfast.ops._native import runtime_info
+from univfast.ops.backends import runtime_info
 from univfast.ops.mixtures import fisher_vector, gmm_statistics, mixture_encodings, super_coding
 from univfast.ops.neighbors import knn, rectify
 from univfast.ops.regions import background_pool, region_pool, region_scores

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from univfast.common.arrays import Array, as_floats, as_integers, cast, keeps_array_kind
 from univfast.common.checks import check_number, check_shape, check_values
-from univfast.ops import _native
-from univfast.ops._registry import Gradient, needs_gradient, operator
+from univfast.ops import backends
 from univfast.ops.reference import mixtures as reference
 from univfast.ops.reference import real_type
+from univfast.ops.registration import Gradient, needs_gradient, operator
 
 
 @keeps_array_kind
@@ -136,7 +136,7 @@ class _Inputs(NamedTuple):
             return self.check_mixture()
         x, *mixture, lengths = _contiguous(*self)
         try:
-            _native.run(kernel, x, lengths, *mixture, *arguments)
+            backends.run(kernel, x, lengths, *mixture, *arguments)
         except ValueError:
             self.check_mixture()  # the CPU kernels notice a bad value for free, but cannot name it
             raise
@@ -147,7 +147,7 @@ def _contiguous(*tensors: Tensor | None) -> list[Any]:
 
 
 def _statistics(inputs: _Inputs) -> tuple[Tensor, Tensor, Tensor]:
-    if _native.serves(inputs.x):
+    if backends.serves(inputs.x):
         return _gmm_statistics(*inputs)
     inputs.check_lengths()
     inputs.check_mixture()
@@ -166,7 +166,7 @@ def _encode(
 ) -> list[Tensor]:
     """The Fisher vector if `fisher`, then the super-coding if it has a `relevance`."""
     inputs = _Inputs.checked(x, weights, means, variances, lengths)
-    if not _native.serves(inputs.x):
+    if not backends.serves(inputs.x):
         statistics = (*_statistics(inputs), inputs.weights)
         codes = [reference.fisher_vector(*statistics, inputs.x, inputs.lengths)] if fisher else []
         if relevance is not None:
@@ -327,7 +327,7 @@ def _encode_statistics_backward(
             normalize,
         )
         code = _choose_code(relevance, grad_code.contiguous())
-        _native.run("encode_statistics_backward", *summary, *code, *gradients)
+        backends.run("encode_statistics_backward", *summary, *code, *gradients)
     return gradients
 
 
@@ -367,5 +367,5 @@ def _encode_statistics(
             descriptors,
             normalize,
         )
-        _native.run("encode_statistics", *summary, *_choose_code(relevance, code))
+        backends.run("encode_statistics", *summary, *_choose_code(relevance, code))
     return code

@@ -15,10 +15,10 @@ from univfast.common.arrays import (
     keeps_array_kind,
 )
 from univfast.common.checks import can_read, check_integer, check_number, check_shape, check_values
-from univfast.ops import _native
-from univfast.ops._registry import Gradient, needs_gradient, operator
+from univfast.ops import backends
 from univfast.ops.reference import neighbors as reference
 from univfast.ops.reference import real_type
+from univfast.ops.registration import Gradient, needs_gradient, operator
 
 # knn's backward holds about this many differences at a time: in cache on a CPU, more on a GPU.
 _CHUNK_ELEMENTS = {"cpu": 1 << 18, "other": 1 << 24}
@@ -77,7 +77,7 @@ def rectify(
     if settings is not None and is_array(k) and settings.numel():
         reach = min(reach, _largest_k(settings))
 
-    if _native.serves(keys, reach) and not needs_gradient(keys, bank, labels, settings):
+    if backends.serves(keys, reach) and not needs_gradient(keys, bank, labels, settings):
         rectified = _rectify(wide_scores, keys, bank, labels, reach, *shared[1:], settings)
     else:
         _check_values(scores, labels, settings)
@@ -122,7 +122,7 @@ def _settings_table(scores: Tensor, k: Array, alpha: Array, bandwidth: Array) ->
 def _largest_k(settings: Tensor) -> int:
     """The largest of the rows' own k or, where they cannot be read, the most that CUDA selects."""
     if not can_read(settings):
-        return _native.MAX_CUDA_SELECTION
+        return backends.MAX_CUDA_SELECTION
     return max(1, int(settings[:, 0].max().item()))
 
 
@@ -136,7 +136,7 @@ def _check_values(scores: Tensor, labels: Tensor, settings: Tensor | None) -> No
 
 
 def _search(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    if not _native.serves(queries, k):
+    if not backends.serves(queries, k):
         return reference.knn(queries, bank, k)
     return _knn(queries, bank, k)
 
@@ -190,7 +190,7 @@ def _distances_backward(
 def _knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     distances, indices = _knn_outputs(queries, bank, k)
     if indices.numel():
-        _native.run("knn", queries.contiguous(), bank.contiguous(), distances, indices)
+        backends.run("knn", queries.contiguous(), bank.contiguous(), distances, indices)
     return distances, indices
 
 
@@ -241,5 +241,5 @@ def _rectify(
     if rectified.numel():
         arrays = (tensor.contiguous() for tensor in (scores, keys, bank, labels))
         table = None if settings is None else settings.contiguous()
-        _native.run("rectify", *arrays, k, alpha, bandwidth, table, rectified)
+        backends.run("rectify", *arrays, k, alpha, bandwidth, table, rectified)
     return rectified

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from univfast.ops import _native
+from univfast.ops import backends
 
 _PRODUCTS_PER_CALL = 1 << 36  # multiplications; Ctrl-C gets through between calls
 
@@ -16,5 +16,5 @@ def row_products(left: Tensor, right: Tensor) -> Tensor:
     step = max(1, _PRODUCTS_PER_CALL // right.numel())
     for first in range(0, len(left), step):
         end = min(first + step, len(left))
-        _native.run_on_cpu("row_products", left, right, first, end, products)
+        backends.run_on_cpu("row_products", left, right, first, end, products)
     return products

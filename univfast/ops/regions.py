@@ -12,9 +12,9 @@ from torch import Tensor
 
 from univfast.common.arrays import Array, as_floats, as_tensor, cast, keeps_array_kind
 from univfast.common.checks import check_integer, check_shape
-from univfast.ops._pooling import as_scale, pool_inside, pool_outside
-from univfast.ops._scoring import score_regions
 from univfast.ops.reference import real_type
+from univfast.ops.region_pooling import as_scale, pool_inside, pool_outside
+from univfast.ops.region_scoring import score_regions
 
 Size: TypeAlias = int | tuple[int, int]
 Mode: TypeAlias = Literal["max", "avg"]

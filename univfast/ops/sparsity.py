@@ -8,31 +8,25 @@ from torch import Tensor
 
 from univfast.common.arrays import Array, as_floats, keeps_array_kind
 from univfast.common.checks import check_integer, check_number, check_shape
-from univfast.ops import _native
-from univfast.ops._contracts import Contract
-from univfast.ops._registry import Gradient, needs_gradient, operator, runs_plainly
+from univfast.ops import backends
+from univfast.ops.argument_checks import ArgumentSpec
 from univfast.ops.reference import sparsity as reference
+from univfast.ops.registration import Gradient, needs_gradient, operator
 
 # Notices from torch about the CSR tensors that this module builds, which no caller can act on.
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)", module=__name__)
 
 
+@keeps_array_kind
 def topk(scores: Array, k: int) -> tuple[Array, Array]:
     """The k largest scores along the last axis, in descending order, and their int64 indices.
 
     Exactly `torch.sort(descending=True, stable=True)` cut at k: ties go to the lower index, NaN
     ranks highest, and the two zeros tie.
     """
-    if runs_plainly() and (results := _native.try_topk(scores, k)):
-        return results
-    return _checked_topk(scores, k)
-
-
-@keeps_array_kind
-def _checked_topk(scores: Array, k: int) -> tuple[Array, Array]:
     scores = _as_scores(scores)
     k = check_integer("k", k, 0, scores.shape[-1])
-    if not _native.serves(scores, k):
+    if not backends.serves(scores, k):
         return reference.topk(scores, k)
     return _topk(scores, k)
 
@@ -58,7 +52,7 @@ def content_sparsity(
     if sparse:
         check_shape("scores, for sparse output,", scores, "rows", "columns")
 
-    native = k_max > 0 and _native.serves(scores, k_max)
+    native = k_max > 0 and backends.serves(scores, k_max)
     if native and not sparse:
         if needs_gradient(scores):
             return _sparsify_and_select(scores, *rule)[0]
@@ -100,7 +94,7 @@ def _scatter_rows(values: Tensor, indices: Tensor, counts: Tensor | None, width:
     dense = _scatter_output(values, indices, counts, width)
     if dense.numel():
         counts = None if counts is None else counts.contiguous()
-        _native.run("scatter_rows", values.contiguous(), indices.contiguous(), counts, dense)
+        backends.run("scatter_rows", values.contiguous(), indices.contiguous(), counts, dense)
     return dense
 
 
@@ -123,16 +117,16 @@ def _topk_backward(
 def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values, indices = _topk_outputs(scores, k)
     if values.numel():
-        _native.run("topk", scores.contiguous(), values, indices)
+        backends.run("topk", scores.contiguous(), values, indices)
     return values, indices
 
 
-_RULE: Contract = {"scores": "T ... N", "k_max": (1, "N"), "k_min": (0, "k_max")}
+_RULE: ArgumentSpec = {"scores": "T ... N", "k_max": (1, "N"), "k_min": (0, "k_max")}
 
 
 def _apply_rule(scores: Tensor, *arguments: object) -> None:
     if scores.numel():
-        _native.run("content_sparsity", scores.contiguous(), *arguments)
+        backends.run("content_sparsity", scores.contiguous(), *arguments)
 
 
 def _dense_output(scores: Tensor, *_: object) -> Tensor:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks import vlfeat
 from univfast.features import dense_sift, multiscale_sift
-from univfast.ops import _native
+from univfast.ops import backends
 
 needs_vlfeat = pytest.mark.skipif(not vlfeat.available(), reason="VLFeat is not installed")
 PHOTO = skimage.data.camera()[60:191, 150:307].astype(np.float32) / 255
@@ -39,9 +39,9 @@ def by_definition(grey, size, step, window):
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
-@pytest.fixture(params=list(_native.CPU_BACKENDS)[1:])
+@pytest.fixture(params=list(backends.CPU_BACKENDS)[1:])
 def instruction_set(request, monkeypatch):
-    monkeypatch.setattr(_native, "cpu", _native.CPU_BACKENDS[request.param])
+    monkeypatch.setattr(backends, "cpu", backends.CPU_BACKENDS[request.param])
 
 
 @needs_vlfeat

@@ -14,7 +14,7 @@ from torch import Tensor
 from univfast.common.arrays import Array, as_floats, as_integers, as_tensor, keeps_array_kind
 from univfast.common.checks import check_integer, check_number, check_shape
 from univfast.evaluation.episodes import Episodes
-from univfast.ops import _native
+from univfast.ops import backends
 from univfast.ops.products import row_products
 
 CLASSIFIERS = ("prototype", "knn", "svm")  # In the order in which the kernel numbers them.
@@ -216,4 +216,4 @@ def _run_kernel(
     for start in range(0, episodes, step):
         own = slice(start, start + step)
         parts = (part[own].contiguous() for part in rows)
-        _native.run_on_cpu("classify_episodes", *shared, *parts, *settings, predictions[own])
+        backends.run_on_cpu("classify_episodes", *shared, *parts, *settings, predictions[own])

@@ -13,7 +13,7 @@ from torch import Tensor
 from univfast.common.arrays import Array, keeps_array_kind
 from univfast.common.checks import check_integer
 from univfast.features.descriptors.frames import as_given, as_rgb, grid_centers
-from univfast.ops import _native
+from univfast.ops import backends
 
 _ORIENTATIONS = 18  # around the whole circle
 _CLIP, _ENERGY_FLOOR = 0.2, 1e-4
@@ -45,7 +45,7 @@ def _cells(image: Array, cell_size: int) -> Tensor:
         return pixels.new_zeros((len(pixels), rows, columns, 31))
 
     signed = pixels.new_empty((len(pixels), rows, columns, _ORIENTATIONS))
-    _native.run_on_cpu("hog_histograms", pixels.contiguous(), cell_size, signed)
+    backends.run_on_cpu("hog_histograms", pixels.contiguous(), cell_size, signed)
     return _normalized(signed)
 
 

@@ -19,7 +19,7 @@ from univfast.features.descriptors.frames import (
     frames_along,
     grid_centers,
 )
-from univfast.ops import _native
+from univfast.ops import backends
 
 _DIMENSION = 128
 _LONGEST_SIDE = 2**31
@@ -102,5 +102,5 @@ def _describe(
     if descriptors.numel():
         table = pixels.new_tensor(scales, dtype=torch.int64)
         settings = step, blur, window, bool(flat), min_contrast, bool(root)
-        _native.run_on_cpu("dense_sift", pixels, table, *settings, descriptors)
+        backends.run_on_cpu("dense_sift", pixels, table, *settings, descriptors)
     return as_given(grey, 2, descriptors, centers)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from univfast.common.checks import check_number
-from univfast.ops import _native
-from univfast.ops._contracts import Contract
-from univfast.ops._registry import Gradient, operator
+from univfast.ops import backends
+from univfast.ops.argument_checks import ArgumentSpec
 from univfast.ops.reference import regions as reference
+from univfast.ops.registration import Gradient, operator
 
 _SCALES = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
@@ -19,13 +19,13 @@ def as_scale(spatial_scale: float) -> float:
     return check_number("spatial_scale", spatial_scale, *_SCALES)
 
 
-BOXES: Contract = {"features": "T B C H W", "boxes": "Wide R 5", "scale": as_scale}
+BOXES: ArgumentSpec = {"features": "T B C H W", "boxes": "Wide R 5", "scale": as_scale}
 
 
 def pool_inside(
     features: Tensor, boxes: Tensor, rows: int, columns: int, scale: float, average: bool
 ) -> Tensor:
-    if _native.serves(features):
+    if backends.serves(features):
         return _region_pool(features, boxes, rows, columns, scale, average)
     check_boxes(features, boxes)
     pooled = reference.region_pool(features, boxes, rows, columns, scale, average)
@@ -34,7 +34,7 @@ def pool_inside(
 
 
 def pool_outside(features: Tensor, boxes: Tensor, scale: float, average: bool) -> Tensor:
-    if _native.serves(features):
+    if backends.serves(features):
         return _background_pool(features, boxes, scale, average)
     check_boxes(features, boxes)
     return reference.background_pool(features, boxes, scale, average)
@@ -58,7 +58,7 @@ def _run(
     kernel: str, features: Tensor, boxes: Tensor, scale: float, average: bool, pooled: Tensor
 ) -> Tensor:
     boxes = boxes.contiguous()
-    if not pooled.numel() or _native.run(kernel, features, boxes, scale, average, pooled) >= 0:
+    if not pooled.numel() or backends.run(kernel, features, boxes, scale, average, pooled) >= 0:
         check_boxes(features, boxes)
     return pooled
 
@@ -88,7 +88,7 @@ def _pool_backward(
     if not (gradient.numel() and upstream.numel()):
         return gradient.zero_()
     kernel = "region_pool_backward" if upstream.ndim == 4 else "background_pool_backward"
-    _native.run(kernel, features, boxes.contiguous(), scale, average, upstream, gradient)
+    backends.run(kernel, features, boxes.contiguous(), scale, average, upstream, gradient)
     return gradient
 
 

@@ -1,4 +1,4 @@
-"""Chooses the backend for a tensor, and calls its kernels."""
+"""Chooses the backend for a tensor, and calls its kernels. It serves the package, not users."""
 
 import functools
 import os
@@ -30,8 +30,7 @@ class Call:
     def __init__(self, anchor: Tensor) -> None:
         self.anchor = anchor
         device = anchor.get_device()
-        # The public current_stream() builds a Stream object, which takes longer than a launch.
-        stream = torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
+        stream = torch.cuda.current_stream(device).cuda_stream if device >= 0 else 0
         self.place = (torch.get_num_threads(), device, stream)
 
     def allocate(self, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
@@ -49,11 +48,6 @@ def run(kernel: str, anchor: Tensor, *arguments: object) -> Any:
 def run_on_cpu(kernel: str, anchor: Tensor, *arguments: object) -> Any:
     """Calls a CPU-only entry point. These have no twin, so the baseline build stands in for it."""
     return getattr(cpu or _C.instruction_sets["baseline"], kernel)(Call(anchor), anchor, *arguments)
-
-
-def try_topk(scores: object, k: object) -> Any:
-    """The results of `topk` for a small, plain input, or else None."""
-    return cpu and cpu.try_topk(scores, k)
 
 
 def serves(tensor: Tensor, k: int = 0) -> bool:

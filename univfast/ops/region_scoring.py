@@ -10,11 +10,17 @@ import torch
 from torch import Tensor
 
 from univfast.common.checks import check_shape
-from univfast.ops import _native
-from univfast.ops._contracts import Contract
-from univfast.ops._pooling import BOXES, check_boxes, max_pool_backward, pool_inside, pool_outside
-from univfast.ops._registry import Gradient, operator
+from univfast.ops import backends
+from univfast.ops.argument_checks import ArgumentSpec
 from univfast.ops.reference import real_type
+from univfast.ops.region_pooling import (
+    BOXES,
+    check_boxes,
+    max_pool_backward,
+    pool_inside,
+    pool_outside,
+)
+from univfast.ops.registration import Gradient, operator
 
 # A slice holds about this many values: in cache on a CPU, in few launches on a GPU.
 _SLICE_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 26}
@@ -32,7 +38,7 @@ def score_regions(
     normalize: bool,
 ) -> Tensor:
     """Gives [R, classes] in the type of the sums."""
-    score = _region_scores if _native.serves(features) else _sum_slices
+    score = _region_scores if backends.serves(features) else _sum_slices
     sides = [side for grid in grids for side in grid]
     return score(features, boxes, weight.to(real_type(features.dtype)), sides, scale, normalize)[0]
 
@@ -97,7 +103,7 @@ def _sum_fused(
     sums = weight.new_empty((len(boxes), len(weight) + 1))
     grids = boxes.new_tensor(sides, dtype=torch.int64).view(len(sides) // 2, 2)
     arguments = boxes.contiguous(), scale, grids, weight.contiguous(), normalize, sums
-    if _native.run_on_cpu("region_products", features, *arguments) >= 0:
+    if backends.run_on_cpu("region_products", features, *arguments) >= 0:
         check_boxes(features, boxes)
     factors = _unit_factors(sums[:, -1:])
     return sums[:, :-1] * factors, factors
@@ -107,7 +113,7 @@ def _unit_factors(squares: Tensor) -> Tensor:
     return squares.masked_fill(squares == 0, 1).rsqrt()
 
 
-_CONTRACT: Contract = {**BOXES, "weight": "Real classes width", "sides": (1, None)}
+_ARGUMENTS: ArgumentSpec = {**BOXES, "weight": "Real classes width", "sides": (1, None)}
 
 
 def _gradients(
@@ -120,7 +126,7 @@ def _gradients(
     )
 
 
-@operator(_gradients, {**_CONTRACT, "upstream": "Real R classes", "radial": "Real R 1"})
+@operator(_gradients, {**_ARGUMENTS, "upstream": "Real R classes", "radial": "Real R 1"})
 def _region_scores_backward(
     features: Tensor,
     boxes: Tensor,
@@ -186,7 +192,7 @@ def _backward(
     return grad_features, None, grad_weight
 
 
-@operator(_outputs, _CONTRACT, Gradient(_save, _backward))
+@operator(_outputs, _ARGUMENTS, Gradient(_save, _backward))
 def _region_scores(
     features: Tensor, boxes: Tensor, weight: Tensor, sides: list[int], scale: float, normalize: bool
 ) -> tuple[Tensor, Tensor]:
