@@ -1,9 +1,11 @@
 """Prints how time and peak memory grow when one size is ten times the usual."""
 
+import argparse
 import functools
 import inspect
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from benchmarks import neighbors
 from benchmarks.boxes import random_boxes
 from benchmarks.harness import Call, seconds
 from benchmarks.memory import peak_bytes, return_freed_memory_at_once
+from benchmarks.tables import report
 from univfast import ops
 
 CPU = torch.device("cpu")
@@ -72,6 +75,9 @@ JOBS: list[Callable[..., Call]] = [
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", type=Path, metavar="FILE.csv", help="also write the table there")
+    file = parser.parse_args().save
     calls = {}
     for job in JOBS:
         calls[job, "usual"] = job
@@ -82,12 +88,18 @@ def main() -> None:
     return_freed_memory_at_once()
     peaks = {key: peak_bytes(make(), CPU) / 1e6 for key, make in calls.items()}
 
-    print("| Op | Ten times the | From | Time grows by | Peak memory, MB |\n|---|---|--:|--:|--:|")
-    for job in JOBS:
-        for name, size in inspect.signature(job).parameters.items():
-            growth = times[job, name] / times[job, "usual"]
-            memory = f"{peaks[job, 'usual']:,.1f} to {peaks[job, name]:,.1f}"
-            print(f"| {job.__name__} | {name} | {size.default:,} | {growth:.1f} | {memory} |")
+    rows = (
+        {
+            "Op": job.__name__,
+            "Ten times the": name,
+            "From": f"{size.default:,}",
+            "Time grows by": f"{times[job, name] / times[job, 'usual']:.1f}",
+            "Peak memory, MB": f"{peaks[job, 'usual']:,.1f} to {peaks[job, name]:,.1f}",
+        }
+        for job in JOBS
+        for name, size in inspect.signature(job).parameters.items()
+    )
+    report(rows, 2, file)
 
 
 if __name__ == "__main__":

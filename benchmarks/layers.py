@@ -7,6 +7,7 @@ import argparse
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from benchmarks import mixtures, neighbors, sparsity
 from benchmarks.boxes import random_boxes
 from benchmarks.harness import Call, Case, torch_peers
 from benchmarks.memory import peak_bytes, return_freed_memory_at_once
+from benchmarks.tables import report
 from univfast import nn
 
 SCALE = 1 / 16
@@ -154,15 +156,18 @@ def layer_overhead(device: torch.device) -> Iterator[Case]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Prints the peak memory of each layer's passes.")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--save", type=Path, metavar="FILE.csv", help="also write the table there")
+    arguments = parser.parse_args()
+    device = arguments.device
     if device.type == "cpu":
         return_freed_memory_at_once()
     torch.manual_seed(0)
-    print("| Layer | Peak, MB | Peer's peak, MB |\n|---|--:|--:|")
+    rows = []
     for job in _jobs(device):
         ours, peers = job.both_passes()
-        own, other = (peak_bytes(call, device) / 1e6 for call in (ours, peers["torch"]))
-        print(f"| {job.name} | {own:.1f} | {other:.1f} |", flush=True)
+        own, other = (f"{peak_bytes(call, device) / 1e6:.1f}" for call in (ours, peers["torch"]))
+        rows.append({"Layer": job.name, "Peak, MB": own, "Peer's peak, MB": other})
+    report(rows, 1, arguments.save)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Prints each op's speed against its fastest peer, as a Markdown table."""
 
 import argparse
-import math
 import statistics
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -24,7 +25,10 @@ from benchmarks import (
     words,
 )
 from benchmarks.harness import measure_limits, seconds
+from benchmarks.tables import Row, report
 from univfast import ops
+
+COLUMNS = "Op", "Shape", "Fastest peer", "Other peers", "Time, ms", "Ratio", "Share of limit"
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -70,6 +74,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers, or 'all'")
     parser.add_argument("--seconds", type=float, default=0.3, help="time spent on each timing")
     parser.add_argument("--fresh", type=int, metavar="SEED", help="draw new headline shapes")
+    parser.add_argument("--save", type=Path, metavar="FILE.csv", help="also write the table there")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"unknown op {unknown.pop()!r}")
@@ -84,20 +89,21 @@ def _list(ratios: dict[str, float]) -> str:
     return ", ".join(f"{peer} {ratio:.1f}" for peer, ratio in ratios.items())
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def _row(*cells: str) -> Row:
+    return dict(zip(COLUMNS, cells, strict=True))
+
+
+def measure(arguments: argparse.Namespace) -> Iterator[Row]:
+    """The first row is the machine's own. A shape in parentheses is not in its op's mean."""
     device = arguments.device
-    if arguments.fresh is not None:
-        fresh.replace_shapes(arguments.fresh)
     bandwidth, rate = measure_limits(device)
     machine = (
         torch.cuda.get_device_name(device)
         if device.type == "cuda"
         else "{instruction_set}, {threads} threads".format(**ops.runtime_info())
     )
-    print(f"{machine}: memory {bandwidth / 1e9:,.0f} GB/s, products {rate / 1e9:,.0f} GFLOP/s\n")
-    print("| Op | Shape | Time, ms | Fastest peer | Ratio | Other peers | Share of limit |")
-    print("|---|---|--:|---|--:|---|---|")
+    limits = f"{bandwidth / 1e9:,.0f} GB/s, {rate / 1e9:,.0f} GFLOP/s"
+    yield _row("machine", f"{machine}, torch {torch.__version__}: {limits}", "", "", "", "", "")
 
     for name in arguments.names or BENCHMARKS:
         torch.manual_seed(0)
@@ -116,11 +122,8 @@ def main() -> None:
             fastest = min(ratios, key=ratios.__getitem__, default="none")
             others = _list({peer: ratio for peer, ratio in ratios.items() if peer != fastest})
             sample = f", timed on {case.peer_share:.1%}" if case.peer_share < 1 else ""
-            print(
-                f"| {name} | {shape} | {_milliseconds(ours)} | {fastest}{sample} "
-                f"| {ratios.get(fastest, math.nan):.2f} | {others} | {floor / ours:.0%} {limit} |",
-                flush=True,
-            )
+            ratio, share = f"{ratios[fastest]:.2f}" if ratios else "", f"{floor / ours:.0%} {limit}"
+            yield _row(name, shape, fastest + sample, others, _milliseconds(ours), ratio, share)
             if case.in_mean and ratios:
                 headline.append(ratios)
         if headline:
@@ -128,7 +131,14 @@ def main() -> None:
             peers = [peer for peer in headline[0] if all(peer in ratios for ratios in headline)]
             each = {peer: statistics.geometric_mean(r[peer] for r in headline) for peer in peers}
             others = _list(each) if len(each) > 1 else ""
-            print(f"| **{name}** | geometric mean | | | **{mean:.2f}** | {others} | |", flush=True)
+            yield _row(name, "geometric mean", "", others, "", f"{mean:.2f}", "")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.fresh is not None:
+        fresh.replace_shapes(arguments.fresh)
+    report(measure(arguments), 4, arguments.save)
 
 
 if __name__ == "__main__":
