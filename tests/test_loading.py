@@ -21,7 +21,7 @@ from univfast.common.records import Record
 from univfast.common.saved_classes import HOMES, saved_class, saved_name
 from univfast.common.stored import Decoder, Encoder
 from univfast.estimators.storage import Stored
-from univfast.features import StoredModule
+from univfast.features.backbones.storage import StoredModule
 
 RELEASE = Path(__file__).parent / "released" / "a91f8ff"
 

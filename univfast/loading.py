@@ -20,7 +20,7 @@ def load(path: FilePath, *instances: nn.Module) -> Any:
     """
     # Each kind imports only its own layer: a module needs no scikit-learn.
     if Path(path).is_dir() or Path(path).name == "results.json":
-        from univfast.evaluation import load_results
+        from univfast.evaluation.results import load_results
 
         return load_results(path)
     with loading(path, "an estimator or a module"):

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from univfast.common.sampling import first_of_each
 from univfast.data import load_task
 from univfast.features import Embedder, Preprocessing
-from univfast.training import Training, seeded, train
+from univfast.training import Training, train
 from univfast.training.images import Images
+from univfast.training.settings import seeded
 
 SIDE, FRAME_SIDE, FRAMES, LATENT = 32, 16, 16, 32
 WIDTHS = (16, 32, 64, 128)

@@ -19,7 +19,8 @@ from torch import nn
 from univfast.common import records
 from univfast.common.records import Record
 from univfast.evaluation import cache as caching
-from univfast.evaluation import extract, load_results
+from univfast.evaluation import extract
+from univfast.evaluation.results import load_results
 from univfast.features import Backbone, Preprocessing
 
 IMAGES = 48

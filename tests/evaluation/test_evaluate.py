@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score
 from torch import nn
 
 from univfast.features import Backbone
-from univfast.metrics import read_scores
+from univfast.metrics.tables import read_scores
 
 
 @pytest.fixture

@@ -15,8 +15,9 @@ from univfast.common import saved_classes
 from univfast.common.records import Record
 from univfast.data.samples import write_sample_tasks
 from univfast.evaluation.plan.models import name_models
-from univfast.features import Backbone, Embedder, Preprocessing, StoredModule
+from univfast.features import Backbone, Embedder, Preprocessing
 from univfast.features.backbones import storage
+from univfast.features.backbones.storage import StoredModule
 from univfast.universal import MulDiPNet, load
 
 SMALL = Preprocessing((3, 32, 32), 1.0, mean=(0.1, 0.2, 0.3), std=(0.5, 0.6, 0.7))

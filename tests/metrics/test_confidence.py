@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from univfast.metrics import task_score
 from univfast.metrics.bootstrap import resample_scores
+from univfast.metrics.classification import task_score
 from univfast.metrics.confidence import intervals
 
 

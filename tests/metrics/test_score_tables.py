@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from univfast.metrics import format_scores, read_scores
+from univfast.metrics.tables import format_scores, read_scores
 
 names = st.lists(st.text("'=+-@ \t\r\n,;\"aé1", min_size=1), min_size=1, max_size=3, unique=True)
 

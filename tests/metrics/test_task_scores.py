@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, average_precision_score, recall_score
 
-from univfast.metrics import task_score
-from univfast.metrics.classification import Ranking
+from univfast.metrics.classification import Ranking, task_score
 
 seeds, sizes = st.integers(0, 10**6), st.integers(1, 25)
 

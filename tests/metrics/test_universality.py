@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from univfast.metrics import metrics_as_json, rank, universality
+from univfast.metrics import universality
+from univfast.metrics.aggregates import metrics_as_json, rank
 
 # Table 3 of Tamaazousti et al. (TPAMI, 2020), then its aggregates from the supplement's Table 1.
 PUBLISHED = pd.read_csv(

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from univfast.features import Preprocessing
-from univfast.training import Augmentation, images, seeded
+from univfast.training import Augmentation, images
 from univfast.training.images import Images, prepare
+from univfast.training.settings import seeded
 
 SMALL = Preprocessing((3, 28, 28), mean=(0.1, 0.2, 0.3), std=(0.5, 0.6, 0.7))
 

@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from univfast.training import Training, seeded, train
+from univfast.training import Training, train
+from univfast.training.settings import seeded
 
 QUIET = Training(epochs=4, batch_size=7, learning_rate=0.05, device="cpu", progress=False)
 

@@ -20,8 +20,9 @@ from univfast.data import Hierarchy, load_task
 from univfast.data.images.spool import Spool
 from univfast.data.samples import write_sample_tasks
 from univfast.features import Backbone, Embedder, Preprocessing
-from univfast.training import Training, seeded
+from univfast.training import Training
 from univfast.training.images import prepare
+from univfast.training.settings import seeded
 from univfast.universal import MulDiPNet, SourceProblem, SourceTrainer, load
 from univfast.universal import source_trainer as recipes
 

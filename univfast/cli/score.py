@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from univfast.metrics import metrics_as_json, rank, read_scores, universality
+    from univfast.metrics import universality
+    from univfast.metrics.aggregates import metrics_as_json, rank
+    from univfast.metrics.tables import read_scores
 
     scores = read_scores(arguments.table).rename(index=str.strip, columns=str.strip)
     if unknown := [task for task in arguments.lower_is_better if task not in scores.columns]:

@@ -5,12 +5,13 @@ from univfast.estimators.fusion import WeightedFusion
 from univfast.estimators.latent_svm import LatentSVM
 from univfast.estimators.mixture import GaussianMixture
 from univfast.estimators.mixture_encoder import MixtureEncoder
-from univfast.estimators.rectifier import Rectifier
+from univfast.estimators.rectifier import Explanation, Rectifier
 from univfast.estimators.storage import load
 from univfast.estimators.svm import AveragedLinearSVM, LinearSVM, LinearSVMCV
 
 __all__ = [
     "AveragedLinearSVM",
+    "Explanation",
     "GaussianMixture",
     "LatentSVM",
     "LinearSVM",

@@ -12,7 +12,7 @@ from univfast.evaluation.classifiers.few_shot import classify, classify_episodes
 from univfast.evaluation.episodes import Episodes, draw_episodes
 from univfast.evaluation.pipeline import evaluate
 from univfast.evaluation.predictor import Predictor
-from univfast.evaluation.results import Evaluation, load_predictor, load_results
+from univfast.evaluation.results import Evaluation, load_predictor
 
 __all__ = [
     "Episodes",
@@ -24,6 +24,5 @@ __all__ = [
     "draw_episodes",
     "evaluate",
     "load_predictor",
-    "load_results",
     "prototype_logits",
 ]

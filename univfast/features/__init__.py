@@ -7,8 +7,7 @@ from univfast.data.images.preprocessing import Preprocessing
 from univfast.features.backbones.backbone import Backbone, Outputs
 from univfast.features.backbones.embedder import Embedder
 from univfast.features.backbones.image_files import embed_images
-from univfast.features.backbones.names import check_model_name, load_backbone
-from univfast.features.backbones.storage import StoredModule
+from univfast.features.backbones.names import load_backbone
 from univfast.features.descriptors.color import color_moments
 from univfast.features.descriptors.hog import dense_hog, hog_cells
 from univfast.features.descriptors.sift import dense_sift, multiscale_sift
@@ -23,8 +22,6 @@ __all__ = [
     "Embedder",
     "Outputs",
     "Preprocessing",
-    "StoredModule",
-    "check_model_name",
     "color_moments",
     "dense_hog",
     "dense_sift",

@@ -1,8 +1,7 @@
 """Scores on one task, and those that summarise how well a representation serves many."""
 
-from univfast.metrics.aggregates import metrics_as_json, rank, universality
+from univfast.metrics.aggregates import universality
 from univfast.metrics.boxes import Detections, Objects, box_iou
-from univfast.metrics.classification import task_score
 from univfast.metrics.confidence import Interval, Intervals
 from univfast.metrics.detection import ilsvrc_detection_map, voc_detection_map
 from univfast.metrics.estimates import Estimate, mean_interval, paired_difference
@@ -10,7 +9,6 @@ from univfast.metrics.localization import corloc, localization_error, proposal_r
 from univfast.metrics.open_set import auroc, fpr_at_tpr, openness, oscr, vocabulary_accuracy
 from univfast.metrics.ranking import average_precision, top_k_error
 from univfast.metrics.retrieval import match_ranks, recall_at_k
-from univfast.metrics.tables import format_scores, read_scores
 from univfast.metrics.zero_shot import (
     SeenUnseen,
     SeenUnseenCurve,
@@ -32,23 +30,18 @@ __all__ = [
     "box_iou",
     "class_accuracy",
     "corloc",
-    "format_scores",
     "fpr_at_tpr",
     "ilsvrc_detection_map",
     "localization_error",
     "match_ranks",
     "mean_interval",
-    "metrics_as_json",
     "openness",
     "oscr",
     "paired_difference",
     "proposal_recall",
-    "rank",
-    "read_scores",
     "recall_at_k",
     "seen_unseen",
     "seen_unseen_curve",
-    "task_score",
     "top_k_error",
     "universality",
     "voc_detection_map",

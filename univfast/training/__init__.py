@@ -2,6 +2,6 @@
 
 from univfast.training.images import Augmentation
 from univfast.training.loop import History, train
-from univfast.training.settings import Training, seeded
+from univfast.training.settings import Training
 
-__all__ = ["Augmentation", "History", "Training", "seeded", "train"]
+__all__ = ["Augmentation", "History", "Training", "train"]

@@ -15,11 +15,12 @@ from univfast.common.arrays import Array
 from univfast.common.checks import check_integer
 from univfast.data import WordVectors
 from univfast.estimators.validation import as_rows
-from univfast.features import StoredModule
+from univfast.features.backbones.storage import StoredModule
 from univfast.metrics.retrieval import as_owners
 from univfast.ops import knn
 from univfast.ops.clustering.kmeans import kmeans_labels
-from univfast.training import Training, seeded, train
+from univfast.training import Training, train
+from univfast.training.settings import seeded
 from univfast.universal.projection_heads import embed, perceptron
 
 TRAINING = Training(epochs=15, batch_size=64, learning_rate=1e-3, weight_decay=0, optimizer="adam")

@@ -13,7 +13,7 @@ from univfast.common.arrays import Array, as_tensor, is_array
 from univfast.common.checks import check_positive, check_shape
 from univfast.estimators import LinearSVM
 from univfast.estimators.validation import as_rows, like
-from univfast.features import StoredModule
+from univfast.features.backbones.storage import StoredModule
 from univfast.ops.products import row_products
 from univfast.ops.reference import real_type
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from univfast.data.semantics.hierarchy import Hierarchy, check_hierarchy
-from univfast.features import StoredModule
+from univfast.features.backbones.storage import StoredModule
 
 
 class ConceptLevels(StoredModule):

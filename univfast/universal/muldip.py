@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from univfast.common.checks import check_choice, check_integer
-from univfast.features import Embedder, Preprocessing, StoredModule
+from univfast.features import Embedder, Preprocessing
 from univfast.features.backbones.backbone import has_only_known_layers
 from univfast.features.backbones.embedder import ImageModel
+from univfast.features.backbones.storage import StoredModule
 from univfast.universal.last_layers import narrowed, without_classifier
 
 _NORMS = {"max": torch.inf, "l2": 2}

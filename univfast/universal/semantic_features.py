@@ -14,8 +14,9 @@ from univfast.common.arrays import Array, keeps_array_kind
 from univfast.common.checks import check_integer
 from univfast.data import Hierarchy
 from univfast.data.images.decoding import AnyImage
-from univfast.features import Embedder, StoredModule, embed_images
+from univfast.features import Embedder, embed_images
 from univfast.features.backbones.embedder import ImageModel
+from univfast.features.backbones.storage import StoredModule
 from univfast.features.encodings.concepts import (
     content_k_max,
     fit_content_sparsity,

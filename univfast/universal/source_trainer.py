@@ -21,8 +21,9 @@ from univfast.common.records import Record
 from univfast.data import Hierarchy
 from univfast.features import Embedder, load_backbone
 from univfast.features.backbones.embedder import ImageModel
-from univfast.training import Augmentation, Training, seeded, train
+from univfast.training import Augmentation, Training, train
 from univfast.training.images import prepare
+from univfast.training.settings import seeded
 from univfast.universal.grouping import group_by_level
 from univfast.universal.last_layers import last_layers, reinitialize
 from univfast.universal.muldip import MulDiPNet, SourceNetwork

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from univfast.common.arrays import Array
 from univfast.common.checks import check_integer, check_number
 from univfast.estimators.validation import as_rows
-from univfast.features import StoredModule
+from univfast.features.backbones.storage import StoredModule
 from univfast.metrics.retrieval import as_owners
 from univfast.ops.clustering.kmeans import kmeans_labels
-from univfast.training import Training, seeded, train
+from univfast.training import Training, train
+from univfast.training.settings import seeded
 from univfast.universal.projection_heads import UnitLength, embed, perceptron
 
 TRAINING = Training(epochs=15, batch_size=128, learning_rate=1e-3, weight_decay=0, optimizer="adam")

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
-from univfast.data import GreyRange, grey_range_of, in_grey_range, read_bytes, read_image
+from univfast.data import GreyRange, grey_range_of, in_grey_range, read_image
 from univfast.data.images import decode, fit_grey_range, with_grey_range
-from univfast.data.images.decoding import as_sources
+from univfast.data.images.decoding import as_sources, read_bytes
 
 PHOTO = skimage.data.astronaut()[:384:6, :480:6]
 GREY = np.asarray(Image.fromarray(PHOTO).convert("L"))

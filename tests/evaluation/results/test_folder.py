@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import univfast as uf
-from univfast.evaluation import load_results
+from univfast.evaluation.results import load_results
 
 
 def contents(folder):

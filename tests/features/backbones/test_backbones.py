@@ -10,9 +10,10 @@ from torch import nn
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from univfast.common.threads import torch_threads
-from univfast.features import Backbone, Preprocessing, check_model_name, load_backbone
+from univfast.features import Backbone, Preprocessing, load_backbone
 from univfast.features.backbones.architectures import torchvision_preprocessing
 from univfast.features.backbones.cost import count_multiply_adds
+from univfast.features.backbones.names import check_model_name
 
 CPU = torch.device("cpu")
 SMALL = Preprocessing(input_size=(3, 64, 64))

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from univfast.features import Embedder, Preprocessing
-from univfast.training import Training, seeded
+from univfast.training import Training
+from univfast.training.settings import seeded
 
 SIDE = 6
 PLAIN = Preprocessing((3, SIDE, SIDE), 1.0, mean=(0.5, 0.5, 0.5), std=(0.25, 0.25, 0.25))

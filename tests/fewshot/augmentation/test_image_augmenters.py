@@ -31,7 +31,7 @@ from univfast.fewshot import (
     draw_episodes,
 )
 from univfast.fewshot.augmentation.episodic import PrototypeLoss
-from univfast.training import seeded
+from univfast.training.settings import seeded
 
 sides = st.integers(3, 20)
 

@@ -10,7 +10,7 @@ from univfast.data import WordVectors
 from univfast.features import Embedder
 from univfast.fewshot import DualTriNet
 from univfast.fewshot.augmentation.intermediate_features import forward_from, read_stages
-from univfast.training import seeded
+from univfast.training.settings import seeded
 
 NAMES = [f"base{number}" for number in range(4)] + [f"word{number}" for number in range(20)]
 WORDS = WordVectors(NAMES, 0.01 * np.random.default_rng(0).normal(size=(24, 6)))

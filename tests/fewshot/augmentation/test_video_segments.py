@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from univfast.fewshot import VideoSegments
-from univfast.training import seeded
+from univfast.training.settings import seeded
 
 
 @pytest.mark.parametrize(("smoothing", "expected"), [(0, 0), (0.1, 1)])

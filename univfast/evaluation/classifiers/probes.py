@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from univfast.common.sampling import Labels, Rows, balancing_weights
 from univfast.evaluation.classifiers.heads import LinearHead, NeighborHead
-from univfast.metrics import task_score
+from univfast.metrics.classification import task_score
 
 FOLDS = 3
 # On a small task one image can decide between two values of C, so the folds get no shortcut.

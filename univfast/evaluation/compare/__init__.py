@@ -11,8 +11,10 @@ from univfast.evaluation.plan import Plan
 from univfast.evaluation.plan.settings import Settings
 from univfast.evaluation.plan.tasks import PreparedTask
 from univfast.evaluation.probe import Trials
-from univfast.metrics import Interval, Intervals, mean_interval, rank, task_score, universality
+from univfast.metrics import Interval, Intervals, mean_interval, universality
+from univfast.metrics.aggregates import rank
 from univfast.metrics.bootstrap import Resamples, resample_episodes, resample_scores
+from univfast.metrics.classification import task_score
 from univfast.metrics.confidence import intervals
 
 VDC_FACTOR = 2

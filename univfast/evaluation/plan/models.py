@@ -13,10 +13,10 @@ from torch import nn
 
 from univfast.common.records import Record, digest
 from univfast.evaluation.cache import Cache
-from univfast.features import Backbone, check_model_name, load_backbone
+from univfast.features import Backbone, load_backbone
 from univfast.features.backbones.cost import count_multiply_adds
 from univfast.features.backbones.local import LOCAL_DESCRIPTORS
-from univfast.features.backbones.names import ModelName, weight_files
+from univfast.features.backbones.names import ModelName, check_model_name, weight_files
 
 READY_PREFIX = "features/"
 

@@ -10,8 +10,9 @@ from PIL import Image
 
 from univfast.common.records import Record, digest
 from univfast.common.sampling import Rows
-from univfast.data import ImageSource, read_bytes
+from univfast.data import ImageSource
 from univfast.data.images import Levels, decode
+from univfast.data.images.decoding import read_bytes
 from univfast.data.images.preprocessing import decoding_threads
 from univfast.data.tasks.copies import find_copies, signature
 from univfast.evaluation.plan.settings import Run

@@ -17,7 +17,9 @@ from univfast.evaluation.plan.models import PartSource
 from univfast.evaluation.predictor import Predictor
 from univfast.evaluation.predictor.restore import restore_backbone
 from univfast.evaluation.results import folder as files
-from univfast.metrics import Interval, Intervals, format_scores, metrics_as_json
+from univfast.metrics import Interval, Intervals
+from univfast.metrics.aggregates import metrics_as_json
+from univfast.metrics.tables import format_scores
 
 Networks = PartSource | Sequence[PartSource]
 

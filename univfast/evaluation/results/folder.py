@@ -10,7 +10,7 @@ from typing import Any
 
 from univfast.common.files import prepare_folder, write_atomically
 from univfast.common.records import Record
-from univfast.metrics import format_scores, read_scores
+from univfast.metrics.tables import format_scores, read_scores
 
 # Raised whenever a key of results.json is removed or changes its meaning.
 FORMAT_VERSION = 2

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from univfast.evaluation import Episodes
 from univfast.fewshot.augmentation.episodic import EpisodeShape
 from univfast.fewshot.augmentation.inputs import InputDataset
-from univfast.training import History, Training, seeded, train
+from univfast.training import History, Training, train
 from univfast.training.images import Augmentation
+from univfast.training.settings import seeded
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from univfast.fewshot.augmentation.episodic import EpisodeShape, PrototypeLoss, 
 from univfast.fewshot.augmentation.gallery import GalleryAugmenter, draw_partners
 from univfast.fewshot.augmentation.image_augmenter import WIDTHS, ImageAugmenter, WeightNetwork
 from univfast.fewshot.augmentation.inputs import InputDataset
-from univfast.training import seeded
+from univfast.training.settings import seeded
 
 _BLENDED_SHARE = 2 / 3  # of the images in the warm-up
 _BODY_RATE = 0.1

@@ -13,7 +13,7 @@ from univfast.features import Embedder, Preprocessing
 from univfast.fewshot.augmentation.augmenter import Augmenter, SupportBatch
 from univfast.fewshot.augmentation.grid_fusion import Fused, GridFusion
 from univfast.fewshot.augmentation.inputs import in_batches
-from univfast.training import seeded
+from univfast.training.settings import seeded
 
 WIDTHS = (32, 64, 64, 32, 16)
 _INITIAL_WEIGHT = 0.75

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from univfast.features import Embedder
 from univfast.features.backbones.layers import check_layer_name
-from univfast.training import seeded
+from univfast.training.settings import seeded
 
 _TOLERANCE = 1e-2
 

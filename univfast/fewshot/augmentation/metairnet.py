@@ -17,7 +17,8 @@ from univfast.fewshot.augmentation.episodic import EpisodeShape, PrototypeLoss, 
 from univfast.fewshot.augmentation.generator_tuning import GeneratorTuner
 from univfast.fewshot.augmentation.image_augmenter import WIDTHS, ImageAugmenter, WeightNetwork
 from univfast.fewshot.augmentation.inputs import InputDataset
-from univfast.training import Training, seeded
+from univfast.training import Training
+from univfast.training.settings import seeded
 
 
 class MetaIRNet(ImageAugmenter):

@@ -22,7 +22,7 @@ from univfast.fewshot.augmentation.intermediate_features import (
     stage_shapes,
 )
 from univfast.fewshot.augmentation.trinet_network import TriNet
-from univfast.training import seeded
+from univfast.training.settings import seeded
 
 
 class DualTriNet(Augmenter):
