@@ -122,6 +122,10 @@ def test_pca_agrees_with_scikit_learn():
     np.testing.assert_allclose(np.cov(((x - mean) @ axes).T, bias=True), np.eye(3), atol=1e-9)
 
 
+def test_pca_gives_tensors_that_own_their_memory():
+    assert all(part.untyped_storage().resizable() for part in fit_pca(torch.tensor(X), 3))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -38,7 +38,7 @@ def fit_pca(
         spreads = np.sqrt(np.maximum(variances + regularization * variances[0], 0))
         axes /= np.where(spreads > 0, spreads, 1)
     mean, axes = (part.astype(rows.dtype, order="C") for part in (mean, axes))
-    return torch.from_numpy(mean).to(x.device), torch.from_numpy(axes).to(x.device)
+    return torch.tensor(mean, device=x.device), torch.tensor(axes, device=x.device)
 
 
 @np.errstate(all="ignore")  # The caller reports values that are not finite.
