@@ -125,7 +125,10 @@ def _timm_body(model: Any, images: Tensor) -> nn.Module:
         with suppress(RuntimeError):  # once stages are cut off, the old head no longer fits
             model.forward_head(features)
     body = copy.copy(model)
-    body._modules = model._modules | {name: nn.Identity() for name in called - needed}
+    # It needs registries of its own, or replacing a child would change the model too.
+    vars(body).update({name: v.copy() for name, v in vars(model).items() if isinstance(v, dict)})
+    for name in called - needed:
+        setattr(body, name, nn.Identity())
     return body
 
 

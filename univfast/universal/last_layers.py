@@ -36,7 +36,7 @@ def without_classifier(embedder: Embedder) -> Embedder:
         network.set_submodule(readout.classifier, nn.Identity())
     if getattr(network, "aux_logits", False):  # In training, they make the output a tuple.
         network.aux_logits = False
-        for name in {"aux1", "aux2", "AuxLogits"} & network._modules.keys():
+        for name in {"aux1", "aux2", "AuxLogits"} & dict(network.named_children()).keys():
             setattr(network, name, None)
     bare = Embedder(network, embedder.preprocessing, embedder.backbone.layer)
     images = embedder.backbone.test_pattern()

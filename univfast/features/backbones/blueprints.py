@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import univfast.nn
+from univfast.common.modules import all_children, count_forward_hooks
 
 _LAYER_PACKAGES = {"torch.nn": nn, "univfast.nn": univfast.nn}
 _TORCHVISION_GUESSES = 4
@@ -60,8 +61,7 @@ def differing_parts(built: nn.Module, module: nn.Module, path: str = "") -> list
         return [path]
     return [
         part
-        for name, child in module._modules.items()
-        if child is not None
+        for name, child in all_children(module).items()
         for part in differing_parts(built.get_submodule(name), child, f"{path}.{name}".lstrip("."))
     ]
 
@@ -71,13 +71,16 @@ def _among(settings: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _outline(module: nn.Module) -> object:
-    tensors = module._parameters | module._buffers
+    tensors = [
+        *module.named_parameters(recurse=False, remove_duplicate=False),
+        *module.named_buffers(recurse=False, remove_duplicate=False),
+    ]
     return (
         type(module),
         {name: value for name, value in vars(module).items() if _is_setting(name, value)},
-        {name: tensor.shape for name, tensor in tensors.items() if tensor is not None},
-        [name for name, child in module._modules.items() if child is not None],
-        len(module._forward_hooks) + len(module._forward_pre_hooks),
+        {name: tensor.shape for name, tensor in tensors},
+        list(all_children(module)),
+        count_forward_hooks(module),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from univfast.common.modules import is_quantized_linear
 from univfast.features.backbones.storage import StoredModule
 
 _TORCHVISION_HEADS = ("fc", "classifier", "head", "heads")
@@ -111,7 +112,7 @@ def _head_layers(module: Any) -> list[nn.Module]:
     """The weight layers in the place where a library's network has its classifier."""
     heads: Any = []
     if _library_classes(module, "torchvision"):
-        heads = [module._modules.get(name) for name in _TORCHVISION_HEADS]
+        heads = list(map(dict(module.named_children()).get, _TORCHVISION_HEADS))
     elif hasattr(module, "forward_head"):
         try:
             heads = module.get_classifier()
@@ -124,8 +125,7 @@ def _head_layers(module: Any) -> list[nn.Module]:
 
 def is_weight_layer(module: nn.Module) -> bool:
     """Whether it multiplies by a matrix of its own, as a cosine classifier does too."""
-    is_quantized = "_packed_params" in module._modules
-    if is_quantized or isinstance(module, nn.Linear | nn.Conv2d):
+    if is_quantized_linear(module) or isinstance(module, nn.Linear | nn.Conv2d):
         return True
     is_leaf = next(module.children(), None) is None
     return is_leaf and any(parameter.ndim == 2 for parameter in module.parameters())

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from univfast.common.files import write_atomically
+from univfast.common.modules import all_children
 from univfast.common.records import Record, as_arrays
 from univfast.common.saved_classes import saved_class, saved_name
 from univfast.common.stored import Decoder, Encoder, FilePath, loading, read_saved, saved_content
@@ -128,7 +129,7 @@ class _ModuleEncoder(Encoder):
             settings = self.encode(module.settings(), type(module).__name__)
             return {"stored": {"tuple": [kind, settings]}}
         if type(module) is nn.Sequential:
-            return {"sequential": self.encode(dict(module._modules))}
+            return {"sequential": self.encode(all_children(module))}
         if type(module) is nn.ModuleList:
             return {"modules": self.encode(list(module))}
         for name, settings in blueprints.likely_blueprints(module):

@@ -15,12 +15,14 @@ from univfast.common.devices import choose_device
 from univfast.common.labels import as_labels
 from univfast.data import GreyRange
 from univfast.evaluation import Episodes, check_disjoint, classify
-from univfast.features import Backbone, Embedder, StoredModule
+from univfast.features import Backbone, Embedder
+from univfast.features.backbones.storage import StoredModule
 from univfast.fewshot.augmentation.base_training import BaseTrainer
 from univfast.fewshot.augmentation.episodic import with_synthetic
 from univfast.fewshot.augmentation.inputs import InputDataset
-from univfast.training import History, Training, seeded
+from univfast.training import History, Training
 from univfast.training.images import Augmentation, Images
+from univfast.training.settings import seeded
 
 AnyBackbone = str | nn.Module | Backbone
 
@@ -64,6 +66,7 @@ class Augmenter(StoredModule):
         self.histories: dict[str, History] = {}
         self.register_buffer("ready", torch.tensor(False))
         self.register_buffer("grey_range", None)
+        self.register_load_state_dict_pre_hook(Augmenter._resize_grey_range)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The features of preprocessed inputs."""
@@ -191,10 +194,9 @@ class Augmenter(StoredModule):
             self.grey_range = torch.tensor(text, dtype=torch.uint8, device=self.device)
         return images
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+    def _resize_grey_range(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
         stored = state.get(f"{prefix}grey_range")  # It has a size of its own, or is not there.
         self.grey_range = None if stored is None else torch.empty_like(stored, device=self.device)
-        super()._load_from_state_dict(state, prefix, *rest)
 
     def _items(self, source: Any, episodes: Episodes | None = None) -> InputDataset:
         if self.grey_range is not None and not isinstance(source, Images):

@@ -25,14 +25,14 @@ class Gallery(nn.Module):
         super().__init__()
         for name in ("stored", "features", "fingerprints"):
             self.register_buffer(name, torch.empty(0))
+        self.register_load_state_dict_pre_hook(Gallery._resize_buffers)
 
     def __len__(self) -> int:
         return len(self.stored)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+    def _resize_buffers(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
         for name, own in self.named_buffers():  # A saved gallery has a size of its own.
             setattr(self, name, torch.empty_like(state.get(prefix + name, own), device=own.device))
-        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class GalleryAugmenter(Augmenter):

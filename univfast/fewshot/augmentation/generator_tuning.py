@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from univfast.common.checks import check_integer, check_positive, check_shape, check_values
-from univfast.features import StoredModule
+from univfast.common.modules import BatchNorm
+from univfast.features.backbones.storage import StoredModule
 from univfast.training import Training, train
 
 _LATENT_NOISE, _PERCEPTUAL_WEIGHT, _PRIOR_WEIGHT, _PRIOR_DRAWS = 0.05, 0.1, 0.1, 10
@@ -115,7 +115,7 @@ class GeneratorTuner(StoredModule):
     def _choose_parameters(self) -> dict[str, float]:
         chosen: dict[nn.Parameter, float] = {}
         for norm in self.generator.modules():
-            if isinstance(norm, _BatchNorm):
+            if isinstance(norm, BatchNorm):
                 if not norm.affine:
                     like = next(self.generator.parameters())
                     norm.weight = nn.Parameter(like.new_ones(norm.num_features), False)
