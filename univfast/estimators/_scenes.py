@@ -12,11 +12,17 @@ from univfast.common.checks import check_shape
 
 
 class Scene(NamedTuple):
-    """One image, as `LatentSVM` takes it."""
+    """One image, as `LatentSVM` takes it.
 
-    map: Array  # [C, H, W], whose cells tile the whole image
-    boxes: Array  # [n, 4]: x1, y1, x2, y2 in pixels
-    size: tuple[float, float]  # the image's width and height
+    Attributes:
+        map: [C, H, W], whose cells tile the whole image.
+        boxes: [n, 4]: x1, y1, x2, y2 in pixels.
+        size: The image's width and height.
+    """
+
+    map: Array
+    boxes: Array
+    size: tuple[float, float]
 
 
 class Candidates(NamedTuple):

@@ -30,13 +30,15 @@ class WeightedFusion(ClassifierMixin, Stored, BaseEstimator):
         inputs: `"probabilities"`, or `"scores"` such as logits and SVM decisions.
 
     Attributes:
-        temperatures_, weights_: One for each expert. The weights sum to 1.
+        temperatures_: One for each expert.
+        weights_: One for each expert. They sum to 1.
     """
 
     def __init__(self, inputs: str = "probabilities") -> None:
         self.inputs = inputs
 
     def fit(self, P: Array, y: Array) -> Self:
+        """Learns from predictions [n, experts, C] and their true labels."""
         logits = self._logits(P)
         self.classes_, columns = as_columns(y, logits)
         self.temperatures_ = np.array([fit_temperature(own, columns) for own in logits.unbind(1)])
@@ -49,10 +51,12 @@ class WeightedFusion(ClassifierMixin, Stored, BaseEstimator):
         return like(P, self._calibrated(P))
 
     def predict_proba(self, P: Array) -> Array:
+        """The weighted sum [n, C] of the experts' calibrated probabilities."""
         experts = self._calibrated(P)
         return like(P, (experts.new_tensor(self.weights_)[:, None] * experts).sum(1))
 
     def predict(self, P: Array) -> Array:
+        """The most probable class of each prediction, once fused."""
         columns = on_host(self.predict_proba(P).argmax(1))
         return self.classes_[columns]
 

@@ -43,7 +43,8 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         n_epochs: For each alternation. The first is left out of the average.
 
     Attributes:
-        coef_, intercept_: [classes, features] and [classes].
+        coef_: [classes, features].
+        intercept_: [classes].
         boxes_: [images, classes, 4], the box last trained on for each positive, and NaN elsewhere.
     """
 

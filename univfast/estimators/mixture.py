@@ -41,12 +41,17 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         tol: EM stops once an iteration gains about this little in mean log-likelihood.
         reg_covar: Added to every variance.
         random_state: Decides the k-means++ start.
-        weights_init, means_init, precisions_init: Replace those parts of the start.
+        weights_init: [K], to replace the start's weights.
+        means_init: [K, D], to replace its means.
+        precisions_init: [K, D], to replace the inverses of its variances.
         device: Where to work; by default where the rows are. They are sent there in chunks.
 
     Attributes:
-        weights_, means_, covariances_: [K], [K, D], and the variances [K, D].
-        converged_, n_iter_: How EM ended.
+        weights_: [K].
+        means_: [K, D].
+        covariances_: The variances [K, D].
+        converged_: Whether EM met `tol`.
+        n_iter_: How many iterations it took.
         lower_bound_: The mean log-likelihood of the training rows.
     """
 

@@ -34,7 +34,8 @@ class MixtureEncoder(TransformerMixin, Stored, BaseEstimator):
     Args:
         n_components: The number of Gaussians.
         encoding: `"fisher"` for `ops.fisher_vector`, or `"super"` for `ops.super_coding`.
-        normalize, relevance: As in those ops.
+        normalize: As in those ops.
+        relevance: As in `ops.super_coding`.
         max_descriptors: The mixture is fitted to a random sample of at most this many.
         max_iter: EM stops here without a warning: the mixture only has to cover the descriptors.
         variance_floor: Added to every variance, as a share of the descriptors' mean variance.

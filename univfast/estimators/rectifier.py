@@ -27,14 +27,22 @@ class Explanation(NamedTuple):
     """How Q predictions were rectified, in NumPy arrays. Bank items come nearest first.
 
     `rectified` is `(1 - alpha) * fused`, plus each item's share in the column of its label.
+
+    Attributes:
+        fused: [Q, C], before.
+        rectified: [Q, C], after.
+        settings: [Q, 3]: k, alpha and bandwidth.
+        items: [Q, K], rows of what `fit` was given.
+        labels: [Q, K], of those items.
+        shares: [Q, K], which sum to alpha.
     """
 
-    fused: Array  # [Q, C]
-    rectified: Array  # [Q, C]
-    settings: Array  # [Q, 3]: k, alpha and bandwidth
-    items: Array  # [Q, K], rows of what `fit` was given
-    labels: Array  # [Q, K]
-    shares: Array  # [Q, K], which sum to alpha
+    fused: Array
+    rectified: Array
+    settings: Array
+    items: Array
+    labels: Array
+    shares: Array
 
 
 class Rectifier(ClassifierMixin, Stored, BaseEstimator):
@@ -48,13 +56,17 @@ class Rectifier(ClassifierMixin, Stored, BaseEstimator):
         adaptive: Whether each prediction takes the setting with the least loss on its nearest
             bank items. Otherwise all take the one with the least loss on the whole bank.
         weights: The experts' shares, such as `WeightedFusion.weights_`. By default equal.
-        ks, alphas, bandwidths: The grid. Of settings that tie, the smallest alpha wins.
+        ks: The grid's numbers of neighbours.
+        alphas: Its shares for the vote. Of settings that tie, the smallest alpha wins.
+        bandwidths: Its temperatures, as shares of the k-th squared distance.
         n_judges: How many bank items choose an adaptive setting.
 
     Attributes:
         settings_: The grid, as rows of (k, alpha, bandwidth).
         losses_: [n, settings].
-        k_, alpha_, bandwidth_: The best setting on the whole bank.
+        k_: Of the best setting on the whole bank.
+        alpha_: Of that setting.
+        bandwidth_: Of that setting.
     """
 
     def __init__(
@@ -107,6 +119,7 @@ class Rectifier(ClassifierMixin, Stored, BaseEstimator):
         return like(P, torch.cat([layer(some) for some in queries.split(_CHUNK_ROWS)]))
 
     def predict(self, P: Array) -> Array:
+        """The most probable class of each prediction, once rectified."""
         columns = on_host(self.predict_proba(P).argmax(1))
         return self.classes_[columns]
 

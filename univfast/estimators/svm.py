@@ -120,8 +120,11 @@ class LinearSVM(_LinearClassifier):
         random_state: Decides the order of the rows, and so the result only within `tol`.
 
     Attributes:
-        coef_, intercept_: [classes, features] and [classes], with one row for two classes.
-        converged_, dual_gap_, n_iter_: Of the worst class.
+        coef_: [classes, features], with one row for two classes.
+        intercept_: One for each row of `coef_`.
+        converged_: Whether every class met `tol`.
+        dual_gap_: Of the worst class.
+        n_iter_: Of the worst class.
     """
 
     def __init__(
@@ -163,7 +166,8 @@ class LinearSVMCV(_LinearClassifier):
         random_state: Also decides the folds, if `cv` is a number.
 
     Attributes:
-        C_, Cs_: The chosen value, and all of them in ascending order.
+        C_: The chosen value.
+        Cs_: All the values, in ascending order.
         cv_scores_: For each of `Cs_`, the share of held-out rows (or labels) predicted correctly.
     """
 

@@ -16,11 +16,17 @@ _Rows = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Episodes:
-    """An episode labels its classes 0 to `ways - 1`, and lists its items class by class."""
+    """An episode labels its classes 0 to `ways - 1`, and lists its items class by class.
 
-    classes: NDArray[Any]  # [episodes, ways]: what those labels stand for.
-    support: _Rows  # [episodes, ways * shots]
-    queries: _Rows  # [episodes, ways * queries]
+    Attributes:
+        classes: [episodes, ways]: what those labels stand for.
+        support: Row numbers, [episodes, ways * shots].
+        queries: Row numbers, [episodes, ways * queries].
+    """
+
+    classes: NDArray[Any]
+    support: _Rows
+    queries: _Rows
 
     def __len__(self) -> int:
         return len(self.classes)
@@ -33,6 +39,7 @@ class Episodes:
 
     @property
     def ways(self) -> int:
+        """The number of classes in an episode."""
         return self.classes.shape[1]
 
     @property

@@ -63,16 +63,17 @@ def evaluate(
             By default, the ready features that the tasks hold.
         encoders: Any of `avg`, `spm`, `fisher`, `super`, `cbs` and `cle`. An impossible pair, such
             as `cbs` on a model with no classifier, is skipped with a warning.
-        label, group, images: As for `load_task`: a table's column of labels, its column of related
-            images or `"none"`, and the folder of its images.
+        label: A table's column of labels, as for `load_task`.
+        group: Its column that marks related images, or `"none"`.
+        images: The folder of its images.
         metric: What a single-label task is scored by, and its probe fitted for: `balanced`, the
             mean of the classes' recalls, or `accuracy`.
         probe: `svm` (default), `logistic` or `knn`. For episodes, `prototype` (default), `knn` or
             `svm`.
         shots: The most training images per class, or how many an episode has (by default 1).
         episodes: Score by the mean accuracy in this many few-shot episodes of each task.
-        ways, queries: An episode's classes, and its test images per class. By default 5 and 15, or
-            as many as the task allows.
+        ways: An episode's classes; by default 5, or as many as the task allows.
+        queries: Its test images per class; by default 15, or as many as the task allows.
         reference: A `model:encoder` to measure gains from, and so to rank by mNRG. Without one,
             the ranking is by the mean score, and gains are measured from the first pair.
         out: A folder to save the results in. Only earlier results are ever replaced.

@@ -35,15 +35,18 @@ class ImageEncoder(TransformerMixin, Stored, BaseEstimator):
 
     Args:
         descriptors: Any of `"sift"`, `"hog"` and `"color"`.
-        encodings: Any of `ENCODINGS`. The last three take the mixture's means as their codebook.
+        encodings: Any of `"fisher"`, `"super"`, `"mean_vector"`, `"super_vector"`, `"vlad"` and
+            `"llc"`. The last three take the mixture's means as their codebook.
         n_components: The size of each descriptor's mixture.
         dimension: What PCA keeps of each descriptor, up to 96.
         levels: The grids of the spatial pyramid.
-        min_side, max_side: An image is resized if its long side is outside this range.
+        min_side: An image is enlarged if its long side is shorter.
+        max_side: An image is shrunk if its long side is longer.
         random_state: Decides the sample of descriptors and the start of EM.
 
     Attributes:
-        projections_, mixtures_: By descriptor, the PCA's mean and axes, and the `GaussianMixture`.
+        projections_: By descriptor, the PCA's mean and axes.
+        mixtures_: By descriptor, the `GaussianMixture`.
         grey_range_: Black and white for each type of deep pixel in the training images.
     """
 

@@ -91,10 +91,12 @@ class ObjectCentricClassifier(ClassifierMixin, Stored, BaseEstimator):
         ]
 
     def decision_function(self, images: Images, proposals: Proposals = None) -> Array:
+        """Scores [n, classes]: for each class, that of the image's best box."""
         check_is_fitted(self, "svm_")
         return self.svm_.decision_function(self.scenes(images, proposals))
 
     def predict(self, images: Images, proposals: Proposals = None) -> Array:
+        """Each image's class, or its 0 or 1 for every label if the targets came as such."""
         check_is_fitted(self, "svm_")
         return self.svm_.predict(self.scenes(images, proposals))
 

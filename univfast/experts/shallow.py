@@ -34,7 +34,9 @@ class ShallowExpert(ClassifierMixin, Stored, BaseEstimator):
         cv: The number of folds whose held-out scores decide the softmax's temperature.
 
     Attributes:
-        encoder_, svm_, temperature_: The fitted parts.
+        encoder_: The fitted encoder.
+        svm_: The fitted SVM.
+        temperature_: Of the softmax.
         held_out_probabilities_: For each training image, from the SVMs of the other folds. Fit
             `WeightedFusion` and `Rectifier` to these.
     """
@@ -78,6 +80,7 @@ class ShallowExpert(ClassifierMixin, Stored, BaseEstimator):
         return softmax(_by_class(self.decision_function(images)) / self.temperature_, axis=1)
 
     def predict(self, images: Sequence[Any]) -> np.ndarray:
+        """Each image's most probable class."""
         columns = self.predict_proba(images).argmax(1)
         return self.classes_[columns]
 

@@ -13,19 +13,30 @@ _SMALLEST = np.finfo(np.float64).smallest_subnormal
 
 
 class Objects(NamedTuple):
-    """What is in one image. `difficult` marks boxes that count neither way in detection."""
+    """What is in one image. `difficult` marks boxes that count neither way in detection.
 
-    boxes: ArrayLike  # [n, 4]
-    labels: ArrayLike  # [n]
+    Attributes:
+        boxes: [n, 4]: x1, y1, x2, y2.
+        labels: [n].
+    """
+
+    boxes: ArrayLike
+    labels: ArrayLike
     difficult: ArrayLike | None = None
 
 
 class Detections(NamedTuple):
-    """What a model found in one image."""
+    """What a model found in one image.
 
-    boxes: ArrayLike  # [n, 4]
-    labels: ArrayLike  # [n]
-    scores: ArrayLike  # [n]
+    Attributes:
+        boxes: [n, 4]: x1, y1, x2, y2.
+        labels: [n].
+        scores: [n].
+    """
+
+    boxes: ArrayLike
+    labels: ArrayLike
+    scores: ArrayLike
 
 
 class LabeledBoxes(NamedTuple):

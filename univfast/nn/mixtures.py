@@ -45,10 +45,12 @@ class _MixturePool(nn.Module):
 
     @property
     def weights(self) -> Tensor:
+        """[K], the softmax of the parameter `logits`."""
         return self.logits.softmax(0, dtype=real_type(self.logits.dtype))
 
     @property
     def variances(self) -> Tensor:
+        """[K, dim], from the parameter `log_variances`."""
         logs = self.log_variances.to(real_type(self.log_variances.dtype))
         return logs.clamp(-_LOG_VARIANCE_LIMIT, _LOG_VARIANCE_LIMIT).exp()
 
@@ -115,6 +117,7 @@ class FisherVector(_MixturePool):
     """`ops.fisher_vector`: maps [B, dim, H, W] or descriptors [B, N, dim] to [B, 2 K dim]."""
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The codes [B, 2 K dim]. `lengths` [B] counts the descriptors that are not padding."""
         x = self._descriptors(x, lengths)
         return ops.fisher_vector(
             x, self.weights, self.means, self.variances, lengths, self.normalize
@@ -131,6 +134,7 @@ class SuperCoding(_MixturePool):
         self.relevance = check_number("relevance", relevance, 0)
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The codes [B, 2 K dim]. `lengths` [B] counts the descriptors that are not padding."""
         x = self._descriptors(x, lengths)
         return ops.super_coding(
             x, self.weights, self.means, self.variances, lengths, self.normalize, self.relevance

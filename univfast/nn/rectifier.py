@@ -71,6 +71,7 @@ class AdaptiveRectification(nn.Module):
         self.reach = min(max(self.n_judges, int(settings[:, 0].max())), len(bank_keys))
 
     def forward(self, probabilities: Tensor) -> Tensor:
+        """The rectified probabilities [Q, C]."""
         return self.vote(self.look_up(probabilities))
 
     def look_up(self, probabilities: Tensor) -> Neighborhood:
@@ -92,6 +93,7 @@ class AdaptiveRectification(nn.Module):
         return Neighborhood(fused, distances, indices, settings.to(distances.dtype))
 
     def vote(self, found: Neighborhood) -> Tensor:
+        """Blends the fused probabilities with the labels of the neighbours that `look_up` found."""
         fused, distances, indices, settings = found
         with torch.autocast(fused.device.type, enabled=False):
             return reference.vote(fused, distances, indices, self.bank_labels, settings)

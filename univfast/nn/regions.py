@@ -30,6 +30,7 @@ class RegionPool(nn.Module):
         self.mode = mode
 
     def forward(self, features: Tensor, boxes: Boxes = None) -> Tensor:
+        """Pools maps [B, C, H, W]. Without boxes, each whole map is one box."""
         boxes, scale = _or_whole_maps(features, boxes, self.spatial_scale)
         return ops.region_pool(features, boxes, self.output_size, scale, self.mode)
 
@@ -51,6 +52,7 @@ class SpatialPyramidPool(nn.Module):
         self.mode = mode
 
     def forward(self, features: Tensor) -> Tensor:
+        """Pools maps [B, C, H, W]."""
         features = as_maps(features)
         # An exported program may move to a GPU, so it must not hold the CPU's own kernel.
         if (
@@ -85,6 +87,7 @@ class ObjectCentricPool(nn.Module):
         self.normalize = normalize
 
     def forward(self, features: Tensor, boxes: Boxes = None) -> Tensor:
+        """Pools maps [B, C, H, W]. Without boxes, each whole map is one box."""
         features = as_maps(features)
         boxes, scale = _or_whole_maps(features, boxes, self.spatial_scale)
         inside = [ops.region_pool(features, boxes, side, scale).flatten(1) for side in self.levels]

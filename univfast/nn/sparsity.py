@@ -18,6 +18,7 @@ class TopK(nn.Module):
         self.k = check_integer("k", k, 1)
 
     def forward(self, scores: Tensor) -> Tensor:
+        """The scores [..., N], with all but each row's `k` best zeroed."""
         return ops.content_sparsity(scores, 0.0, self.k, self.k)
 
     def extra_repr(self) -> str:
@@ -34,6 +35,7 @@ class ContentSparsity(nn.Module):
         self.k_max = check_integer("k_max", k_max, max(self.k_min, 1))
 
     def forward(self, scores: Tensor) -> Tensor:
+        """The scores [..., N], with all but each row's K best zeroed."""
         return ops.content_sparsity(scores, self.alpha, self.k_min, self.k_max)
 
     def extra_repr(self) -> str:

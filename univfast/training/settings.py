@@ -85,6 +85,7 @@ class Training:
         return _OPTIMIZERS[self.optimizer](groups, weight_decay=self.weight_decay, fused=fused)
 
     def set_rate(self, optimizer: torch.optim.Optimizer, step: int, steps: int) -> None:
+        """Give the optimizer the schedule's rates for `step`, counted from 0, of `steps`."""
         ramp = min(1, (step + 1) / max(1, self.warmup * steps))
         rate = self.learning_rate * ramp * _SCHEDULES[self.schedule](step / steps)
         for group in optimizer.param_groups:

@@ -42,9 +42,11 @@ class Amecon(StoredModule):
         self.logits = perceptron(image_dim, hidden, concepts)
 
     def forward(self, images: Tensor) -> Tensor:
+        """For image features `[B, D]`, the probability of each meta-concept."""
         return self.logits(images).sigmoid()
 
     def embed_images(self, images: Array) -> Array:
+        """The same for any kind of array `[N, D]`, in eval mode and without gradients."""
         return embed(self, "images", images, self.image_dim)
 
     def embed_texts(self, captions: Iterable[str], words: WordVectors) -> NDArray[np.float32]:

@@ -74,6 +74,7 @@ class ConceptBank(StoredModule):
         return self._append(names, [_calibrate(part, pool) for part in directions.split(_AT_ONCE)])
 
     def forward(self, features: Tensor) -> Tensor:
+        """The scores `[..., concepts]`, with gradients."""
         unit = self._scaled(features)
         # Calibration would magnify the rounding errors of a 16-bit product.
         with torch.autocast(features.device.type, enabled=False):

@@ -46,9 +46,11 @@ class SourceNetwork(StoredModule):
                     layer.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
+        """The features `[B, dim]` of a preprocessed batch."""
         return self.projection(self.embedder(images))
 
     def logits(self, images: Tensor) -> Tensor:
+        """The scores `[B, classes]` of a preprocessed batch."""
         return self.classifier(self(images))
 
     def settings(self) -> dict[str, Any]:
@@ -78,6 +80,7 @@ class MulDiPNet(StoredModule):
         self.training = any(network.training for network in self.networks)
 
     def forward(self, images: Tensor) -> Tensor:
+        """The joined features of a preprocessed batch."""
         blocks = (network(images).float() for network in self.networks)
         return torch.cat([F.normalize(block, _NORMS[self.norm]) for block in blocks], 1)
 

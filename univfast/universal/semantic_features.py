@@ -94,6 +94,7 @@ class SemanticCode(StoredModule):
         return self
 
     def forward(self, features: Tensor) -> Tensor:
+        """The sparse scores in a dense tensor, with gradients."""
         _check_axes(features)
         return sparse_concepts(self.bank(features), self._sparsify)
 
@@ -183,6 +184,7 @@ class SemanticFeatures(StoredModule):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
+        """The sparse scores of a preprocessed batch in a dense tensor, with gradients."""
         if not self.regions:
             return self.code(self.embedder(images))
         views = [self.embedder(images), *map(self.embedder, region_crops(images))]

@@ -78,6 +78,7 @@ class SourceProblem:
         return members
 
     def check_same_images(self, other: "SourceProblem") -> None:
+        """Refuse a problem that labels another set of images."""
         if other.images is not self.images:
             raise ValueError(
                 f"{self.name} and {other.name} must label the same images: "

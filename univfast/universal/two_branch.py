@@ -32,12 +32,15 @@ class TwoBranch(StoredModule):
         self.text_branch = perceptron(text_dim, hidden, dim).append(UnitLength())
 
     def forward(self, images: Tensor) -> Tensor:
+        """The unit vectors of image features `[B, D]`, with gradients."""
         return self.image_branch(images)
 
     def embed_images(self, images: Array) -> Array:
+        """The unit vectors of image features `[N, D]`, without gradients."""
         return embed(self.image_branch, "images", images, self.image_dim)
 
     def embed_texts(self, texts: Array) -> Array:
+        """The unit vectors of text features `[M, E]`, without gradients."""
         return embed(self.text_branch, "texts", texts, self.text_dim)
 
     def settings(self) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class RangedImage:
 
 
 ImageSource = Path | SpooledImage | RangedImage
+"""An image of a task, which `read_image` opens: a file, or bytes that came from a table."""
 ImageFiles = Iterable[str | os.PathLike[str] | SpooledImage | RangedImage]
 AnyImage = Any  # A file, a PIL image, or an array [H, W] or [H, W, 1 to 4].
 

@@ -47,16 +47,19 @@ class GreyRange:
     spans: tuple[tuple[str, float, float], ...] = ()
 
     def to_json(self) -> dict[str, list[float]]:
+        """Black and white by type, as values that `json.dump` takes."""
         return {kind: [black, white] for kind, black, white in self.spans}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """The range that `to_json` described."""
         spans = sorted((str(kind), float(low), float(high)) for kind, (low, high) in stored.items())
         if not all(-np.inf < black < white < np.inf for _, black, white in spans):
             raise ValueError(f"a grey range must rise from black to white, got {stored}")
         return cls(tuple(spans))
 
     def fitted_span(self, kind: str) -> Span | None:
+        """Black and white for this type, or None if it was not fitted."""
         return next(((black, white) for own, black, white in self.spans if own == kind), None)
 
     def guessed_span(self, levels: Levels) -> Span:

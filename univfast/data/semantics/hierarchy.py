@@ -81,6 +81,7 @@ class Hierarchy:
         return self.classes.get(name, name)
 
     def parents(self, name: str) -> list[str]:
+        """The nodes directly above it."""
         return list(self._parents[self.node(name)])
 
     def ancestors(self, name: str) -> list[str]:

@@ -47,6 +47,7 @@ class WordVectors:
 
     @property
     def dim(self) -> int:
+        """The number of values in a vector."""
         return self.vectors.shape[1]
 
     def __len__(self) -> int:

@@ -19,8 +19,10 @@ class Split:
     """Images, or ready features by name, with their labels.
 
     Attributes:
+        images: What `read_image` opens; none for ready features.
+        features: Ready features `[rows, dimension]`, by name.
         labels: Each row's index in `Task.classes`, or for a multi-label task a matrix
-            `[rows, classes]` of 1, 0 and `DIFFICULT`.
+            `[rows, classes]` of 1, 0 and -1, with which a row does not count for that class.
         groups: Related rows, such as one patient's, share a number, in both splits of a task.
             None if no rows are known to be related.
         stored_rows: Where the rows stood before any were taken out; None if they still do.
@@ -58,7 +60,11 @@ class Task:
     """A named classification problem, no group of which is in both splits.
 
     Attributes:
+        name: What results call it.
         source: Where it was read from.
+        classes: Their names, in the order of the labels.
+        train: The training split.
+        test: The test split.
         split_seed: The seed that drew the splits, or None if they were given.
         left_out: The test images that were dropped, each with a training image that it is
             related to.
@@ -76,6 +82,7 @@ class Task:
 
     @property
     def multilabel(self) -> bool:
+        """Whether an image may have any number of classes."""
         return self.train.labels.ndim == 2
 
     def with_shots(self, shots: int, seed: int) -> Self:

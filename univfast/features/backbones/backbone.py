@@ -34,13 +34,21 @@ _LIBRARY_CODE = ("timm.models.", "torchvision.models.")
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a backbone computes for a batch, in float32. A part that it lacks is None."""
+    """What a backbone computes for a batch, in float32. A part that it lacks is None.
 
-    pooled: Tensor  # [B, D]
-    logits: Tensor | None  # [B, classes]
-    map: Tensor | None  # [B, C, H, W], channels-last
-    region_logits: Tensor | None = None  # [B, regions, classes], on request
-    region_pooled: Tensor | None = None  # [B, regions, D], on request
+    Attributes:
+        pooled: [B, D].
+        logits: [B, classes].
+        map: [B, C, H, W], channels-last.
+        region_logits: [B, regions, classes], on request.
+        region_pooled: [B, regions, D], on request.
+    """
+
+    pooled: Tensor
+    logits: Tensor | None
+    map: Tensor | None
+    region_logits: Tensor | None = None
+    region_pooled: Tensor | None = None
 
 
 class Backbone:
@@ -86,6 +94,7 @@ class Backbone:
 
     @property
     def has_classifier(self) -> bool:
+        """Whether it gives logits, which `cbs` and `cle` need."""
         return self.readout.has_logits
 
     def for_inference(self, precision: torch.dtype) -> Self:

@@ -73,6 +73,7 @@ class Embedder(StoredModule):
         return cls(**{"version": 1, **settings})
 
     def forward(self, images: Tensor) -> Tensor:
+        """The features `[B, dim]` of a preprocessed batch, with gradients."""
         return self.backbone.pooled(images)
 
     def settings(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class GridFusion(nn.Module):
         self.cells = check_integer("cells", cells, 1)
 
     def forward(self, probes: Tensor, partners: Tensor, weights: Tensor) -> Tensor:
+        """The blended images `[B, C, H, W]`."""
         check_shape("probes", probes, "B", "C", "H", "W")
         check_shape("partners", partners, *probes.shape)
         check_shape("weights", weights, len(probes), self.cells, self.cells)
@@ -36,11 +37,18 @@ class GridFusion(nn.Module):
 
 @dataclass(frozen=True)
 class Fused:
-    """New images, each with what it came from. Pixels are in [0, 1] unless a weight is not."""
+    """New images, each with what it came from. Pixels are in [0, 1] unless a weight is not.
 
-    probes: Tensor  # [B, 3, H, W]
+    Attributes:
+        probes: [B, 3, H, W].
+        partners: What each was blended with.
+        weights: [B, cells, cells], of the probe.
+        images: The blends.
+    """
+
+    probes: Tensor
     partners: Tensor
-    weights: Tensor  # [B, cells, cells], of the probe
+    weights: Tensor
     images: Tensor
 
     def __getitem__(self, which: slice | list[int]) -> Self:

@@ -36,7 +36,9 @@ class IDeMeNet(ImageAugmenter, GalleryAugmenter):
         sigmoid: Keep the weights within [0, 1].
         widths: Of the deformation network's blocks.
         warmup_epochs: The other stages each take `training.epochs`.
-        ways, shots, queries: Of the training episodes.
+        ways: Classes in a training episode.
+        shots: Its support images of each.
+        queries: Its queries of each.
     """
 
     def __init__(

@@ -30,7 +30,9 @@ class MetaIRNet(ImageAugmenter):
         samples: Generated images kept for each probe.
         copies: Fused images for each probe, each with one of those.
         widths: Of the blocks in the two encoders that choose the weights.
-        ways, shots, queries: Of the training episodes.
+        ways: Classes in a training episode.
+        shots: Its support images of each.
+        queries: Its queries of each.
     """
 
     default_training = Training(100, learning_rate=1e-3, weight_decay=0, optimizer="adam")

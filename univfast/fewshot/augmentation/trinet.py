@@ -36,7 +36,8 @@ class DualTriNet(Augmenter):
             a backbone: the widths of the vectors that lie side by side in an item, of which the
             last is the feature.
         vectors: The base classes, and the vocabulary in which neighbours are found.
-        gaussian, neighbors: How many vectors of each kind a probe gets.
+        gaussian: How many noisy copies of its vector a probe gets.
+        neighbors: How many of the nearest words it gets.
         spread: The noise's length, as a share of the distance to the nearest other class.
     """
 
@@ -84,6 +85,7 @@ class DualTriNet(Augmenter):
         return super().settings() | own | {name: getattr(self, name) for name in names}
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """The backbone's features of a batch, or without one its last level."""
         if self.embedder is None:
             return self.levels(inputs)[-1].flatten(1)
         return self.embedder(inputs)

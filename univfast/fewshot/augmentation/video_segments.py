@@ -53,6 +53,7 @@ class VideoSegments(GalleryAugmenter):
         return super().settings() | {"segment": self.segment, "smoothing": self.smoothing}
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Each clip's feature."""
         return self._segments(inputs).mean(1)
 
     @torch.no_grad()
