@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := $(CURDIR)/build/oldest-torch
 NATIVE := $(shell find csrc tests/emulation -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test fuzz install-check lint bench gpu-check
+.PHONY: demo test test-oldest fuzz install-check lint docs bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/univfast demo --out univfast-demo
@@ -10,6 +11,13 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m tests.emulation.run
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rfEs -n auto
+
+# The oldest torch and torchvision shadow the environment's own. All else is borrowed from it: the
+# built extension, which shows that one binary serves both, and NVIDIA's libraries, which are large.
+test-oldest: .venv/installed $(OLDEST)/installed
+	PYTHONPATH=$(OLDEST) $(BIN)/python -c 'import torch; assert "$(OLDEST)" in torch.__file__'
+	PYTHONPATH=$(OLDEST) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rfEs -n auto \
+		tests/ops tests/nn tests/common/test_modules.py
 
 fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz
@@ -22,6 +30,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+docs: .venv/installed
+	$(BIN)/zensical build --strict --clean
 
 bench: .venv/installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.run $(ARGS)
@@ -43,5 +54,11 @@ gpu-check:
 
 .venv/installed: pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -e '.[dev,bench]'
+	$(BIN)/pip install -e '.[dev,bench,docs]'
+	touch $@
+
+$(OLDEST)/installed: pyproject.toml | .venv/installed
+	rm -rf $(OLDEST)
+	$(BIN)/pip install -q --no-deps --no-compile --target $(OLDEST) \
+		$$(grep -oE 'torch(vision)?>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
 	touch $@
