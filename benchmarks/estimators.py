@@ -87,7 +87,8 @@ def gaussian_mixture(device: torch.device) -> Iterator[Case]:
         "precisions_init": np.tile(1 / X.var(0), (COMPONENTS, 1)),
     }
     for name, start in ("the same start", same_start), ("k-means", {}):
-        settings = {"covariance_type": "diag", "max_iter": ITERATIONS, "tol": 0, **start}
+        settings: dict[str, Any] = {"covariance_type": "diag", "max_iter": ITERATIONS, "tol": 0}
+        settings |= start
         yield from _race(
             f"{len(X):,} x {X.shape[1]}, K {COMPONENTS}, {ITERATIONS} iterations from {name}",
             (

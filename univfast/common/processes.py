@@ -82,7 +82,7 @@ def default_group(device: torch.device) -> ProcessGroup:
     """The caller's process group, or else torchrun's, which then lasts until exit."""
     if torchrun.world_size() > 1 and not dist.is_initialized():
         dist.init_process_group(dist.get_default_backend_for_device(device))
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_destroy_default_group)
     return ProcessGroup(dist.group.WORLD if dist.is_initialized() else None, device)
 
 
@@ -98,3 +98,8 @@ def gloo_group() -> Iterator[ProcessGroup]:
         yield ProcessGroup(group)
     finally:
         dist.destroy_process_group(group)
+
+
+def _destroy_default_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -69,7 +69,7 @@ class MixtureEncoder(TransformerMixin, Stored, BaseEstimator):
         self.random_state = random_state
         self.device = device
 
-    def fit(self, X: Sequence[Array], y: Array | None = None) -> Self:
+    def fit(self, X: Sequence[Array] | Array, y: Array | None = None) -> Self:
         """Fits the mixture."""
         self._op()
         count = check_integer("n_components", self.n_components, 1)
@@ -89,7 +89,7 @@ class MixtureEncoder(TransformerMixin, Stored, BaseEstimator):
         self.n_features_in_ = sample.shape[1]
         return self
 
-    def transform(self, X: Sequence[Array]) -> Array:
+    def transform(self, X: Sequence[Array] | Array) -> Array:
         """One row per set, in the kind of array that the first set is. An empty set gives zeros."""
         check_is_fitted(self)
         encode, sets = self._op(), _as_sets(X, self.n_features_in_)
