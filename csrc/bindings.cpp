@@ -1,6 +1,5 @@
 // The module univfast._C: one submodule for each backend that this build and this CPU can run.
 #include "common/python.h"
-#include "topk/shortcut.h"
 
 namespace univfast {
 
@@ -14,9 +13,7 @@ namespace cuda_kernels { extern const Kernels kernels; }
 PYBIND11_MODULE(_C, module) {
   py::dict instruction_sets;  // slowest first
   const auto add = [&](const char* name, const Kernels& kernels, const CpuKernels& cpu_kernels) {
-    const py::module_ backend = bind_cpu_kernels(bind_backend(module, name, kernels), cpu_kernels);
-    bind_topk_shortcut(backend, kernels.topk);
-    instruction_sets[name] = backend;
+    instruction_sets[name] = bind_cpu_kernels(bind_backend(module, name, kernels), cpu_kernels);
   };
   add("baseline", baseline::kernels, baseline::cpu_kernels);
 #ifdef UNIVFAST_WITH_X86

@@ -83,13 +83,13 @@ using RegionProducts = int64_t(Context&, const Array& features, const Array& box
                                const Array& sums);
 
 // Strided features [B, C, H, W], where only B may be 0; int64 levels [L]. Gives T `pooled` and
-// int64 `places`, both [B, C sum(n^2)]. A place is a maximum's offset in its image, were that
+// int64 `indices`, both [B, C sum(n^2)]. An index is a maximum's offset in its image, were that
 // contiguous or `channels_last`; it is -1 where no cell counts.
 using PyramidMaxima = void(Context&, const Array& features, const Array& levels, bool channels_last,
-                           const Array& pooled, const Array& places);
+                           const Array& pooled, const Array& indices);
 
-// Gives `sums` [B, M] of the values [B, N] at each of the int64 places [B, N]. Strays are skipped.
-using SumAtPlaces = void(Context&, const Array& values, const Array& places, const Array& sums);
+// Gives `sums` [B, M] of the values [B, N] at each of the int64 indices [B, N]. Strays are skipped.
+using ScatterAdd = void(Context&, const Array& values, const Array& indices, const Array& sums);
 
 // float32 pixels [B, H, W, 3] -> the non-empty float32 `cells` [B, rows, columns, 18], which sum
 // the gradients' magnitudes by orientation. The last row and column are at least half inside.
@@ -128,7 +128,7 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
   X(SvmDescend, svm_descend)             \
   X(ClassifyEpisodes, classify_episodes) \
   X(PyramidMaxima, pyramid_maxima)       \
-  X(SumAtPlaces, sum_at_places)          \
+  X(ScatterAdd, scatter_add)             \
   X(HogHistograms, hog_histograms)       \
   X(RowProducts, row_products) X(DenseSift, dense_sift) X(RegionProducts, region_products)
 

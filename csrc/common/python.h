@@ -65,7 +65,7 @@ inline Array view_of(py::handle tensor) {
   throw py::type_error("no kernel for this element type");
 }
 
-// Forwards a kernel's requests to a univfast.ops._native.Call.
+// Forwards a kernel's requests to a univfast.ops.backends.Call.
 class PythonContext final : public Context {
  public:
   explicit PythonContext(py::handle call) : call_(call) {

@@ -1,4 +1,4 @@
-// The entry point that univfast/evaluation/episode_classifiers.py drives.
+// The entry point that univfast/evaluation/classifiers/few_shot.py drives.
 #pragma once
 
 #include "common/array.h"

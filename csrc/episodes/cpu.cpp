@@ -2,8 +2,8 @@
 #include <limits>
 
 #include "common/threads.h"
-#include "episodes/cpu_items.h"
-#include "episodes/cpu_pivoting.h"
+#include "episodes/cpu_active_set_svm.h"
+#include "episodes/cpu_inner_products.h"
 #include "kernels.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -34,7 +34,7 @@ class Classifiers {
         shots_(shots),
         queries_(queries),
         ways_(ways),
-        pivoting_(method == kSvms ? shots : 0),
+        svm_(method == kSvms ? shots : 0),
         matrix_(method == kSvms ? shots * shots : 0),
         weights_(ways * shots),
         table_((method == kPrototypes ? ways : shots) * (shots + queries)),
@@ -93,13 +93,13 @@ class Classifiers {
     }
     for (int64_t c = 0; c < ways_; ++c) {
       const int lane = c % kLanes<double>;
-      if (lane == 0 && !pivoting_.solve(matrix_.data(), ridge, episode.labels, c, ways_)) {
+      if (lane == 0 && !svm_.solve(matrix_.data(), ridge, episode.labels, c, ways_)) {
         std::fill_n(episode.predictions, queries_, -1);
         return;
       }
       double total = 0, constant = 0;
       for (int64_t i = 0; i < shots_; ++i) {
-        const double dual = pivoting_.dual(i, lane);
+        const double dual = svm_.dual(i, lane);
         weights_[c * shots_ + i] = dual;
         total += dual;
         constant += dual * share(episode.support, i);
@@ -137,7 +137,7 @@ class Classifiers {
   Items items_;
   const Geometry* geometry_;
   int64_t shots_, queries_, ways_;  // the first two count all classes together
-  Pivoting pivoting_;
+  ActiveSetSvm svm_;
   std::vector<double> matrix_;
   std::vector<T> weights_, table_, votes_, highest_;
   std::vector<IntegerLike<T>> winners_;
@@ -167,7 +167,8 @@ void classify_episodes(Context& context, const Array& values, bool gram, const A
     }
   };
   const auto typed = [&]<class T>(Tasks& tasks, T) {
-    gram ? work.operator()<T, GramItems<T>>(tasks) : work.operator()<T, FeatureItems<T>>(tasks);
+    gram ? work.operator()<T, GramProducts<T>>(tasks)
+         : work.operator()<T, FeatureProducts<T>>(tasks);
   };
   share_tasks(context.threads, ceil_div(count, kEpisodesPerTask), [&](Tasks& tasks) {
     values.dtype == Dtype::float64 ? typed(tasks, 0.0) : typed(tasks, 0.0f);

@@ -1,5 +1,5 @@
 // Mixture statistics and encodings on the CPU: one pass over the descriptors, reported in two ways.
-#include "gmm/cpu_pass.h"
+#include "gmm/cpu_e_step.h"
 #include "kernels.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -7,20 +7,20 @@ namespace {
 
 // Writes one image's code. `encoding_of(k)` gives a component's encoding.
 template <class T, class R, class EncodingOf>
-void write_code(const Summary<R> summary, bool normalize, T* code, EncodingOf encoding_of) {
+void write_code(const StatisticsView<R> stats, bool normalize, T* code, EncodingOf encoding_of) {
   using V = Vector<R>;
-  const int64_t size = summary.size, dim = summary.dim;
+  const int64_t size = stats.size, dim = stats.dim;
   const auto for_each_vector = [&](int64_t k, auto body) {
     const auto encoding = encoding_of(k);
-    summary.for_each_vector(k, [&](int64_t d, V z1, V z2) { body(d, encoding(z1, z2)); });
+    stats.for_each_vector(k, [&](int64_t d, V z1, V z2) { body(d, encoding(z1, z2)); });
   };
 
   double magnitude = 0;
   for (int64_t k = 0; normalize && k < size; ++k) {
-    if (summary.n[k] == 0) continue;
+    if (stats.n[k] == 0) continue;
     V sum{};
     for_each_vector(k, [&](int64_t d, CodeTerms<V> terms) {
-      sum += summary.within(d, absolute(terms.mean) + absolute(terms.variance));
+      sum += stats.within(d, absolute(terms.mean) + absolute(terms.variance));
     });
     magnitude += sum_of_lanes(sum);
   }
@@ -32,7 +32,7 @@ void write_code(const Summary<R> summary, bool normalize, T* code, EncodingOf en
   };
   for (int64_t k = 0; k < size; ++k) {
     T *means = code + k * dim, *variances = means + size * dim;
-    if (summary.n[k] == 0) {
+    if (stats.n[k] == 0) {
       std::fill_n(means, dim, T{});
       std::fill_n(variances, dim, T{});
       continue;
@@ -51,15 +51,14 @@ struct CodeWriter {
   double relevance;
   T *fishers, *supers;
 
-  void operator()(int64_t image, const Summary<R>& summary, int threads = 1) const {
-    const int64_t start = image * 2 * summary.size * summary.dim;
+  void operator()(int64_t image, const StatisticsView<R>& stats, int threads = 1) const {
+    const int64_t start = image * 2 * stats.size * stats.dim;
     parallel_for(fishers && supers ? threads : 1, 2, [&](int64_t which) {
       if (which == 0 && fishers) {
-        write_code(summary, normalize, fishers + start,
-                   [&](int64_t k) { return summary.fisher(k); });
+        write_code(stats, normalize, fishers + start, [&](int64_t k) { return stats.fisher(k); });
       } else if (which == 1 && supers) {
-        write_code(summary, normalize, supers + start,
-                   [&](int64_t k) { return summary.super(k, relevance); });
+        write_code(stats, normalize, supers + start,
+                   [&](int64_t k) { return stats.super(k, relevance); });
       }
     });
   }
@@ -71,7 +70,7 @@ void gmm_statistics(Context& context, const Array& x, const Array& lengths, cons
                     const Array& means, const Array& variances, const Array& n, const Array& z1,
                     const Array& z2) {
   dispatch(x.dtype, [&]<class T, class R = Real<T>>() {
-    const Pass<R> pass(context, x, lengths, weights, means, variances);
+    const EStep<R> pass(context, x, lengths, weights, means, variances);
     const int64_t size = means.rows(), dim = means.columns();
     R *const first = prepare_output<R>(z1), *const second = prepare_output<R>(z2);
     pass.run([&](int64_t image, const Statistics<R>& statistics, int) {
@@ -88,11 +87,11 @@ void gmm_encode(Context& context, const Array& x, const Array& lengths, const Ar
                 const Array& means, const Array& variances, bool normalize, double relevance,
                 const Array& fisher, const Array& super) {
   dispatch(x.dtype, [&]<class T, class R = Real<T>>() {
-    const Pass<R> pass(context, x, lengths, weights, means, variances);
+    const EStep<R> pass(context, x, lengths, weights, means, variances);
     const CodeWriter<T> write{normalize, relevance, prepare_output<T>(fisher),
                               prepare_output<T>(super)};
     pass.run([&](int64_t image, const Statistics<R>& statistics, int threads) {
-      write(image, statistics.summary(pass.length(image)), threads);
+      write(image, statistics.stats(pass.length(image)), threads);
     });
   });
 }
@@ -103,7 +102,7 @@ void encode_statistics(Context& context, const Array& n, const Array& z1, const 
   dispatch((fisher ? fisher : super).dtype, [&]<class T>() {
     const CodeWriter<T> write{normalize, relevance, prepare_output<T>(fisher),
                               prepare_output<T>(super)};
-    for_each_summary<Real<T>>(context.threads, n, z1, z2, weights, lengths, descriptors, write);
+    for_each_image_stats<Real<T>>(context.threads, n, z1, z2, weights, lengths, descriptors, write);
   });
 }
 

@@ -1,22 +1,22 @@
 // Gradients of the encodings, and of the statistics, on the CPU.
+#include "gmm/cpu_e_step.h"
 #include "gmm/cpu_gradients.h"
-#include "gmm/cpu_pass.h"
-#include "gmm/cpu_summary.h"
+#include "gmm/cpu_statistics_view.h"
 #include "kernels.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
 
 template <class R>
-struct SummaryGradient {
+struct StatisticsGradient {
   R *n, *z1, *z2, *weights;
 };
 
 template <class T, class R, class EncodingOf>
-void backpropagate_code(const Summary<R> summary, bool normalize, const T* grad_code,
-                        const SummaryGradient<R> grad, EncodingOf encoding_of) {
+void backpropagate_code(const StatisticsView<R> stats, bool normalize, const T* grad_code,
+                        const StatisticsGradient<R> grad, EncodingOf encoding_of) {
   using V = Vector<R>;
-  const int64_t size = summary.size, dim = summary.dim;
+  const int64_t size = stats.size, dim = stats.dim;
   const auto upstream = [&](int64_t k, int64_t d) {
     return CodeTerms<V>{load_within(grad_code + k * dim, d, dim),
                         load_within(grad_code + (size + k) * dim, d, dim)};
@@ -24,13 +24,13 @@ void backpropagate_code(const Summary<R> summary, bool normalize, const T* grad_
 
   double magnitude = 0, alignment = 0;
   for (int64_t k = 0; normalize && k < size; ++k) {
-    if (summary.n[k] == 0) continue;
+    if (stats.n[k] == 0) continue;
     const auto encoding = encoding_of(k);
     const auto root = [](V code) { return with_sign_of(code, square_root(absolute(code))); };
     V magnitudes{}, alignments{};
-    summary.for_each_vector(k, [&](int64_t d, V z1, V z2) {
+    stats.for_each_vector(k, [&](int64_t d, V z1, V z2) {
       const CodeTerms<V> code = encoding(z1, z2), given = upstream(k, d);
-      magnitudes += summary.within(d, absolute(code.mean) + absolute(code.variance));
+      magnitudes += stats.within(d, absolute(code.mean) + absolute(code.variance));
       alignments += given.mean * root(code.mean) + given.variance * root(code.variance);
     });
     magnitude += sum_of_lanes(magnitudes), alignment += sum_of_lanes(alignments);
@@ -44,17 +44,17 @@ void backpropagate_code(const Summary<R> summary, bool normalize, const T* grad_
   for (int64_t k = 0; k < size; ++k) {
     const auto encoding = encoding_of(k);
     V grad_n{}, grad_log_weight{};
-    summary.for_each_vector(k, [&](int64_t d, V z1, V z2) {
+    stats.for_each_vector(k, [&](int64_t d, V z1, V z2) {
       const CodeTerms<V> code = encoding(z1, z2), given = upstream(k, d);
       const StatisticTerms<V> terms = encoding.backward(
           z1, z2, {of_raw(code.mean, given.mean), of_raw(code.variance, given.variance)});
       store_within(grad.z1 + k * dim, d, dim, terms.z1);
       store_within(grad.z2 + k * dim, d, dim, terms.z2);
-      grad_n += summary.within(d, terms.n);
-      grad_log_weight += summary.within(d, terms.log_weight);
+      grad_n += stats.within(d, terms.n);
+      grad_log_weight += stats.within(d, terms.log_weight);
     });
     grad.n[k] = sum_of_lanes(grad_n);
-    grad.weights[k] = sum_of_lanes(grad_log_weight) / std::max(summary.weights[k], R(kMinWeight));
+    grad.weights[k] = sum_of_lanes(grad_log_weight) / std::max(stats.weights[k], R(kMinWeight));
   }
 }
 
@@ -86,20 +86,21 @@ void encode_statistics_backward(Context& context, const Array& n, const Array& z
   const Array& grad_codes = grad_fisher ? grad_fisher : grad_super;
   dispatch(grad_codes.dtype, [&]<class T, class R = Real<T>>() {
     R *const first = prepare_output<R>(grad_z1), *const second = prepare_output<R>(grad_z2);
-    const auto backpropagate = [&](int64_t image, const Summary<R>& summary) {
-      const int64_t row = image * summary.size, start = row * summary.dim;
+    const auto backpropagate = [&](int64_t image, const StatisticsView<R>& stats) {
+      const int64_t row = image * stats.size, start = row * stats.dim;
       const T* grad_code = grad_codes.data<T>() + 2 * start;
-      const SummaryGradient<R> grad{grad_n.data<R>() + row, first + start, second + start,
-                                    grad_weights.data<R>() + row};
+      const StatisticsGradient<R> grad{grad_n.data<R>() + row, first + start, second + start,
+                                       grad_weights.data<R>() + row};
       if (grad_fisher) {
-        backpropagate_code(summary, normalize, grad_code, grad,
-                           [&](int64_t k) { return summary.fisher(k); });
+        backpropagate_code(stats, normalize, grad_code, grad,
+                           [&](int64_t k) { return stats.fisher(k); });
       } else {
-        backpropagate_code(summary, normalize, grad_code, grad,
-                           [&](int64_t k) { return summary.super(k, relevance); });
+        backpropagate_code(stats, normalize, grad_code, grad,
+                           [&](int64_t k) { return stats.super(k, relevance); });
       }
     };
-    for_each_summary<R>(context.threads, n, z1, z2, weights, lengths, descriptors, backpropagate);
+    for_each_image_stats<R>(context.threads, n, z1, z2, weights, lengths, descriptors,
+                            backpropagate);
   });
 }
 
@@ -112,7 +113,7 @@ void gmm_statistics_backward(Context& context, const Array& x, const Array& leng
                              const Array& grad_variances) {
   dispatch(x.dtype, [&]<class T>() { prepare_output<T>(grad_x); });
   const auto backpropagate = [&]<class R>() {
-    const Pass<R> pass(context, x, lengths, weights, means, variances);
+    const EStep<R> pass(context, x, lengths, weights, means, variances);
     const int64_t size = means.rows(), dim = means.columns(), height = x.shape[1];
     const int64_t block = pass.block(), blocks = ceil_div(height, block),
                   all_blocks = x.shape[0] * blocks;

@@ -3,13 +3,13 @@
 // A descriptor's cost under a component is -2 ln(weight * density), up to a constant that all
 // share:
 //
-//     cost = base_k + sum_d ((x_d - mean_kd) * sharpness_kd)^2,      sharpness = 1 / deviation.
+//     cost = base_k + sum_d ((x_d - mean_kd) * inverse_std_kd)^2
 #pragma once
 
 #include <numbers>
 #include <string>
 
-#include "common/screen.h"
+#include "common/integer_gemm.h"
 #include "common/threads.h"
 #include "gmm/encodings.h"
 
@@ -21,7 +21,7 @@ template <class R>
 class Mixture {
  public:
   const int64_t size, dim;
-  const int64_t padded_size, padded_dim;  // padding has no weight and no sharpness
+  const int64_t padded_size, padded_dim;  // padding has no weight and no inverse_std
   const R* const weights;
 
   // Throws on bad values, leaving it to the caller to say which.
@@ -53,7 +53,7 @@ class Mixture {
   }
 
   const R* mean(int64_t k) const { return &parameters_[2 * k * padded_dim]; }
-  const R* sharpness(int64_t k) const { return mean(k) + padded_dim; }
+  const R* inverse_std(int64_t k) const { return mean(k) + padded_dim; }
   const R* bases() const { return bases_.data(); }
 
   // In float64, and up to another constant than the other costs.
@@ -102,7 +102,7 @@ class Mixture {
   }
 
   const R* const variances_;
-  Buffer<R> parameters_;  // [component][mean, sharpness][dimension]
+  Buffer<R> parameters_;  // [component][mean, inverse_std][dimension]
   Buffer<R> bases_;
   Buffer<double> exact_bases_;
 };

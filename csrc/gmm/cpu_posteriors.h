@@ -7,8 +7,8 @@
 #include <optional>
 #include <vector>
 
-#include "gmm/cpu_block.h"
-#include "gmm/cpu_screen.h"
+#include "gmm/cpu_bounds.h"
+#include "gmm/cpu_log_likelihoods.h"
 #include "gmm/encodings.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -35,7 +35,7 @@ UNIVFAST_INLINE V exponential(V x) {
 template <class R>
 class Posteriors {
  public:
-  Block<R> block;
+  DescriptorBlock<R> block;
 
   Posteriors(const Mixture<R>& mixture, const MixtureScreen* screen, int capacity)
       : block(mixture, capacity),
@@ -153,7 +153,7 @@ class Posteriors {
 
   // Turns the list's costs into posteriors, unless some descriptor's least cost was not covered.
   UNIVFAST_HOT bool apply_softmax_to_list(const float* covered) {
-    const Pairing pairing = pairing_;
+    const PairIndex pairing = pairing_;
     int32_t* const pairs = pairs_.data();
     R* const values = values_.data();
     const int32_t count = pair_count_, descriptors = block.count();
@@ -296,7 +296,7 @@ class Posteriors {
   Buffer<int32_t> starts_;  // of the shares
   Buffer<Words> codes_;
   std::vector<double> exact_;  // the costs of far descriptors
-  Pairing pairing_{};
+  PairIndex pairing_{};
   int32_t pair_count_ = 0, share_count_ = 0, blocks_until_screening_ = 0;
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gmm/cpu_posteriors.h"
-#include "gmm/cpu_summary.h"
+#include "gmm/cpu_statistics_view.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -24,7 +24,7 @@ class Statistics {
   const R* z1(int64_t k) const { return &moments_[2 * (n_[k] == 0 ? mixture_.size : k) * dim_]; }
   const R* z2(int64_t k) const { return z1(k) + dim_; }
 
-  Summary<R> summary(int64_t descriptors) const {
+  StatisticsView<R> stats(int64_t descriptors) const {
     return {mixture_.size, mixture_.dim, descriptors,     mixture_.weights,
             n_.data(),     &moments_[0], &moments_[dim_], 2 * dim_};
   }
@@ -87,9 +87,9 @@ class Statistics {
       R* const after = &moments_[2 * k * dim + first];
       unroll<vectors>([&](int v) {
         const int d = v * kLanes<R>;
-        const V sharpness = load(own + dim + d);
-        store(after + d, load(before + d) + sums[0][v] * sharpness);
-        store(after + dim + d, load(before + dim + d) + squares[0][v] * sharpness * sharpness);
+        const V inverse_std = load(own + dim + d);
+        store(after + d, load(before + d) + sums[0][v] * inverse_std);
+        store(after + dim + d, load(before + dim + d) + squares[0][v] * inverse_std * inverse_std);
       });
       // Last of all, because z1() takes a component without mass to be unused.
       if (first + vectors * kLanes<R> == dim) n_[k] += mass[0][0];

@@ -14,21 +14,20 @@ namespace {
 void find_statistics(const Gpu& gpu, const Array& x, const Array& lengths, const Mixture& mixture,
                      const Array& variances, const Statistics& statistics) {
   dispatch<false>(x.dtype, [&]<class T>() {
-    if (mixture.doubts) sum_densely<T>(gpu, x, lengths, mixture, statistics);
-    for_each_piece<T>(gpu, x, lengths, mixture, variances,
-                      [&](const Piece<T>& piece, SparseTable table) {
-                        sum_over_piece(gpu, piece, mixture, table, statistics);
+    if (mixture.fallback) sum_densely<T>(gpu, x, lengths, mixture, statistics);
+    for_each_chunk<T>(gpu, x, lengths, mixture, variances,
+                      [&](const Chunk<T>& chunk, SparseTable table) {
+                        sum_over_chunk(gpu, chunk, mixture, table, statistics);
                       });
   });
 }
 
-void encode(const Gpu& gpu, const Summaries& summaries, bool normalize, const Array& fisher,
+void encode(const Gpu& gpu, const BatchStatistics& stats, bool normalize, const Array& fisher,
             const Array& super) {
   const Array& code = fisher ? fisher : super;
   dispatch<false>(code.dtype, [&]<class T>() {
-    launch_on_parts(gpu, write_codes<T>, code.rows(), summaries,
-                    Magnitudes{bool(fisher), bool(super)}, normalize, fisher.data<T>(),
-                    super.data<T>());
+    launch_on_parts(gpu, write_codes<T>, code.rows(), stats, Magnitudes{bool(fisher), bool(super)},
+                    normalize, fisher.data<T>(), super.data<T>());
   });
 }
 
@@ -49,7 +48,7 @@ void gmm_encode(Context& context, const Array& x, const Array& lengths, const Ar
   const Mixture mixture = prepare_mixture(gpu, weights, means, variances, true);
   const Statistics statistics(context, x.shape[0], mixture);
   find_statistics(gpu, x, lengths, mixture, variances, statistics);
-  encode(gpu, summaries_of(statistics, weights, mixture.dim, lengths, x.shape[1], relevance),
+  encode(gpu, batch_statistics(statistics, weights, mixture.dim, lengths, x.shape[1], relevance),
          normalize, fisher, super);
 }
 
@@ -57,7 +56,7 @@ void encode_statistics(Context& context, const Array& n, const Array& z1, const 
                        const Array& weights, const Array& lengths, int64_t descriptors,
                        bool normalize, double relevance, const Array& fisher, const Array& super) {
   encode(Gpu(context),
-         summaries_of({n, z1, z2}, weights, z1.columns(), lengths, descriptors, relevance),
+         batch_statistics({n, z1, z2}, weights, z1.columns(), lengths, descriptors, relevance),
          normalize, fisher, super);
 }
 
@@ -67,11 +66,11 @@ void encode_statistics_backward(Context& context, const Array& n, const Array& z
                                 const Array& grad_super, const Array& grad_n, const Array& grad_z1,
                                 const Array& grad_z2, const Array& grad_weights) {
   const Gpu gpu(context);
-  const Summaries summaries =
-      summaries_of({n, z1, z2}, weights, z1.columns(), lengths, descriptors, relevance);
+  const BatchStatistics stats =
+      batch_statistics({n, z1, z2}, weights, z1.columns(), lengths, descriptors, relevance);
   const auto launch = [&]<int kCode>(const Array& grad_codes) {
     dispatch<false>(grad_codes.dtype, [&]<class T>() {
-      launch_on_parts(gpu, backpropagate_codes<T, kCode>, n.rows(), summaries,
+      launch_on_parts(gpu, backpropagate_codes<T, kCode>, n.rows(), stats,
                       CodeGradient<T, kCode>{grad_codes.data<T>()}, normalize,
                       Statistics(grad_n, grad_z1, grad_z2), grad_weights.data<float>());
     });
@@ -88,27 +87,28 @@ void gmm_statistics_backward(Context& context, const Array& x, const Array& leng
   const Gpu gpu(context);
   const Mixture mixture = prepare_mixture(gpu, weights, means, variances, false);
   const Statistics grad(grad_n, grad_z1, grad_z2);
-  const Statistics pulls(context, grad_means ? x.shape[0] : 0, mixture);
+  const Statistics grad_logits(context, grad_means ? x.shape[0] : 0, mixture);
   dispatch<false>(x.dtype, [&]<class T>() {
-    float* pull_values = nullptr;  // the first piece is the largest
-    for_each_piece<T>(
-        gpu, x, lengths, mixture, variances, [&](const Piece<T>& piece, SparseTable table) {
-          if (!pull_values) pull_values = context.scratch<float>(mixture.components * piece.rows());
-          T* grad_piece = grad_x ? grad_x.data<T>() + (piece.x - x.data<T>()) : nullptr;
+    float* grad_logit_values = nullptr;  // the first chunk is the largest
+    for_each_chunk<T>(
+        gpu, x, lengths, mixture, variances, [&](const Chunk<T>& chunk, SparseTable table) {
+          if (!grad_logit_values)
+            grad_logit_values = context.scratch<float>(mixture.components * chunk.rows());
+          T* grad_chunk = grad_x ? grad_x.data<T>() + (chunk.x - x.data<T>()) : nullptr;
           with_held_quads(mixture, [&]<int kHeld>() {
-            if (piece.rows() == 0) return;
-            gpu.launch(backpropagate_rows<T, kHeld>, launch_for_rows(piece), piece, mixture, table,
-                       grad, pull_values, grad_piece);
+            if (chunk.rows() == 0) return;
+            gpu.launch(backpropagate_rows<T, kHeld>, launch_for_rows(chunk), chunk, mixture, table,
+                       grad, grad_logit_values, grad_chunk);
           });
-          table.values = pull_values, table.negligible = 0;
-          if (grad_means) sum_over_piece(gpu, piece, mixture, table, pulls);
+          table.values = grad_logit_values, table.negligible = 0;
+          if (grad_means) sum_over_chunk(gpu, chunk, mixture, table, grad_logits);
         });
   });
   if (!grad_means) return;
   const int warps = static_cast<int>(std::clamp<int64_t>(x.shape[0] / 4, 1, kWarp));
   gpu.launch(sum_mixture_gradients,
              team_per_job(mixture.components * (mixture.padded_dim / kWarp), warps), x.shape[0],
-             mixture, weights.data<float>(), Statistics(n, z1, z2), grad, pulls,
+             mixture, weights.data<float>(), Statistics(n, z1, z2), grad, grad_logits,
              Statistics(grad_weights, grad_means, grad_variances));
 }
 

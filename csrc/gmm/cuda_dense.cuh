@@ -256,7 +256,7 @@ struct DenseWork {
 template <class T, int kDims, int kSets>
 __global__ void __launch_bounds__(dense_warps(kDims, kSets) * kWarp, 1)
     sum_slabs(DenseWork<T> work, Mixture mixture) {
-  if (mixture.doubts->mixture) return;
+  if (mixture.fallback->mixture) return;
   const int64_t image = blockIdx.x / work.slabs, begin = blockIdx.x % work.slabs * work.slab_height;
   const int64_t length = checked_length(work.lengths, image, work.height);
   int rows_left = static_cast<int>(max(int64_t{0}, min(work.slab_height, length - begin)));
@@ -265,7 +265,7 @@ __global__ void __launch_bounds__(dense_warps(kDims, kSets) * kWarp, 1)
   RawMoments<kDims> moments[kSets];
   for (; rows_left > 0; rows_left -= kDenseRows, x += kDenseRows * mixture.dim) {
     __syncthreads();
-    bool doubtful = !Powers<kDims>::stage(x, rows_left, mixture);
+    bool inaccurate = !Powers<kDims>::stage(x, rows_left, mixture);
     const int ahead = kDenseRows * mixture.dim + afresh(team_thread()) * (128 / sizeof(T));
     if (ahead < min(rows_left, 2 * kDenseRows) * mixture.dim) prefetch(x + ahead);
     __syncthreads();
@@ -277,9 +277,9 @@ __global__ void __launch_bounds__(dense_warps(kDims, kSets) * kWarp, 1)
     normalize_over_block(g, rows_left);
 #pragma unroll
     for (int i = 0; i < kSets; ++i) {
-      doubtful |= is_contested(g[i], mixture, first_set + i);
+      inaccurate |= is_contested(g[i], mixture, first_set + i);
     }
-    if (doubtful) mixture.doubts->data = true;
+    if (inaccurate) mixture.fallback->data = true;
 #pragma unroll
     for (int i = 0; i < kSets; ++i) moments[i].add(g[i], afresh(mixture.dim));
   }
@@ -298,7 +298,7 @@ static __global__ void add_slabs(int64_t images, int slabs, Mixture mixture, Sta
   const int size = mixture.components * mixture.dim, chunks = ceil_div(size, kWarp);
   const int64_t image = job() / chunks;
   const int at = job() % chunks * kWarp + lane();
-  if (image >= images || at >= size || mixture.doubts->mixture) return;
+  if (image >= images || at >= size || mixture.fallback->mixture) return;
   float n = 0, z1 = 0, z2 = 0;
 #pragma unroll 8
   for (int64_t slab = image * slabs; slab < (image + 1) * slabs; ++slab) {

@@ -8,7 +8,7 @@ namespace univfast::UNIVFAST_BACKEND {
 constexpr int kEncodingWarps = 8;
 
 // The statistics of a batch, as the encodings read them.
-struct Summaries {
+struct BatchStatistics {
   Statistics statistics;
   const float* weights;
   const int64_t* lengths;
@@ -67,40 +67,40 @@ struct Summaries {
   }
 };
 
-// Two sums over the whole of an image's code come from `measure(summaries)`, which covers one part.
+// Two sums over the whole of an image's code come from `measure(stats)`, which covers one part.
 // With several parts, an earlier launch has left every part's share.
 template <class Measure>
-__global__ void measure_parts(Summaries summaries, Measure measure, float2* __restrict__ shares) {
-  const float2 share = measure(summaries);
+__global__ void measure_parts(BatchStatistics stats, Measure measure, float2* __restrict__ shares) {
+  const float2 share = measure(stats);
   if (team_thread() == 0) shares[blockIdx.x] = share;
 }
 
 template <class Measure>
-__device__ float2 measure_image(const Summaries& summaries, const Measure& measure,
+__device__ float2 measure_image(const BatchStatistics& stats, const Measure& measure,
                                 const float2* shares) {
-  if (summaries.parts == 1) return measure(summaries);
-  shares += summaries.image() * summaries.parts;
+  if (stats.parts == 1) return measure(stats);
+  shares += stats.image() * stats.parts;
   float2 sums{0, 0};
-  for (int part = lane(); part < summaries.parts; part += kWarp) {
+  for (int part = lane(); part < stats.parts; part += kWarp) {
     sums.x += shares[part].x, sums.y += shares[part].y;
   }
   return {lane_sum(sums.x), lane_sum(sums.y)};
 }
 
-// Launches `kernel(summaries, measure, normalize, shares, arguments...)`.
+// Launches `kernel(stats, measure, normalize, shares, arguments...)`.
 template <class Kernel, class Measure, class... Arguments>
-void launch_on_parts(const Gpu& gpu, Kernel kernel, int64_t images, Summaries summaries,
+void launch_on_parts(const Gpu& gpu, Kernel kernel, int64_t images, BatchStatistics stats,
                      const Measure& measure, bool normalize, const Arguments&... arguments) {
-  const int size = checked_size("the size of the means",
-                                int64_t{summaries.components} * round_up(summaries.dim, 4));
-  summaries.parts = std::min(ceil_div(size, 8192), 256);
-  const Launch launch = team_per_job(images * summaries.parts, kEncodingWarps);
+  const int size =
+      checked_size("the size of the means", int64_t{stats.components} * round_up(stats.dim, 4));
+  stats.parts = std::min(ceil_div(size, 8192), 256);
+  const Launch launch = team_per_job(images * stats.parts, kEncodingWarps);
   float2* shares = nullptr;
-  if (normalize && summaries.parts > 1) {
+  if (normalize && stats.parts > 1) {
     shares = gpu.context.scratch<float2>(launch.blocks);
-    gpu.launch(measure_parts<Measure>, launch, summaries, measure, shares);
+    gpu.launch(measure_parts<Measure>, launch, stats, measure, shares);
   }
-  gpu.launch(kernel, launch, summaries, measure, normalize, shares, arguments...);
+  gpu.launch(kernel, launch, stats, measure, normalize, shares, arguments...);
 }
 
 __device__ __forceinline__ float magnitude_of(const CodeTerms<Quad<float>>& terms) {
@@ -114,23 +114,23 @@ __device__ __forceinline__ float magnitude_of(const CodeTerms<Quad<float>>& term
 struct Magnitudes {
   bool fisher, super;
 
-  __device__ float2 operator()(const Summaries& summaries) const {
+  __device__ float2 operator()(const BatchStatistics& stats) const {
     float2 sums{0, 0};
-    summaries.for_each_quad([&](const Summaries::Sums& quad) {
-      if (fisher) sums.x += magnitude_of(quad.encode(summaries.encoding<0>(quad.k)));
-      if (super) sums.y += magnitude_of(quad.encode(summaries.encoding<1>(quad.k)));
+    stats.for_each_quad([&](const BatchStatistics::Sums& quad) {
+      if (fisher) sums.x += magnitude_of(quad.encode(stats.encoding<0>(quad.k)));
+      if (super) sums.y += magnitude_of(quad.encode(stats.encoding<1>(quad.k)));
     });
     return {team_sum(sums.x), team_sum(sums.y)};
   }
 };
 
 template <class T>
-__global__ void write_codes(Summaries summaries, Magnitudes measure, bool normalize,
+__global__ void write_codes(BatchStatistics stats, Magnitudes measure, bool normalize,
                             const float2* __restrict__ shares, T* __restrict__ fisher,
                             T* __restrict__ super) {
-  const float2 magnitudes = normalize ? measure_image(summaries, measure, shares) : float2{1, 1};
+  const float2 magnitudes = normalize ? measure_image(stats, measure, shares) : float2{1, 1};
   const float2 scales{normalizer(magnitudes.x), normalizer(magnitudes.y)};
-  summaries.for_each_quad([&](const Summaries::Sums& quad) {
+  stats.for_each_quad([&](const BatchStatistics::Sums& quad) {
     const auto write = [&](T* codes, float scale, const CodeTerms<Quad<float>>& terms) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -138,16 +138,17 @@ __global__ void write_codes(Summaries summaries, Magnitudes measure, bool normal
         for (float& value : values.at) {
           if (normalize) value = copysignf(fast_sqrt(fabsf(value) * scale), value);
         }
-        store_quad(codes + summaries.code_start(quad.k, half), quad.d, summaries.dim, values);
+        store_quad(codes + stats.code_start(quad.k, half), quad.d, stats.dim, values);
       }
     };
-    if (fisher) write(fisher, scales.x, quad.encode(summaries.encoding<0>(quad.k)));
-    if (super) write(super, scales.y, quad.encode(summaries.encoding<1>(quad.k)));
+    if (fisher) write(fisher, scales.x, quad.encode(stats.encoding<0>(quad.k)));
+    if (super) write(super, scales.y, quad.encode(stats.encoding<1>(quad.k)));
   });
 }
 
-inline Summaries summaries_of(const Statistics& statistics, const Array& weights, int64_t dim,
-                              const Array& lengths, int64_t descriptors, double relevance) {
+inline BatchStatistics batch_statistics(const Statistics& statistics, const Array& weights,
+                                        int64_t dim, const Array& lengths, int64_t descriptors,
+                                        double relevance) {
   return {.statistics = statistics,
           .weights = weights.data<float>(),
           .lengths = lengths.data<int64_t>(),

@@ -26,7 +26,7 @@ constexpr float kMaxDenseSquare = 1024;     // x^2, in any dimension
 constexpr float kMinDenseTerm = 0x1p-10f;   // a
 
 // Why the dense kernels' result does not stand.
-struct Doubts {
+struct FallbackFlags {
   bool mixture, data;
 };
 
@@ -52,12 +52,12 @@ struct Mixture {
   uint4* coefficients;                // [words, steps, kWordTiles, 32 lanes], and two spare steps
 
   // Only for the dense kernels; null if they do not run.
-  Doubts* doubts;
+  FallbackFlags* fallback;
   float *constants, *mean_energies;  // [32 words]: offset - M, and M
   float2* standardised;              // [32 words, padded_dim]: the mean, and 1 / deviation
   uint4* split_coefficients;         // [2 words, padded_dim / 8, high and low, 32 lanes]
 
-  __device__ bool is_settled() const { return doubts && !doubts->mixture && !doubts->data; }
+  __device__ bool is_settled() const { return fallback && !fallback->mixture && !fallback->data; }
 
   UNIVFAST_INLINE int steps() const { return padded_dim / kStepDims; }
 
@@ -116,7 +116,7 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
   bool suits_dense = true;
   for (int d = lane(); d < mixture.padded_dim; d += kWarp) {
     float2 frame{0, 0};
-    float mean = 0, inverse_deviation = 0, linear = 0, quadratic = 0, standard = 0, sharpness = 0;
+    float mean = 0, inverse_deviation = 0, linear = 0, quadratic = 0, standard = 0, inverse_std = 0;
     if (real && d < dim) {
       frame = centre_and_scale(means + d, variances + d, mixture.components, dim);
       const float variance = variances[int64_t{k} * dim + d];
@@ -124,8 +124,8 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
       inverse_deviation = 1 / sqrtf(variance);
       log_determinant += logf(variance);
 
-      standard = (mean - frame.x) * frame.y, sharpness = inverse_deviation / frame.y;
-      quadratic = sharpness * sharpness / 2;
+      standard = (mean - frame.x) * frame.y, inverse_std = inverse_deviation / frame.y;
+      quadratic = inverse_std * inverse_std / 2;
       linear = 2 * quadratic * standard;
       mean_energy += quadratic * standard * standard;
       suits_dense &=
@@ -138,8 +138,8 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
     if (k == 0) mixture.centre[d] = frame.x, mixture.scale[d] = frame.y;
     mixture.means[int64_t{k} * mixture.padded_dim + d] = mean;
     mixture.inverse_deviations[int64_t{k} * mixture.padded_dim + d] = inverse_deviation;
-    if (mixture.doubts) {
-      mixture.standardised[k * mixture.padded_dim + d] = {standard, sharpness};
+    if (mixture.fallback) {
+      mixture.standardised[k * mixture.padded_dim + d] = {standard, inverse_std};
       store_split(mixture, k, d, linear);
       store_split(mixture, k, mixture.padded_dim + d, -quadratic);
     }
@@ -150,9 +150,9 @@ static __global__ void pack_mixture(const float* __restrict__ weights,
   const float offset = (real ? logf(weights[k]) : -INFINITY) - lane_sum(log_determinant) / 2;
   mean_energy = lane_sum(mean_energy);
   const float slack = mixture.error * mean_energy + lane_sum(underflow);
-  if (mixture.doubts) {
+  if (mixture.fallback) {
     if (!(suits_dense && mean_energy < kMaxDenseEnergy && offset < INFINITY))
-      mixture.doubts->mixture = true;
+      mixture.fallback->mixture = true;
     if (lane() == 0)
       mixture.constants[k] = offset - mean_energy, mixture.mean_energies[k] = mean_energy;
   }
@@ -184,11 +184,11 @@ inline Mixture prepare_mixture(const Gpu& gpu, const Array& weights, const Array
   mixture.means = take(count * width), mixture.inverse_deviations = take(count * width);
   mixture.offsets = take(count), mixture.upper = take(count), mixture.lower = take(count);
   if (dense) {
-    mixture.doubts = reinterpret_cast<Doubts*>(take(32));
+    mixture.fallback = reinterpret_cast<FallbackFlags*>(take(32));
     mixture.constants = take(count), mixture.mean_energies = take(count);
     mixture.standardised = reinterpret_cast<float2*>(take(2 * count * width));
     mixture.split_coefficients = reinterpret_cast<uint4*>(take(2 * count * width));
-    gpu.fill(mixture.doubts, 0, sizeof(Doubts));
+    gpu.fill(mixture.fallback, 0, sizeof(FallbackFlags));
   }
   mixture.coefficients = reinterpret_cast<uint4*>(next);
   gpu.launch(pack_mixture, warp_per_job(count), weights.data<float>(), means.data<float>(),

@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "gmm/cuda_screen.cuh"
+#include "gmm/cuda_bounds.cuh"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -16,11 +16,11 @@ __device__ __forceinline__ int64_t checked_length(const int64_t* lengths, int64_
 
 // A bounded run of descriptors: whole images, or one part of one image.
 template <class T>
-struct Piece {
+struct Chunk {
   const T* x;
   int64_t first_image;
-  int images, height;      // descriptors of each image in this piece
-  int64_t above, total;    // descriptors of each image before this piece, and in all
+  int images, height;      // descriptors of each image in this chunk
+  int64_t above, total;    // descriptors of each image before this chunk, and in all
   const int64_t* lengths;  // optional, for the whole batch
 
   UNIVFAST_INLINE int rows() const { return images * height; }
@@ -50,8 +50,8 @@ struct SparseTable {
 constexpr int kRowLanes = 8, kRowsPerWarp = kWarp / kRowLanes;
 
 template <class T>
-Launch launch_for_rows(const Piece<T>& piece) {
-  return team_per_job(ceil_div(piece.rows(), kRowsPerWarp), 1, kWarp * kWordComponents);
+Launch launch_for_rows(const Chunk<T>& chunk) {
+  return team_per_job(ceil_div(chunk.rows(), kRowsPerWarp), 1, kWarp * kWordComponents);
 }
 
 // Up to kRowLanes candidates of each of a warp's descriptors, one to a lane.
@@ -167,14 +167,14 @@ void with_held_quads(const Mixture& mixture, Body&& body) {
 // Gives a far descriptor that has rivals exact log-likelihoods, less a constant, and returns the
 // best. `square` is the sum(z^2) behind the `best` that it has. The whole warp must call it.
 template <class T>
-__device__ __forceinline__ float settle_far(const Piece<T>& piece, const Mixture& mixture,
+__device__ __forceinline__ float settle_far(const Chunk<T>& chunk, const Mixture& mixture,
                                             const float* variances, const SparseTable& table,
                                             int row, int count, float best, float square) {
   const FarCosts far(mixture.dim);
   const bool is_far = count > 1 && square > far.start;
   if (__ballot_sync(kAllLanes, is_far) == 0) return best;
 
-  const int rows = piece.rows();
+  const int rows = chunk.rows();
   float* values = table.values + min(row, rows - 1);
   float lowest = best - far.margin(square) / 2, rivals = 0;
 #pragma unroll 1
@@ -191,7 +191,7 @@ __device__ __forceinline__ float settle_far(const Piece<T>& piece, const Mixture
       if (batch.k < 0) return;
       float value = -INFINITY;
       if (values[batch.j * rows] >= lowest) {
-        const double exact = exact_square(piece.x + int64_t{row} * mixture.dim,
+        const double exact = exact_square(chunk.x + int64_t{row} * mixture.dim,
                                           mixture.means + batch.k * mixture.padded_dim,
                                           variances + batch.k * mixture.dim, mixture.dim);
         value = static_cast<float>(mixture.offsets[batch.k] - exact / 2 - anchor);
@@ -205,15 +205,15 @@ __device__ __forceinline__ float settle_far(const Piece<T>& piece, const Mixture
 
 // Differences are taken before squaring, so nothing cancels however far the data lie from 0.
 template <class T, int kHeld>
-__device__ __forceinline__ void find_row_posteriors(const Piece<T>& piece, const Mixture& mixture,
+__device__ __forceinline__ void find_row_posteriors(const Chunk<T>& chunk, const Mixture& mixture,
                                                     const float* variances,
                                                     const SparseTable& table, int row) {
-  const int rows = piece.rows(), member = lane() % kRowLanes;
-  const Descriptor<T, kHeld> x(piece.x + int64_t{min(row, rows - 1)} * mixture.dim, mixture);
+  const int rows = chunk.rows(), member = lane() % kRowLanes;
+  const Descriptor<T, kHeld> x(chunk.x + int64_t{min(row, rows - 1)} * mixture.dim, mixture);
   float* values = table.values + min(row, rows - 1);
 
   float own_best = -FLT_MAX, own_square = 0;
-  const int count = for_each_batch(mixture, table, row, rows, piece.is_used(row), [&](Batch batch) {
+  const int count = for_each_batch(mixture, table, row, rows, chunk.is_used(row), [&](Batch batch) {
     const float square = batch.sum([&](int k) {
       float sum = 0;
       x.for_each_standardised(k, [&](int, const Quad<float>& z) {
@@ -229,7 +229,7 @@ __device__ __forceinline__ void find_row_posteriors(const Piece<T>& piece, const
   });
   float best = across_lanes<kRowLanes>(own_best, Larger{});
   const float square = across_lanes<kRowLanes>(own_best == best ? own_square : 0.f, Larger{});
-  best = settle_far(piece, mixture, variances, table, row, count, best, square);
+  best = settle_far(chunk, mixture, variances, table, row, count, best, square);
 
   float sum = 0;
 #pragma unroll 1
@@ -242,18 +242,18 @@ __device__ __forceinline__ void find_row_posteriors(const Piece<T>& piece, const
 }
 
 template <class T, int kHeld>
-__global__ void find_posteriors(Piece<T> piece, Mixture mixture, const float* variances,
+__global__ void find_posteriors(Chunk<T> chunk, Mixture mixture, const float* variances,
                                 SparseTable table) {
   if (mixture.is_settled()) return;
-  for_each_job(ceil_div(piece.rows(), kRowsPerWarp), [&](int index) {
-    find_row_posteriors<T, kHeld>(piece, mixture, variances, table,
+  for_each_job(ceil_div(chunk.rows(), kRowsPerWarp), [&](int index) {
+    find_row_posteriors<T, kHeld>(chunk, mixture, variances, table,
                                   index * kRowsPerWarp + lane() / kRowLanes);
   });
 }
 
-// Calls `use(piece, table)` with the posteriors of each piece of x [B, N, D] in turn.
+// Calls `use(chunk, table)` with the posteriors of each chunk of x [B, N, D] in turn.
 template <class T, class Use>
-void for_each_piece(const Gpu& gpu, const Array& x, const Array& lengths, const Mixture& mixture,
+void for_each_chunk(const Gpu& gpu, const Array& x, const Array& lengths, const Mixture& mixture,
                     const Array& variances, Use use) {
   const int64_t images = x.shape[0], total = x.shape[1];
   const int64_t most_rows =
@@ -271,21 +271,21 @@ void for_each_piece(const Gpu& gpu, const Array& x, const Array& lengths, const 
   for (int64_t image = 0; image < images; image += group) {
     int64_t above = 0;
     do {
-      const Piece<T> piece{x.data<T>() + (image * total + above) * mixture.dim,
+      const Chunk<T> chunk{x.data<T>() + (image * total + above) * mixture.dim,
                            image,
                            static_cast<int>(std::min(group, images - image)),
                            static_cast<int>(std::min(height, total - above)),
                            above,
                            total,
                            lengths.data<int64_t>()};
-      if (piece.rows() > 0) {
-        screen(gpu, piece.x, piece.rows(), mixture, table.masks);
+      if (chunk.rows() > 0) {
+        screen(gpu, chunk.x, chunk.rows(), mixture, table.masks);
         with_held_quads(mixture, [&]<int kHeld>() {
-          gpu.launch(find_posteriors<T, kHeld>, capped(gpu, launch_for_rows(piece)), piece, mixture,
+          gpu.launch(find_posteriors<T, kHeld>, capped(gpu, launch_for_rows(chunk)), chunk, mixture,
                      variances.data<float>(), table);
         });
       }
-      use(piece, table);
+      use(chunk, table);
     } while ((above += height) < total);
   }
 }

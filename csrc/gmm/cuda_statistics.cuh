@@ -35,12 +35,12 @@ class ComponentSum {
  public:
   static constexpr int kScanRows = 8 * kWarp, kListSize = 2 * kScanRows;
 
-  __device__ ComponentSum(const Piece<T>& piece, const Mixture& mixture, int k, int slice)
+  __device__ ComponentSum(const Chunk<T>& chunk, const Mixture& mixture, int k, int slice)
       : width(mixture.dim <= 32   ? 8
               : mixture.dim <= 64 ? 16
                                   : kWarp),
         d(slice * kSliceDims + 4 * (lane() & (width - 1))),
-        piece_(piece),
+        chunk_(chunk),
         mixture_(mixture),
         k_(k) {}
 
@@ -48,7 +48,7 @@ class ComponentSum {
 
   __device__ Moments over(const SparseTable& table, int begin, int end) const {
     WeightedRow* list = dynamic_shared<WeightedRow>() + block_warp() * kListSize;
-    const int word_start = k_ / kWordComponents * piece_.rows();
+    const int word_start = k_ / kWordComponents * chunk_.rows();
     const uint32_t bit = 1u << k_ % kWordComponents;
     const int64_t at = int64_t{k_} * mixture_.padded_dim;
     const Quad<float> mean = load_quad(mixture_.means + at, d, mixture_.padded_dim);
@@ -77,7 +77,7 @@ class ComponentSum {
         if (i < size) {
           const int j = table.before[word_start + entry.row] +
                         __popc(bit_cast<uint32_t>(entry.weight) & (bit - 1));
-          entry.weight = table.values[j * piece_.rows() + entry.row];
+          entry.weight = table.values[j * chunk_.rows() + entry.row];
         }
         const bool matters = i < size && !(fabsf(entry.weight) <= table.negligible);
         const int slot = claim_slot(matters, kept);
@@ -107,7 +107,7 @@ class ComponentSum {
     for (int first = lane() >> shift; first < size; first += kInFlight * together) {
       Quad<float> x[kInFlight];
       float weights[kInFlight];
-      load_quads(x, piece_.x, d, mixture_.dim, [&](int i) {
+      load_quads(x, chunk_.x, d, mixture_.dim, [&](int i) {
         const WeightedRow entry = list[min(first + i * together, size - 1)];
         weights[i] = first + i * together < size ? entry.weight : 0;
         return entry.row;
@@ -125,7 +125,7 @@ class ComponentSum {
     }
   }
 
-  const Piece<T>& piece_;
+  const Chunk<T>& chunk_;
   const Mixture& mixture_;
   const int k_;
 };
@@ -157,25 +157,25 @@ struct Statistics {
 
 // Writes the statistics or, for a later part of an image, adds to them.
 template <class T>
-__device__ __forceinline__ void sum_component(const Piece<T>& piece, const Mixture& mixture,
+__device__ __forceinline__ void sum_component(const Chunk<T>& chunk, const Mixture& mixture,
                                               const SparseTable& table,
                                               const Statistics& statistics, int task) {
   const int slices = slices_of(mixture.dim), dim = mixture.dim;
   const int k = task % mixture.components, slice = task / mixture.components % slices;
   const int image = task / mixture.components / slices;
-  const int height = piece.used_height(image), share = ceil_div(height, team_warps());
-  const int top = image * piece.height;
-  const ComponentSum<T> sum(piece, mixture, k, slice);
+  const int height = chunk.used_height(image), share = ceil_div(height, team_warps());
+  const int top = image * chunk.height;
+  const ComponentSum<T> sum(chunk, mixture, k, slice);
   Moments sums =
       sum.over(table, top + team_warp() * share, top + min(height, (team_warp() + 1) * share));
   gather_team(sums, sum.kListSize);
   if (team_warp() > 0) return;
 
-  const int64_t place = (piece.first_image + image) * mixture.components + k;
+  const int64_t place = (chunk.first_image + image) * mixture.components + k;
   const int d = lane() < sum.width ? sum.d : dim;
   float *z1 = statistics.z1 + place * dim, *z2 = statistics.z2 + place * dim;
-  if (piece.length(image) < 0) sums.each([](float, int) { return NAN; });
-  if (piece.above > 0) {
+  if (chunk.length(image) < 0) sums.each([](float, int) { return NAN; });
+  if (chunk.above > 0) {
     const Quad<float> old_z1 = load_quad(z1, d, dim), old_z2 = load_quad(z2, d, dim);
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums.z1[i] += old_z1[i], sums.z2[i] += old_z2[i];
@@ -183,27 +183,27 @@ __device__ __forceinline__ void sum_component(const Piece<T>& piece, const Mixtu
   store_quad(z1, d, dim, sums.z1);
   store_quad(z2, d, dim, sums.z2);
   if (slice == 0 && lane() == 0)
-    statistics.n[place] = sums.n + (piece.above > 0 ? statistics.n[place] : 0);
+    statistics.n[place] = sums.n + (chunk.above > 0 ? statistics.n[place] : 0);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kSummingWarps* kWarp, 3)
-    sum_statistics(Piece<T> piece, Mixture mixture, SparseTable table, Statistics statistics,
+    sum_statistics(Chunk<T> chunk, Mixture mixture, SparseTable table, Statistics statistics,
                    int jobs) {
   if (mixture.is_settled()) return;
   for_each_job(jobs, [&](int task) {
-    sum_component(piece, mixture, table, statistics, task);
+    sum_component(chunk, mixture, table, statistics, task);
     sync_team();
   });
 }
 
 template <class T>
-void sum_over_piece(const Gpu& gpu, const Piece<T>& piece, const Mixture& mixture,
+void sum_over_chunk(const Gpu& gpu, const Chunk<T>& chunk, const Mixture& mixture,
                     const SparseTable& table, const Statistics& statistics) {
-  const int64_t jobs = int64_t{piece.images} * mixture.components * slices_of(mixture.dim);
-  const int warps = warps_per_job(gpu, jobs, std::min(kSummingWarps, piece.height / 128));
+  const int64_t jobs = int64_t{chunk.images} * mixture.components * slices_of(mixture.dim);
+  const int warps = warps_per_job(gpu, jobs, std::min(kSummingWarps, chunk.height / 128));
   const size_t list_bytes = ComponentSum<T>::kListSize * sizeof(WeightedRow);
-  gpu.launch(sum_statistics<T>, capped(gpu, team_per_job(jobs, warps, list_bytes)), piece, mixture,
+  gpu.launch(sum_statistics<T>, capped(gpu, team_per_job(jobs, warps, list_bytes)), chunk, mixture,
              table, statistics, checked_size("the size of the statistics", jobs));
 }
 

@@ -2,7 +2,7 @@
 #include <numbers>
 #include <vector>
 
-#include "common/lanes.h"
+#include "common/simd_lanes.h"
 #include "common/threads.h"
 #include "kernels.h"
 

@@ -40,9 +40,9 @@ void vote(Neighbor<R>* nearest, const VoteSettings<R>& settings, const Array& la
 void knn(Context& context, const Array& queries, const Array& bank, const Array& distances,
          const Array& indices) {
   dispatch(queries.dtype, [&]<class T, class R = Real<T>>() {
-    const KeysOfType<T> keys(queries, bank);
+    const TypedDistanceComputer<T> computer(queries, bank);
     const int64_t k = indices.columns();
-    search<R>(keys, k, context.threads, [&](int64_t query, const Neighbor<R>* nearest) {
+    search<R>(computer, k, context.threads, [&](int64_t query, const Neighbor<R>* nearest) {
       for (int64_t i = 0; i < k; ++i) {
         distances.data<R>()[query * k + i] = nearest[i].distance;
         indices.data<int64_t>()[query * k + i] = nearest[i].index;
@@ -55,11 +55,11 @@ void rectify(Context& context, const Array& scores, const Array& queries, const 
              const Array& labels, int64_t k, double alpha, double bandwidth, const Array& settings,
              const Array& rectified) {
   dispatch(queries.dtype, [&]<class T, class R = Real<T>>() {
-    const KeysOfType<T> keys(queries, bank);
+    const TypedDistanceComputer<T> computer(queries, bank);
     const VoteSettings<R> shared{k, R(alpha), R(bandwidth)};
     const int64_t classes = scores.columns();
-    search<R>(keys, k, context.threads, [&](int64_t query, Neighbor<R>* nearest) {
-      vote(nearest, shared.of_row(settings.data<R>(), query, keys.bank_size), labels, classes,
+    search<R>(computer, k, context.threads, [&](int64_t query, Neighbor<R>* nearest) {
+      vote(nearest, shared.of_row(settings.data<R>(), query, computer.bank_size), labels, classes,
            scores.data<R>() + query * classes, rectified.data<R>() + query * classes);
     });
   });

@@ -6,8 +6,8 @@
 // change the result.
 #pragma once
 
-#include "neighbors/cpu_scan.h"
-#include "neighbors/cpu_sifter.h"
+#include "neighbors/cpu_brute_force.h"
+#include "neighbors/cpu_candidate_filter.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -15,22 +15,22 @@ template <class R>
 class ScreenedSearch {
  public:
   // Whether the products saved could repay rounding the bank, and measuring rows one by one.
-  static bool suits(const Keys<R>& keys, int64_t queries, int64_t k) {
-    return queries >= 16 && keys.bank_size >= 32 * k + 128 && keys.dim <= kMaxScreenDim &&
-           keys.bank_size <= std::numeric_limits<int32_t>::max() - Slab::kMaxRows;
+  static bool suits(const DistanceComputer<R>& computer, int64_t queries, int64_t k) {
+    return queries >= 16 && computer.bank_size >= 32 * k + 128 && computer.dim <= kMaxScreenDim &&
+           computer.bank_size <= std::numeric_limits<int32_t>::max() - Slab::kMaxRows;
   }
 
-  ScreenedSearch(const Keys<R>& keys, int64_t k, Precision precision, int threads)
-      : keys_(keys),
+  ScreenedSearch(const DistanceComputer<R>& computer, int64_t k, Precision precision, int threads)
+      : computer_(computer),
         k_(k),
-        capacity_(3 * k + std::clamp<int64_t>(2 * keys.dim, 256, 2048)),
+        capacity_(3 * k + std::clamp<int64_t>(2 * computer.dim, 256, 2048)),
         precision_(precision),
         threads_(threads),
-        centre_(keys.centre()) {}
+        centre_(computer.centre()) {}
 
   // Reports the queries that the screen can serve, and returns the others.
   std::vector<int64_t> run(Queries queries, const Report<R>& report) const {
-    const int64_t count = queries.size(), bytes_each = 12 * capacity_ + 16 * k_ + 2 * keys_.dim;
+    const int64_t count = queries.size(), bytes_each = 12 * capacity_ + 16 * k_ + 2 * computer_.dim;
     const int64_t most = std::clamp<int64_t>(kBlockBytes / bytes_each, 64, kMaxBlock);
     const int64_t block = ceil_div(count, ceil_div(count, most));
     std::vector<int64_t> unserved;
@@ -39,11 +39,11 @@ class ScreenedSearch {
       const Shortlists<R> lists(some, k_, capacity_);
       screen(some, lists);
       share_tasks(threads_, lists.tiles(), [&](Tasks& tasks) {
-        Pruner<R> pruner(keys_, k_, capacity_);
+        Reranker<R> reranker(computer_, k_, capacity_);
         for (int64_t tile; tasks.next(tile);) {
           for (const Shortlist<R>& list : lists.tile(tile)) list.fetch(0, list.size);
           for (Shortlist<R>& list : lists.tile(tile)) {
-            if (!list.is_abandoned()) report(list.query, pruner.settle(list).data());
+            if (!list.is_abandoned()) report(list.query, reranker.rerank(list).data());
           }
         }
       });
@@ -60,20 +60,20 @@ class ScreenedSearch {
 
   // Threads round each slab together, then screen it against tiles of queries.
   void screen(Queries queries, const Shortlists<R>& lists) const {
-    const int64_t size = keys_.bank_size;
-    const int64_t bytes = (precision_ == Precision::int8 ? 1 : 2) * keys_.dim;
+    const int64_t size = computer_.bank_size;
+    const int64_t bytes = (precision_ == Precision::int8 ? 1 : 2) * computer_.dim;
     const int64_t step = std::clamp<int64_t>(kSlabBytes / bytes / 64 * 64, 64, Slab::kMaxRows);
-    CodedRows left(CodedRows::left, precision_, queries.size(), keys_.dim);
-    CodedRows right(CodedRows::right, precision_, step, keys_.dim);
+    QuantizedRows left(QuantizedRows::left, precision_, queries.size(), computer_.dim);
+    QuantizedRows right(QuantizedRows::right, precision_, step, computer_.dim);
     encode(left, queries.size(), [&](int64_t row, Floats* columns) {
-      keys_.read_queries(queries.subspan(row), centre_.data(), columns);
+      computer_.read_queries(queries.subspan(row), centre_.data(), columns);
     });
     for (int64_t first = 0; first < size; first += step) {
       // Measuring one row costs about as much as scanning sixteen.
       const int64_t count = std::min(step, size - first);
       const Slab slab{first, count, right, (first + count + size / 8) / 16};
       encode(right, round_up(count, kTilePanels * kPanelRows), [&](int64_t row, Floats* columns) {
-        keys_.read_bank(first + row, centre_.data(), columns);
+        computer_.read_bank(first + row, centre_.data(), columns);
       });
       // Where most queries give up, so do the rest. The first tiles are a sample from all over.
       std::atomic<int64_t> tried = 0, abandoned = 0;
@@ -81,11 +81,11 @@ class ScreenedSearch {
       const int64_t enough = std::min<int64_t>(queries.size(), kSamples * kTileRows);
       const int64_t apart = ceil_div(lists.tiles(), kSamples);
       share_tasks(threads_, kSamples * apart, [&](Tasks& tasks) {
-        Sifter<R> sifter(keys_, k_, capacity_);
+        CandidateFilter<R> filter(computer_, k_, capacity_);
         for (int64_t task; tasks.next(task) && !futile;) {
           const int64_t i = task % kSamples * apart + task / kSamples;
           if (i >= lists.tiles()) continue;
-          sifter.sift(slab, left, i * kTileRows, lists.tile(i));
+          filter.apply(slab, left, i * kTileRows, lists.tile(i));
           tried += lists.tile(i).size();
           abandoned += std::ranges::count_if(lists.tile(i), &Shortlist<R>::is_abandoned);
           if (tried >= enough && 4 * abandoned > 3 * tried) futile = true;
@@ -99,10 +99,10 @@ class ScreenedSearch {
 
   // `read(row, columns)` gives the panel that starts at a row.
   template <class Read>
-  void encode(CodedRows& codes, int64_t rows, Read read) const {
+  void encode(QuantizedRows& codes, int64_t rows, Read read) const {
     const int64_t panels = ceil_div(rows, kPanelRows), parts = std::min<int64_t>(threads_, panels);
     parallel_for(threads_, parts, [&](int64_t part) {
-      const Buffer<Floats> columns(round_up(keys_.dim, kPanelRows));
+      const Buffer<Floats> columns(round_up(computer_.dim, kPanelRows));
       for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; ++panel) {
         read(panel * kPanelRows, columns.data());
         codes.set_panel(panel, columns.data());
@@ -110,7 +110,7 @@ class ScreenedSearch {
     });
   }
 
-  const Keys<R>& keys_;
+  const DistanceComputer<R>& computer_;
   const int64_t k_, capacity_;
   const Precision precision_;
   const int threads_;
@@ -118,21 +118,21 @@ class ScreenedSearch {
 };
 
 template <class R>
-void search(const Keys<R>& keys, int64_t k, int threads, const Report<R>& report) {
+void search(const DistanceComputer<R>& computer, int64_t k, int threads, const Report<R>& report) {
   constexpr int64_t kMinSharedWork = 1 << 18;
   constexpr int64_t kMinByteDim = 17;  // below this, shorts cost hardly more and are much sharper
-  if (keys.query_count * keys.bank_size < kMinSharedWork / (keys.dim + 32)) threads = 1;
-  std::vector<int64_t> queries(keys.query_count);
+  if (computer.query_count * computer.bank_size < kMinSharedWork / (computer.dim + 32)) threads = 1;
+  std::vector<int64_t> queries(computer.query_count);
   std::iota(queries.begin(), queries.end(), 0);
   const auto screen = [&](Precision precision) {
-    if (!ScreenedSearch<R>::suits(keys, queries.size(), k)) return;
-    queries = ScreenedSearch<R>(keys, k, precision, threads).run(queries, report);
+    if (!ScreenedSearch<R>::suits(computer, queries.size(), k)) return;
+    queries = ScreenedSearch<R>(computer, k, precision, threads).run(queries, report);
   };
-  if (fastest_precision(keys.dim) == Precision::int8 && keys.dim >= kMinByteDim) {
+  if (fastest_precision(computer.dim) == Precision::int8 && computer.dim >= kMinByteDim) {
     screen(Precision::int8);
   }
   screen(Precision::int16);
-  if (!queries.empty()) scan(keys, queries, k, threads, report);
+  if (!queries.empty()) brute_force_search(computer, queries, k, threads, report);
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -3,9 +3,9 @@
 
 #include <span>
 
-#include "common/keys.h"
-#include "common/lanes.h"
 #include "common/memory.h"
+#include "common/simd_lanes.h"
+#include "common/sort_keys.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -34,10 +34,10 @@ R kth_bound(const R* values, int64_t count, int64_t k, Key* keys) {
   return smaller(bit_cast<R>(-find_cut(keys, count, k, k / 16)), kInfinity<R>);
 }
 
-// Values that are dealt into about 2k hands have minima whose k-th least is nearly as good a bound
-// as the k-th least of all. This is how many vectors those minima fill.
+// Values that are dealt into about 2k buckets have minima whose k-th least is nearly as good a
+// bound as the k-th least of all. This is how many vectors those minima fill.
 template <class R>
-int64_t hand_vectors(int64_t count, int64_t k) {
+int64_t bucket_vectors(int64_t count, int64_t k) {
   return std::min(count / kLanes<R>, ceil_div(2 * k, kLanes<R>));
 }
 
@@ -49,19 +49,19 @@ struct Neighbor {
 
 // One thread's memory for selecting among at most `capacity` neighbours.
 template <class R>
-class NearestPicker {
+class NearestSelector {
  public:
-  explicit NearestPicker(int64_t capacity)
+  explicit NearestSelector(int64_t capacity)
       : stride_(round_up(capacity + 1, kLanes<float>)),
         keys_(2 * stride_),
         positions_(capacity > kMostToCount ? 2 * stride_ : 0),
         neighbors_(2 * stride_) {}
 
-  // Where to put the neighbours to pick from.
+  // Where to put the neighbours to select from.
   Neighbor<R>* candidates() const { return neighbors_.data(); }
 
   // The k nearest of the first `count` candidates, or all of them: NaN last, and ties by index.
-  std::span<Neighbor<R>> pick(int64_t count, int64_t k) {
+  std::span<Neighbor<R>> select(int64_t count, int64_t k) {
     Neighbor<R>*const from = candidates(), *const sorted = from + stride_;
     if (count == 1) return {from, 1};
     Key *const keys = keys_.data(), *const spare = keys + stride_;

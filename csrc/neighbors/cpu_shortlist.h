@@ -1,8 +1,8 @@
 // One query's search: the bank rows not yet ruled out, and the nearest measured so far.
 #pragma once
 
-#include "neighbors/cpu_codes.h"
-#include "neighbors/cpu_keys.h"
+#include "neighbors/cpu_distances.h"
+#include "neighbors/cpu_scalar_quantizer.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -84,12 +84,12 @@ class Shortlists {
 
 // One thread's means of shortening lists.
 template <class R>
-class Pruner {
+class Reranker {
  public:
-  Pruner(const Keys<R>& keys, int64_t k, int64_t capacity)
-      : keys_(keys), k_(k), picker_(k + capacity), scratch_(capacity + kPanelRows) {}
+  Reranker(const DistanceComputer<R>& computer, int64_t k, int64_t capacity)
+      : computer_(computer), k_(k), selector_(k + capacity), scratch_(capacity + kPanelRows) {}
 
-  int64_t bank_size() const { return keys_.bank_size; }
+  int64_t bank_size() const { return computer_.bank_size; }
 
   // Of at most `capacity` values.
   float kth_bound_of(const float* values, int64_t count) {
@@ -104,25 +104,25 @@ class Pruner {
 
   // The same, by the distances of the most promising rows, which rule out many more.
   void prune_by_measuring(Shortlist<R>& list) {
-    measure_promising(list, kth_bound_of(list.upper, list.size), picker_.candidates(), k_);
+    measure_promising(list, kth_bound_of(list.upper, list.size), selector_.candidates(), k_);
     list.drop_beyond_cutoff();
   }
 
   // Empties the list, and returns the nearest of all the rows that it has held.
-  std::span<Neighbor<R>> settle(Shortlist<R>& list) {
-    Neighbor<R>* const candidates = picker_.candidates();
+  std::span<Neighbor<R>> rerank(Shortlist<R>& list) {
+    Neighbor<R>* const candidates = selector_.candidates();
     int64_t count = std::copy_n(list.nearest, list.found, candidates) - candidates;
     const float promising = kth_bound_of(list.upper, list.size);
     count += measure_promising(list, promising, candidates + count, list.size);
     count += measure(list, candidates + count, list.size,
                      [&](Floats highs) { return lanes_above(highs, broadcast(promising)); });
     list.size = list.size_when_pruned = 0;
-    return picker_.pick(count, k_);
+    return selector_.select(count, k_);
   }
 
   // The same, for a list that has more rows to come.
   void make_room(Shortlist<R>& list) {
-    list.found = std::ranges::copy(settle(list), list.nearest).out - list.nearest;
+    list.found = std::ranges::copy(rerank(list), list.nearest).out - list.nearest;
     if (list.found == k_) list.cutoff = smaller<float>(list.nearest[k_ - 1].distance, list.cutoff);
   }
 
@@ -149,14 +149,14 @@ class Pruner {
       count += std::popcount(mask);
     }
     for (int64_t i = 0; i < count; ++i) neighbors[i].index = rows[i];
-    keys_.measure(list.query, {neighbors, size_t(count)});
+    computer_.measure(list.query, {neighbors, size_t(count)});
     list.measured += count;
     return count;
   }
 
-  const Keys<R>& keys_;
+  const DistanceComputer<R>& computer_;
   const int64_t k_;
-  NearestPicker<R> picker_;
+  NearestSelector<R> selector_;
   Buffer<int32_t> scratch_;
 };
 

@@ -1,8 +1,8 @@
 // One query's exact nearest neighbours, found by a team of warps from its row of a table.
 #pragma once
 
-#include "neighbors/cuda_screen.cuh"
-#include "topk/cuda_selector.cuh"
+#include "neighbors/cuda_bounds.cuh"
+#include "topk/cuda_warp_select.cuh"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -48,8 +48,8 @@ struct Search {
   __device__ Candidate* nearest(int64_t row, int k) const {
     const int listed = shortlist_size(k);
     const DistanceBound bound(bank_norms ? query_norms[row] : 0, dim);
-    RowSelector<16> selector(listed);
-    for_each_promise(row, bound, [&](const Tile& tile) { selector.offer(tile); });
+    WarpSelect<16> selector(listed);
+    for_each_coarse_tile(row, bound, [&](const Tile& tile) { selector.offer(tile); });
     const Candidate last = selector.finish(listed)[listed - 1];
     CandidateList& list = selector.list;
     Candidate* best = list.team_items();
@@ -69,7 +69,7 @@ struct Search {
     if (listed == size || bound.least_distance(last.score) > distance_of(kth)) return best;
 
     __syncthreads();
-    for_each_promise(row, bound, [&](const Tile& tile) {
+    for_each_coarse_tile(row, bound, [&](const Tile& tile) {
       uint32_t open = 0;  // the lane's scores that are off the shortlist, yet could be near enough
 #pragma unroll
       for (int i = 0; i < 4 * Tile::kQuads; ++i) {
@@ -97,14 +97,14 @@ struct Search {
 
  private:
   template <class Visit>
-  __device__ void for_each_promise(int64_t row, const DistanceBound& bound, Visit visit) const {
+  __device__ void for_each_coarse_tile(int64_t row, const DistanceBound& bound, Visit visit) const {
     for_each_tile(table + row * table_stride, size, [&](Tile& tile) {
       if (bank_norms) {
         const Tile norms(bank_norms, tile.start, size);
 #pragma unroll
         for (int i = 0; i < 4 * Tile::kQuads; ++i) {
           float& score = tile.quads[i / 4][i % 4];
-          if (score > -INFINITY) score = bound.promise(score, norms.quads[i / 4][i % 4]);
+          if (score > -INFINITY) score = bound.coarse_score(score, norms.quads[i / 4][i % 4]);
         }
       }
       visit(tile);

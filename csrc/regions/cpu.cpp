@@ -1,8 +1,8 @@
 // region_pool and background_pool: a task is some blocks of channels, for one group of boxes.
 #include "common/threads.h"
 #include "kernels.h"
-#include "regions/cpu_inside.h"
-#include "regions/cpu_outside.h"
+#include "regions/cpu_background_pool.h"
+#include "regions/cpu_region_pool.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
@@ -59,12 +59,12 @@ int64_t pool(Context& context, const Array& features, const Array& table, double
 
 int64_t region_pool(Context& context, const Array& features, const Array& boxes, double scale,
                     bool average, const Array& pooled) {
-  return pool<InsidePooler>(context, features, boxes, scale, average, pooled);
+  return pool<RegionPooler>(context, features, boxes, scale, average, pooled);
 }
 
 int64_t background_pool(Context& context, const Array& features, const Array& boxes, double scale,
                         bool average, const Array& pooled) {
-  return pool<OutsidePooler>(context, features, boxes, scale, average, pooled);
+  return pool<BackgroundPooler>(context, features, boxes, scale, average, pooled);
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

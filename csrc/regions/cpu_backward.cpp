@@ -2,10 +2,10 @@
 // takes its boxes in a fixed order, so the result is the same in every run.
 #include "common/threads.h"
 #include "kernels.h"
-#include "regions/cpu_inside.h"
-#include "regions/cpu_outside.h"
+#include "regions/cpu_background_pool.h"
+#include "regions/cpu_gradients.h"
 #include "regions/cpu_planes.h"
-#include "regions/cpu_spreaders.h"
+#include "regions/cpu_region_pool.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
@@ -21,25 +21,25 @@ void write_map(const Cell<R>* cells, const Array& maps, int64_t image, int64_t f
   });
 }
 
-template <class R, class Spreader>
+template <class R, class Backward>
 void run_tasks(int threads, const Array& features, const Boxes& boxes, const Array& grad_pooled,
                const Array& grad_features) {
   constexpr int64_t kChannels = Cell<R>::kChannels, kMostBoxes = 4096;
   const int64_t blocks = ceil_div(features.shape[1], kChannels);
   const int64_t cells = 1 + round_up(features.shape[2] * features.shape[3], kChannels);
-  check_places<R>(cells);
+  check_index_range<R>(cells);
   const std::vector<BoxGroup> groups = boxes.groups(kMostBoxes);
 
   share_tasks(threads, features.shape[0] * blocks, [&](Tasks& tasks) {
-    Spreader spreader(features, grad_pooled);
+    Backward backward(features, grad_pooled);
     const Buffer<Cell<R>> sums(cells);  // the first takes the gradients that reach no cell
     const BoxGroup* prepared = nullptr;
     for (int64_t task; tasks.next(task);) {
       const int64_t image = task / blocks, first_channel = task % blocks * kChannels;
       std::fill_n(sums.data(), cells, Cell<R>{});
       for (const BoxGroup& group : std::ranges::equal_range(groups, image, {}, &BoxGroup::image)) {
-        if (std::exchange(prepared, &group) != &group) spreader.prepare(boxes, group);
-        spreader.spread(group, first_channel, &sums[1]);
+        if (std::exchange(prepared, &group) != &group) backward.prepare(boxes, group);
+        backward.accumulate(group, first_channel, &sums[1]);
       }
       write_map(&sums[1], grad_features, image, first_channel);
     }
@@ -48,14 +48,14 @@ void run_tasks(int threads, const Array& features, const Boxes& boxes, const Arr
 
 // The gradient of region_pool's maxima, a plane to a task. Returns false where that would not pay.
 template <class T, class R = Real<T>>
-bool spread_by_planes(int threads, const Array& features, const Boxes& boxes,
-                      const Array& grad_pooled, const Array& grad_features) {
+bool max_backward_by_planes(int threads, const Array& features, const Boxes& boxes,
+                            const Array& grad_pooled, const Array& grad_features) {
   const int64_t images = features.shape[0], channels = features.shape[1], width = features.shape[3];
   const int64_t count = grad_pooled.shape[0], rows = grad_pooled.shape[2],
                 columns = grad_pooled.shape[3];
   const int64_t cells = features.shape[2] * width;
   const double bins = double(count) * rows * columns / images;
-  if (!planes_pay<R>(features, bins, 0)) return false;
+  if (!planes_are_faster<R>(features, bins, 0)) return false;
   const std::vector<BoxGroup> groups = boxes.groups(count);
   std::vector<Span> spans(count * (rows + columns));
   double area = 0;
@@ -68,7 +68,7 @@ bool spread_by_planes(int threads, const Array& features, const Boxes& boxes,
               (own[rows + columns - 1].end - own[rows].begin);
     }
   }
-  if (!planes_pay<R>(features, bins, area / images)) return false;
+  if (!planes_are_faster<R>(features, bins, area / images)) return false;
 
   const std::vector<int64_t>&from = grad_pooled.strides, &to = grad_features.strides;
   const bool in_place = std::is_same_v<T, R> && grad_features.strides[1] == cells;
@@ -99,7 +99,7 @@ bool spread_by_planes(int threads, const Array& features, const Boxes& boxes,
   return true;
 }
 
-template <template <class> class Pooler, template <class> class MeanSpreader>
+template <template <class> class Pooler, template <class> class AvgBackward>
 void backpropagate(Context& context, const Array& features, const Array& table, double scale,
                    bool average, const Array& grad_pooled, const Array& grad_features) {
   const Boxes boxes(table, scale, features);
@@ -107,11 +107,11 @@ void backpropagate(Context& context, const Array& features, const Array& table, 
     prepare_output<T>(grad_features);
     const bool has_grid = grad_pooled.shape.size() == 4;
     if (has_grid && !average &&
-        spread_by_planes<T>(context.threads, features, boxes, grad_pooled, grad_features)) {
+        max_backward_by_planes<T>(context.threads, features, boxes, grad_pooled, grad_features)) {
       return;
     }
     const auto run =
-        average ? run_tasks<R, MeanSpreader<R>> : run_tasks<R, MaximumSpreader<R, Pooler>>;
+        average ? run_tasks<R, AvgBackward<R>> : run_tasks<R, MaxPoolBackward<R, Pooler>>;
     run(context.threads, features, boxes, grad_pooled, grad_features);
   });
 }
@@ -120,15 +120,15 @@ void backpropagate(Context& context, const Array& features, const Array& table, 
 
 void region_pool_backward(Context& context, const Array& features, const Array& boxes, double scale,
                           bool average, const Array& grad_pooled, const Array& grad_features) {
-  backpropagate<InsidePooler, InsideMeanSpreader>(context, features, boxes, scale, average,
-                                                  grad_pooled, grad_features);
+  backpropagate<RegionPooler, RegionAvgBackward>(context, features, boxes, scale, average,
+                                                 grad_pooled, grad_features);
 }
 
 void background_pool_backward(Context& context, const Array& features, const Array& boxes,
                               double scale, bool average, const Array& grad_pooled,
                               const Array& grad_features) {
-  backpropagate<OutsidePooler, OutsideMeanSpreader>(context, features, boxes, scale, average,
-                                                    grad_pooled, grad_features);
+  backpropagate<BackgroundPooler, BackgroundAvgBackward>(context, features, boxes, scale, average,
+                                                         grad_pooled, grad_features);
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -1,7 +1,7 @@
 // The unit of work of the region kernels: one cell of a map, for a cache line's worth of channels.
 #pragma once
 
-#include "common/vectors.h"
+#include "common/simd.h"
 #include "regions/geometry.h"
 
 namespace univfast::UNIVFAST_BACKEND {

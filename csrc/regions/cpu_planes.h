@@ -5,14 +5,14 @@
 #pragma once
 
 #include "common/array.h"
-#include "common/lanes.h"
+#include "common/simd_lanes.h"
 #include "regions/cpu_cells.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
 // Whether planes are faster than cells for these bins of each map, by measured costs in cycles.
 template <class R>
-bool planes_pay(const Array& features, double bins, double cells_in_bins) {
+bool planes_are_faster(const Array& features, double bins, double cells_in_bins) {
   const int64_t channels = features.shape[1];
   const double cells = double(features.shape[2]) * features.shape[3];
   const double per_cell = features.strides[3] == 1 ? 2.0 / kLanes<R> : 2;

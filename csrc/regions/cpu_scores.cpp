@@ -1,9 +1,9 @@
 // region_scores: a task is one share of the channels, for one group of boxes and every grid.
 #include "common/threads.h"
 #include "kernels.h"
-#include "regions/cpu_inside.h"
-#include "regions/cpu_outside.h"
-#include "regions/cpu_products.h"
+#include "regions/cpu_background_pool.h"
+#include "regions/cpu_fused_linear.h"
+#include "regions/cpu_region_pool.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
@@ -26,14 +26,14 @@ struct ScoringTask {
       const int64_t* sides = grids.data<int64_t>() + 2 * grid;
       Array pooled;  // which is never stored, and has only a shape
       pooled.shape = {std::ssize(group.rows), features.shape[1], sides[0], sides[1]};
-      score(InsidePooler<Pool>(features, pooled), column, sides[0] * sides[1]);
+      score(RegionPooler<Pool>(features, pooled), column, sides[0] * sides[1]);
       column += features.shape[1] * sides[0] * sides[1];
     }
-    score(OutsidePooler<Pool>(features, {}), column, 1);
+    score(BackgroundPooler<Pool>(features, {}), column, 1);
   }
 
   void score(auto pooler, int64_t column, int64_t bins) const {
-    PooledProducts<R> products(weight, column, bins, group.rows.size(), with_squares);
+    FusedLinear<R> products(weight, column, bins, group.rows.size(), with_squares);
     pooler.prepare(boxes, group);
     for (int64_t first = blocks.begin * kChannels; first < blocks.end * kChannels;
          first += kChannels) {

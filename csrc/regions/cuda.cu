@@ -1,6 +1,6 @@
 // region_pool and background_pool, from tables that all of an image's boxes share.
 #include "kernels.h"
-#include "regions/cuda_levels.cuh"
+#include "regions/cuda_range_max.cuh"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {

@@ -4,7 +4,7 @@
 // depend on their order, so the result is the same in every run, and they do not cancel, so an
 // average can spread over a rectangle by marking its four corners.
 #include "kernels.h"
-#include "regions/cuda_levels.cuh"
+#include "regions/cuda_range_max.cuh"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
@@ -90,17 +90,17 @@ class FixedPointMap {
   int scale_exponents_[4];  // as float64 stores them; 0 for a channel that is not finite
 };
 
-using Places = Quad<PlaceOfMaximum::Value>;
+using ArgmaxQuad = Quad<Argmax::Value>;
 
 // The best cell outside a box is the best of some whole row or column that misses the box.
 struct LineMaxima {
-  Places* lines;  // the rows, then the columns
+  ArgmaxQuad* lines;  // the rows, then the columns
   int height, width;
 
-  __device__ void build(const Levels<PlaceOfMaximum>& levels) const {
+  __device__ void build(const Levels<Argmax>& levels) const {
     for (int line = team_thread(); line < height + width; line += team_threads()) {
       const int x = line - height;
-      Places best[1];
+      ArgmaxQuad best[1];
       levels.pool(x < 0 ? CellRange{line, line + 1} : CellRange{0, height},
                   x < 0 ? CellRange{0, width} : CellRange{x, x + 1}, best);
       lines[line] = best[0];
@@ -108,12 +108,12 @@ struct LineMaxima {
     __syncthreads();
   }
 
-  __device__ Places outside(CellRange down, CellRange across) const {
-    Places best{};
+  __device__ ArgmaxQuad outside(CellRange down, CellRange across) const {
+    ArgmaxQuad best{};
     for (int line = 0; line < height + width; ++line) {
       const auto [begin, end] = line < height ? down : across;
       const int position = line < height ? line : line - height;
-      if (position < begin || position >= end) best = join<PlaceOfMaximum>(best, lines[line]);
+      if (position < begin || position >= end) best = join<Argmax>(best, lines[line]);
     }
     return best;
   }
@@ -125,8 +125,7 @@ __global__ void __launch_bounds__(pooling_warps(kShared) * kWarp, 1)
     backpropagate_pool(Maps features, Boxes boxes, Slicing slicing, int level_count, bool outside,
                        Maps upstream, Maps gradient) {
   Cell* memory = tables_of<kShared>(slicing);
-  const Levels<PlaceOfMaximum> levels{memory + kLevelCells * features.cells(), features,
-                                      level_count};
+  const Levels<Argmax> levels{memory + kLevelCells * features.cells(), features, level_count};
   const LineMaxima lines{levels.level(level_count), features.height, features.width};
   for_each_slice(slicing, boxes, [&](const Slice& slice) {
     if (slice.is_bad) return;
@@ -149,12 +148,12 @@ __global__ void __launch_bounds__(pooling_warps(kShared) * kWarp, 1)
           sums.mark_rectangle(i, down, across, outside ? -amount : amount);
         }
       } else {
-        Places best[1];
+        ArgmaxQuad best[1];
         outside ? void(best[0] = lines.outside(down, across)) : levels.pool(down, across, best);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          if (best[0][i] == PlaceOfMaximum::kStart) continue;
-          sums.add(i, PlaceOfMaximum::cell_of(best[0][i]), sums.to_fixed(i, grad[i]));
+          if (best[0][i] == Argmax::kStart) continue;
+          sums.add(i, Argmax::cell_of(best[0][i]), sums.to_fixed(i, grad[i]));
         }
       }
     });

@@ -2,7 +2,7 @@
 // descriptors, so that nothing but the result leaves the cache.
 #include "common/threads.h"
 #include "kernels.h"
-#include "sift/cpu_bins.h"
+#include "sift/cpu_spatial_bins.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
@@ -15,9 +15,9 @@ constexpr int64_t kMinBandInBins = 8;
 using BinRows = std::array<const float*, kBins>;
 
 // Gathers a frame's bins and normalises them: unit length, clip, unit length.
-class Describer {
+class DescriptorNormalizer {
  public:
-  Describer(const Window& window, int64_t bin_size, double min_contrast, bool root)
+  DescriptorNormalizer(const Window& window, int64_t bin_size, double min_contrast, bool root)
       : min_mass_(min_contrast * std::pow((kBins - 1) * bin_size + 1, 2)), root_(root) {
     for (int i = 0; i < kDimension; ++i) {
       const int bin = i / kOrientations;
@@ -25,7 +25,7 @@ class Describer {
     }
   }
 
-  UNIVFAST_HOT void describe_row(const Bins& bins, const BinRows& rows, int64_t frames,
+  UNIVFAST_HOT void describe_row(const SpatialBins& bins, const BinRows& rows, int64_t frames,
                                  float* target) const {
     for (int64_t frame = 0; frame < frames; ++frame) {
       describe(rows, bins.offsets(frame), target + frame * kDimension);
@@ -110,14 +110,14 @@ void dense_sift(Context& context, const Array& grey, const Array& scales, int64_
     const int64_t image = task / bands.size();
     const auto& [scale, first_row, end_row, first_descriptor] = bands[task % bands.size()];
     const Window weights(scale.bin_size, window, flat);
-    const Describer describer(weights, scale.bin_size, min_contrast, root);
-    Bins bins(grey.data<float>() + image * height * width, height, width, scale, step, blur,
-              weights);
+    const DescriptorNormalizer normalizer(weights, scale.bin_size, min_contrast, root);
+    SpatialBins bins(grey.data<float>() + image * height * width, height, width, scale, step, blur,
+                     weights);
     for (int64_t row = first_row; row < end_row; ++row) {
       BinRows rows;
       for (int bin = 0; bin < kBins; ++bin) rows[bin] = bins.row(row, bin);
       const int64_t first = image * descriptors.shape[1] + first_descriptor + row * scale.columns;
-      describer.describe_row(bins, rows, scale.columns, output + first * kDimension);
+      normalizer.describe_row(bins, rows, scale.columns, output + first * kDimension);
     }
   });
 }

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "common/lanes.h"
 #include "common/memory.h"
+#include "common/simd_lanes.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 

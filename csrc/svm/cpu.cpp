@@ -1,7 +1,7 @@
 // svm_descend: threads take whole problems, so results do not depend on their number.
 #include "common/threads.h"
 #include "kernels.h"
-#include "svm/cpu_descent.h"
+#include "svm/cpu_coordinate_descent.h"
 #include "svm/cpu_rows.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -13,18 +13,19 @@ void svm_descend(Context& context, const Array& values, const Array& columns, co
                  const Array& weights, const Array& shifts, const Array& passes,
                  const Array& gaps) {
   const int64_t rows = costs.columns(), width = weights.columns();
-  const Setting setting{rows, geometry.data<RowGeometry>(), bias, C, squared};
+  const SharedParameters shared{rows, geometry.data<RowGeometry>(), bias, C, squared};
 
   const auto work = [&]<class T>(Tasks& tasks, const T* entries) {
-    Descent<T> descent(setting);
+    CoordinateDescent<T> descent(shared);
     // Aligned, and sharing no cache line with another thread's problem.
     const Buffer<T> own(round_up(width, 64));
     for (int64_t task; tasks.next(task);) {
       const int64_t problem = pending.data<int64_t>()[task];
       int64_t& done = passes.data<int64_t>()[problem];
       double& gap = gaps.data<double>()[problem];
-      gap = descent.audit(costs.data<T>() + problem * rows, scores.data<T>() + task * rows,
-                          duals.data<double>() + problem * rows, shifts.data<double>()[problem]);
+      gap = descent.duality_gap(costs.data<T>() + problem * rows, scores.data<T>() + task * rows,
+                                duals.data<double>() + problem * rows,
+                                shifts.data<double>()[problem]);
       if (!(gap > tolerance) || done >= max_passes) continue;
 
       T* const stored = weights.data<T>() + problem * width;

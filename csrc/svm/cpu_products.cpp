@@ -1,7 +1,7 @@
 // row_products. Unlike torch.mm, it computes only half of a Gram matrix, and keeps its speed when
 // one side has just a few rows.
-#include "common/lanes.h"
 #include "common/memory.h"
+#include "common/simd_lanes.h"
 #include "common/threads.h"
 #include "kernels.h"
 

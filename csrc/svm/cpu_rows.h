@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/memory.h"
-#include "common/vectors.h"
+#include "common/simd.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 

@@ -17,7 +17,8 @@ namespace univfast {
 //               A cost of 0 leaves the row out.
 // The round     int64 `pending` [Q]; T `scores` [Q, N], the products of their weights and the rows.
 // The state     float64 `duals` [P, N], signed like the labels; T `weights` [P, D], their product
-//               with `values`; float64 `shifts` [P], see svm/cpu_descent.h; int64 `passes` [P].
+//               with `values`; float64 `shifts` [P], see svm/cpu_coordinate_descent.h;
+//               int64 `passes` [P].
 // The result    float64 `gaps` [P], relative, as measured before the descent. A problem is left as
 //               it was if its gap is within the tolerance or it has had `max_passes`.
 using SvmDescend = void(Context&, const Array& values, const Array& columns, const Array& offsets,

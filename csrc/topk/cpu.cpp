@@ -1,10 +1,10 @@
-// topk and content_sparsity: each thread takes whole rows, through a Selector or Podiums.
+// topk and content_sparsity: each thread takes whole rows.
 #include <numbers>
 
 #include "common/threads.h"
 #include "kernels.h"
-#include "topk/cpu_podiums.h"
-#include "topk/cpu_selector.h"
+#include "topk/cpu_insertion_select.h"
+#include "topk/cpu_threshold_select.h"
 #include "topk/ranking.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -18,7 +18,7 @@ void for_each_row(int threads, const Array& scores, int64_t largest_k, Body body
   const int64_t rows = scores.rows(), width = scores.columns();
   const int64_t step = ceil_div(kScoresPerTask, width + 32 * largest_k);
   share_tasks(threads, ceil_div(rows, step), [&](Tasks& tasks) {
-    Selector<T> selector(width, largest_k);
+    ThresholdSelect<T> selector(width, largest_k);
     for (int64_t task; tasks.next(task);) {
       const int64_t end = std::min(rows, (task + 1) * step);
       for (int64_t row = task * step; row < end; ++row) body(selector, row);
@@ -30,20 +30,20 @@ void for_each_row(int threads, const Array& scores, int64_t largest_k, Body body
 template <class T, class Body>
 void for_each_ranking(int threads, const Array& scores, int64_t k, Body body) {
   const int64_t rows = scores.rows(), width = scores.columns();
-  if (!Podiums<T>::pays(rows, width, k)) {
-    return for_each_row<T>(threads, scores, k, [&](Selector<T>& selector, int64_t row) {
+  if (!InsertionSelect<T>::is_faster(rows, width, k)) {
+    return for_each_row<T>(threads, scores, k, [&](ThresholdSelect<T>& selector, int64_t row) {
       const int64_t* best = selector.select_sorted(scores.data<T>() + row * width, k);
       body(row, [best](int64_t place) { return best[place]; });
     });
   }
-  constexpr int64_t kRows = Podiums<T>::kRows;
+  constexpr int64_t kRows = InsertionSelect<T>::kRows;
   const int64_t step = round_up(ceil_div(kScoresPerTask, width + 8 * k), kRows);
   parallel_for(threads, ceil_div(rows, step), [&](int64_t task) {
     for (int64_t first = task * step; first < std::min(rows, (task + 1) * step); first += kRows) {
       const int count = std::min(kRows, rows - first);
-      const Podiums<T> podiums(scores.data<T>() + first * width, count, width, k);
+      const InsertionSelect<T> best_of(scores.data<T>() + first * width, count, width, k);
       for (int i = 0; i < count; ++i) {
-        body(first + i, [&](int64_t place) { return podiums.column(i, place); });
+        body(first + i, [&](int64_t place) { return best_of.column(i, place); });
       }
     }
   });
@@ -118,7 +118,7 @@ void content_sparsity(Context& context, const Array& scores, double alpha, int64
   dispatch(scores.dtype, [&]<class T>() {
     const int64_t width = scores.columns();
     prepare_output<T>(dense);
-    for_each_row<T>(context.threads, scores, k_max, [&](Selector<T>& selector, int64_t row) {
+    for_each_row<T>(context.threads, scores, k_max, [&](ThresholdSelect<T>& selector, int64_t row) {
       const T* own = scores.data<T>() + row * width;
       // A fixed K needs no entropy, and any NaN or +inf then shows among the best.
       int64_t count = k_min == k_max ? k_max : count_to_keep(own, width, {alpha, k_min, k_max});

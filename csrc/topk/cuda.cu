@@ -1,6 +1,6 @@
 // topk and content_sparsity, each from one pass over the scores.
 #include "kernels.h"
-#include "topk/cuda_selector.cuh"
+#include "topk/cuda_warp_select.cuh"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, kMaxima == 16 ? 3 :
   const int64_t row = task.parts == 1 ? job() : static_cast<int>(job()) / task.parts;
   const int part = static_cast<int>(job() - row * task.parts), first = part * task.part_columns;
   const T* scores = task.scores + row * task.columns + first;
-  RowSelector<kMaxima> selector(task.k);
+  WarpSelect<kMaxima> selector(task.k);
   for_each_tile(scores, part + 1 < task.parts ? task.part_columns : task.columns - first,
                 [&](const Tile& tile) { selector.offer(tile); });
   const Candidate* best = selector.finish(task.k);
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, kMaxima == 16 ? 3 :
   const T* row = scores + job() * columns;
   T* kept = dense ? dense + job() * columns : nullptr;
   const int k_max = static_cast<int>(rule.k_max);
-  RowSelector<kMaxima> selector(k_max);
+  WarpSelect<kMaxima> selector(k_max);
   EntropySums sums;
   for_each_tile(row, columns, [&](const Tile& tile) {
     if (kept) {
@@ -125,9 +125,9 @@ __global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, kMaxima == 16 ? 3 :
 }
 
 template <class T>
-__global__ void spread_rows(const T* __restrict__ values, const int64_t* __restrict__ indices,
-                            const int64_t* __restrict__ counts, int64_t rows, int columns, int k,
-                            T* __restrict__ dense) {
+__global__ void scatter_into_rows(const T* __restrict__ values, const int64_t* __restrict__ indices,
+                                  const int64_t* __restrict__ counts, int64_t rows, int columns,
+                                  int k, T* __restrict__ dense) {
   if (job() >= rows) return;
   T* row = dense + job() * columns;
   for (int first = 4 * team_thread(); first < columns; first += 4 * team_threads()) {
@@ -181,7 +181,7 @@ void scatter_rows(Context& context, const Array& values, const Array& indices, c
   const int k = checked_size("k", values.columns());
   const Launch launch = team_per_job(dense.rows(), std::clamp(columns / 1024, 1, 8));
   dispatch<false>(dense.dtype, [&]<class T>() {
-    gpu.launch(spread_rows<T>, launch, values.data<T>(), indices.data<int64_t>(),
+    gpu.launch(scatter_into_rows<T>, launch, values.data<T>(), indices.data<int64_t>(),
                counts.data<int64_t>(), dense.rows(), columns, k, dense.data<T>());
   });
 }

@@ -136,14 +136,14 @@ class CandidateList {
     if (wanted) items()[slot] = candidate;
   }
 
-  __device__ void drop_below(float floor) {
+  __device__ void drop_below(float threshold) {
     int kept = 0;
     __syncwarp();
 #pragma unroll 1
     for (int first = 0; first < size; first += kWarp) {
       const bool present = first + lane() < size;
       const Candidate candidate = present ? items()[first + lane()] : Candidate{};
-      const bool stays = present && !(candidate.score < floor);
+      const bool stays = present && !(candidate.score < threshold);
       const int slot = claim_slot(stays, kept);
       __syncwarp();
       if (stays) items()[slot] = candidate;

@@ -70,7 +70,7 @@ def _sums(values: Tensor, indices: Tensor, size: int) -> Tensor:
 @operator(_sums, {"values": "T B N", "indices": "int64 B N", "size": (1, None)})
 def _scatter_add(values: Tensor, indices: Tensor, size: int) -> Tensor:
     sums = _sums(values, indices, size)
-    _run("sum_at_places", values.contiguous(), indices.contiguous(), sums)
+    _run("scatter_add", values.contiguous(), indices.contiguous(), sums)
     return sums
 
 

@@ -8,7 +8,7 @@
 // NaN as "cannot be ruled out".
 #pragma once
 
-#include "common/screen.h"
+#include "common/integer_gemm.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -33,19 +33,19 @@ UNIVFAST_INLINE V uncertainty(const RowTerms<float>& left, const RowTerms<V>& ri
 }
 
 // The rounded rows of the queries, on the left, or of the bank.
-class CodedRows {
+class QuantizedRows {
  public:
   enum Side { left, right };
 
-  CodedRows(Side side, Precision precision, int64_t rows, int64_t dim)
+  QuantizedRows(Side side, Precision precision, int64_t rows, int64_t dim)
       : side_(side),
         precision_(precision),
         dim_(round_up(dim, 4)),
         depth_(dim_ / (uses_int8() ? 4 : 2)),
-        peak_count_(side == left && uses_int8() ? std::min(dim / 96, kMaxPeaks) : 0),
+        outlier_count_(side == left && uses_int8() ? std::min(dim / 96, kMaxOutliers) : 0),
         codes_(ceil_div(rows, kPanelRows) * depth_),
         terms_(ceil_div(rows, kPanelRows)),
-        peaks_(round_up(rows, kPanelRows) * peak_count_) {}
+        outliers_(round_up(rows, kPanelRows) * outlier_count_) {}
 
   // Takes a panel as columns, padded with zeros to a multiple of 4, and may overwrite them.
   void set_panel(int64_t panel, Floats* columns) {
@@ -62,7 +62,7 @@ class CodedRows {
   // Pairs one tile's rows of this left matrix, from `first_row` on, with the first `count` rows of
   // `other`, rounded up to whole tiles. Calls `take(row of the tile, panel, lower bounds)`.
   template <class Take>
-  void bound(int64_t first_row, const CodedRows& other, int64_t count, Take take) const {
+  void bound(int64_t first_row, const QuantizedRows& other, int64_t count, Take take) const {
     if (uses_int8()) return multiply<kFastestPrecision>(first_row, other, count, take);
     multiply<Precision::int16>(first_row, other, count, take);
   }
@@ -71,40 +71,40 @@ class CodedRows {
   static constexpr float kEpsilon = std::numeric_limits<float>::epsilon();
   static constexpr float kMaxLength = 1e15;
 
-  // Keys made of probabilities have a few elements far above the rest. In a query these peaks get a
-  // second byte, worth 32 of the first, so that the scale can suit the rest.
-  static constexpr int64_t kMaxPeaks = 4;
-  static constexpr int kPeakWorth = 32;
-  struct Peak {
+  // Keys made of probabilities have a few elements far above the rest. In a query these
+  // outliers get a second byte, worth 32 of the first, so that the scale can suit the rest.
+  static constexpr int64_t kMaxOutliers = 4;
+  static constexpr int kOutlierScale = 32;
+  struct Outlier {
     uint32_t step, word;
   };
 
   bool uses_int8() const { return precision_ == Precision::int8; }
 
-  // The largest element but for the peaks, or 0.
-  Floats highest_below_peaks(const Floats* columns) const {
-    Floats top[kMaxPeaks + 1] = {};
+  // The largest element but for the outliers, or 0.
+  Floats highest_inlier(const Floats* columns) const {
+    Floats top[kMaxOutliers + 1] = {};
     for (int64_t d = 0; d < dim_; ++d) {
       Floats rest = columns[d];
       for (Floats& place : top) rest = smaller(rest, std::exchange(place, maximum(rest, place)));
     }
-    return top[peak_count_];
+    return top[outlier_count_];
   }
 
   // Takes the second bytes out of the elements above `high`, and returns their worth in codes.
-  Floats split_peaks(int64_t panel, Floats* columns, Floats high, Floats scale, Floats offset) {
-    Peak* const peaks = &peaks_[panel * kPanelRows * peak_count_];
-    std::fill_n(peaks, kPanelRows * peak_count_, Peak{});
+  Floats split_outliers(int64_t panel, Floats* columns, Floats high, Floats scale, Floats offset) {
+    Outlier* const outliers = &outliers_[panel * kPanelRows * outlier_count_];
+    std::fill_n(outliers, kPanelRows * outlier_count_, Outlier{});
     int found[kPanelRows] = {};
     Floats total{};
     for (uint32_t d = 0; d < dim_; ++d) {
       for (uint32_t lanes = lanes_above(columns[d], high); lanes; lanes &= lanes - 1) {
         const int i = std::countr_zero(lanes);
-        const float byte = std::rint((columns[d][i] - offset[i]) / (kPeakWorth * scale[i]));
-        if (!(byte >= 1 && byte <= 127) || found[i] == peak_count_) continue;
-        peaks[i * peak_count_ + found[i]++] = {d / 4, uint32_t(byte) << d % 4 * 8};
-        columns[d][i] -= kPeakWorth * byte * scale[i];
-        total[i] += kPeakWorth * byte;
+        const float byte = std::rint((columns[d][i] - offset[i]) / (kOutlierScale * scale[i]));
+        if (!(byte >= 1 && byte <= 127) || found[i] == outlier_count_) continue;
+        outliers[i * outlier_count_ + found[i]++] = {d / 4, uint32_t(byte) << d % 4 * 8};
+        columns[d][i] -= kOutlierScale * byte * scale[i];
+        total[i] += kOutlierScale * byte;
       }
     }
     return total;
@@ -120,7 +120,7 @@ class CodedRows {
       squares += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
     }
     const Floats top = high;
-    if (peak_count_) high = maximum(highest_below_peaks(columns), low + (top - low) / 15);
+    if (outlier_count_) high = maximum(highest_inlier(columns), low + (top - low) / 15);
     const float underflow = 2 * std::sqrt(dim_ * std::numeric_limits<float>::min());
     const Floats length = square_root(squares) + underflow;
 
@@ -134,13 +134,14 @@ class CodedRows {
         return smaller(columns[4 * word + i], high) - offset;
       };
       const Floats range =
-          maximum(maximum(high - offset, offset - low), (top - offset) / kPeakWorth);
-      scale =
-          maximum(scale_for_short_sums(depth_, peak_count_ * kPeakWorth / 2, value), range / 127) +
-          underflow;
+          maximum(maximum(high - offset, offset - low), (top - offset) / kOutlierScale);
+      scale = maximum(scale_for_short_sums(depth_, outlier_count_ * kOutlierScale / 2, value),
+                      range / 127) +
+              underflow;
     }
     const Floats slope = 1 / scale, intercept = -offset * slope;
-    Floats code_sum = peak_count_ ? split_peaks(panel, columns, high, scale, offset) : Floats{};
+    Floats code_sum =
+        outlier_count_ ? split_outliers(panel, columns, high, scale, offset) : Floats{};
     Floats misses{};
     Words* const codes = &codes_[panel * depth_];
     for (int64_t step = 0, depth = depth_; step < depth; ++step) {
@@ -176,11 +177,11 @@ class CodedRows {
   }
 
   template <Precision precision, class Take>
-  UNIVFAST_HOT void multiply(int64_t first_row, const CodedRows& other, int64_t count,
+  UNIVFAST_HOT void multiply(int64_t first_row, const QuantizedRows& other, int64_t count,
                              Take take) const {
-    const int64_t depth = depth_, peak_count = precision == Precision::int8 ? peak_count_ : 0;
+    const int64_t depth = depth_, outlier_count = precision == Precision::int8 ? outlier_count_ : 0;
     const uint32_t* const rows = row_in_panels(codes_.data(), first_row, depth);
-    const Peak* const peaks = &peaks_[first_row * peak_count];
+    const Outlier* const outliers = &outliers_[first_row * outlier_count];
     RowTerms<float> own[kTileRows];
     for (int i = 0; i < kTileRows; ++i) own[i] = row_terms(first_row + i);
 
@@ -190,14 +191,14 @@ class CodedRows {
       const auto for_each_dot = [&](auto body) {
         unroll<kTilePanels>([&](int j) { unroll<kTileRows>([&](int i) { body(i, j); }); });
       };
-      for (int64_t p = 0; p < peak_count; ++p) {
+      for (int64_t p = 0; p < outlier_count; ++p) {
         for_each_dot([&](int i, int j) {
-          const Peak peak = peaks[i * peak_count + p];
-          dots[i][j] =
-              add_dots<precision>(dots[i][j], broadcast(peak.word), theirs[j * depth + peak.step]);
+          const Outlier outlier = outliers[i * outlier_count + p];
+          dots[i][j] = add_dots<precision>(dots[i][j], broadcast(outlier.word),
+                                           theirs[j * depth + outlier.step]);
         });
       }
-      for_each_dot([&](int i, int j) { dots[i][j] *= kPeakWorth; });
+      for_each_dot([&](int i, int j) { dots[i][j] *= kOutlierScale; });
       add_tile<precision>(dots, rows, theirs, depth);
       const RowTerms<Floats> terms[] = {other.terms_[panel], other.terms_[panel + 1]};
       for_each_dot([&](int i, int j) {
@@ -213,10 +214,10 @@ class CodedRows {
   Side side_;
   Precision precision_;
   int64_t dim_, depth_;  // in elements, and in words of codes
-  int64_t peak_count_;
+  int64_t outlier_count_;
   Buffer<Words> codes_;  // [panel][word]
   Buffer<RowTerms<Floats>> terms_;
-  Buffer<Peak> peaks_;  // [row][peak]
+  Buffer<Outlier> outliers_;  // [row][outlier]
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -42,7 +42,7 @@ class PooledWriter {
     chosen_ = std::min<int64_t>(kChannels, channels_ - first);
   }
 
-  void expect(int64_t box) const {
+  void prefetch_for(int64_t box) const {
     if (streaming_) return;
     const int64_t lines = channels_last_ ? bins_ : ceil_div(bins_ * chosen_, kLine);
     const int64_t step = (channels_last_ ? channels_ : kLine) * sizeof(T);

@@ -10,24 +10,24 @@ struct Slab {
   static constexpr int64_t kMaxRows = 4096;
 
   int64_t first, count;
-  const CodedRows& codes;
+  const QuantizedRows& codes;
   int64_t budget;  // how many distances a query may have measured by the end of it
 
   int panels() const { return ceil_div(count, kPanelRows); }
 };
 
 template <class R>
-class Sifter {
+class CandidateFilter {
  public:
-  Sifter(const Keys<R>& keys, int64_t k, int64_t capacity)
+  CandidateFilter(const DistanceComputer<R>& computer, int64_t k, int64_t capacity)
       : k_(k),
         capacity_(capacity),
-        pruner_(keys, k, capacity),
-        minima_(kTileRows * hand_vectors<float>(Slab::kMaxRows, k)) {}
+        reranker_(computer, k, capacity),
+        minima_(kTileRows * bucket_vectors<float>(Slab::kMaxRows, k)) {}
 
   // Serves at most one tile of lists, whose queries are the rows of `queries` from `first` on.
-  void sift(const Slab& slab, const CodedRows& queries, int64_t first,
-            std::span<Shortlist<R>> lists) {
+  void apply(const Slab& slab, const QuantizedRows& queries, int64_t first,
+             std::span<Shortlist<R>> lists) {
     if (std::ranges::all_of(lists, &Shortlist<R>::is_abandoned)) return;
     float cutoffs[kTileRows] = {};
     const int32_t expected = 2 * k_ * slab.count / (slab.first + slab.count) + 2 * kPanelRows;
@@ -54,25 +54,25 @@ class Sifter {
   Floats* lower(int i) const { return &bounds_[i * kStride]; }
   int32_t* marks(int i) const { return &marks_[i * kStride]; }
 
-  UNIVFAST_HOT void find_first_cutoffs(const Slab slab, const CodedRows& queries, int64_t first,
+  UNIVFAST_HOT void find_first_cutoffs(const Slab slab, const QuantizedRows& queries, int64_t first,
                                        std::span<Shortlist<R>> lists) {
-    const int64_t hands = hand_vectors<float>(slab.count, k_);
+    const int64_t buckets = bucket_vectors<float>(slab.count, k_);
     RowTerms<float> terms[kTileRows];
     for (int i = 0; i < kTileRows; ++i) terms[i] = queries.row_terms(first + i);
-    for (int64_t hand = 0; hand < hands; ++hand) {
+    for (int64_t bucket = 0; bucket < buckets; ++bucket) {
       Floats least[kTileRows];
       unroll<kTileRows>([&](int i) { least[i] = broadcast(kInfinity<float>); });
-      for (int64_t panel = hand; panel < slab.count / kPanelRows; panel += hands) {
+      for (int64_t panel = bucket; panel < slab.count / kPanelRows; panel += buckets) {
         const RowTerms<Floats> theirs = slab.codes.panel_terms(panel);
         unroll<kTileRows>([&](int i) {
           least[i] = smaller(lower(i)[panel] + uncertainty(terms[i], theirs), least[i]);
         });
       }
-      unroll<kTileRows>([&](int i) { minima_[i * hands + hand] = least[i]; });
+      unroll<kTileRows>([&](int i) { minima_[i * buckets + bucket] = least[i]; });
     }
     for (size_t i = 0; i < lists.size(); ++i) {
-      const float* const minima = reinterpret_cast<const float*>(&minima_[i * hands]);
-      const float cutoff = lists[i].cutoff = pruner_.kth_bound_of(minima, hands * kPanelRows);
+      const float* const minima = reinterpret_cast<const float*>(&minima_[i * buckets]);
+      const float cutoff = lists[i].cutoff = reranker_.kth_bound_of(minima, buckets * kPanelRows);
       const Floats* const lows = lower(i);
       int32_t* const own = marks(i);
       for (int panel = 0, end = slab.panels(); panel < end; ++panel) {
@@ -104,21 +104,21 @@ class Sifter {
                        lane_numbers<float>() + int32_t(slab.first + panel * kPanelRows));
       }
       list.size = size;
-      const bool last = slab.first + slab.count == pruner_.bank_size();
+      const bool last = slab.first + slab.count == reranker_.bank_size();
       if (size > most || (!last && size >= 2 * (list.size_when_pruned + k_))) shorten(slab, list);
     }
   }
 
   __attribute__((noinline)) void shorten(const Slab& slab, Shortlist<R>& list) {
-    pruner_.prune(list);
+    reranker_.prune(list);
     if (list.size <= capacity_ * 3 / 4) return;
-    if (list.measured < slab.budget) pruner_.prune_by_measuring(list);
+    if (list.measured < slab.budget) reranker_.prune_by_measuring(list);
     if (list.size <= capacity_ * 3 / 4) return;
-    list.measured + list.size > slab.budget ? list.abandon() : pruner_.make_room(list);
+    list.measured + list.size > slab.budget ? list.abandon() : reranker_.make_room(list);
   }
 
   const int64_t k_, capacity_;
-  Pruner<R> pruner_;
+  Reranker<R> reranker_;
   Buffer<Floats> bounds_{kTileRows * kStride}, minima_;
   Buffer<int32_t> marks_{kTileRows * kStride}, marked_{kStride};
 };

@@ -29,7 +29,7 @@ struct RowGeometry {
 };
 
 // What the problems of one batch have in common.
-struct Setting {
+struct SharedParameters {
   int64_t rows;
   const RowGeometry* geometry;
   double bias, C;
@@ -37,29 +37,31 @@ struct Setting {
 };
 
 template <class T>
-class Descent {
+class CoordinateDescent {
  public:
-  explicit Descent(const Setting& setting) : setting_(setting) { working_.reserve(setting.rows); }
+  explicit CoordinateDescent(const SharedParameters& shared) : shared_(shared) {
+    working_.reserve(shared.rows);
+  }
 
   // Takes up a problem, and returns its duality gap as a share of the dual objective.
-  double audit(const T* costs, const T* scores, double* duals, double& shift) {
+  double duality_gap(const T* costs, const T* scores, double* duals, double& shift) {
     duals_ = duals;
     shift_ = &shift;
     intercept_ = 0;
-    for (int64_t i = 0; i < setting_.rows; ++i) intercept_ += setting_.bias * duals[i];
+    for (int64_t i = 0; i < shared_.rows; ++i) intercept_ += shared_.bias * duals[i];
 
     working_.clear();
     objective_ = 0;
     Errors errors;
     double along = 0, across = 0;
-    for (int64_t i = 0; i < setting_.rows; ++i) {
+    for (int64_t i = 0; i < shared_.rows; ++i) {
       if (costs[i] == 0) continue;
-      const RowGeometry& geometry = setting_.geometry[i];
-      const double cost = setting_.C * std::abs(costs[i]);
+      const RowGeometry& geometry = shared_.geometry[i];
+      const double cost = shared_.C * std::abs(costs[i]);
       Variable& v = working_.emplace_back(Variable{.row = i,
                                                    .label = std::copysign(1.0, costs[i]),
                                                    .cost = cost,
-                                                   .ridge = setting_.squared ? 0.5 / cost : 0,
+                                                   .ridge = shared_.squared ? 0.5 / cost : 0,
                                                    .along = geometry.along,
                                                    .value = std::abs(duals[i])});
       v.gradient = gradient(v, scores[i], intercept_, shift);
@@ -88,7 +90,7 @@ class Descent {
     std::erase_if(working_, [&](const Variable& v) { return is_settled(v); });
     for (Variable& v : working_) {
       const double curvature =
-          setting_.geometry[v.row].squared_distance + coupling_ * v.along * v.along + v.ridge;
+          shared_.geometry[v.row].squared_distance + coupling_ * v.along * v.along + v.ridge;
       v.step = 1 / std::max(curvature, std::numeric_limits<double>::min());
     }
     // A sweep counts for some visits however short it is, which bounds the number of sweeps.
@@ -126,11 +128,11 @@ class Descent {
     double gap = 0, squares = 0;
     int64_t count = 0;
 
-    UNIVFAST_INLINE void add(const Descent& descent, const Variable& v) {
+    UNIVFAST_INLINE void add(const CoordinateDescent& descent, const Variable& v) {
       const double margin_short = v.ridge * v.value - v.gradient;
       const double loss = std::max(margin_short, 0.0);
       // Written as sums of terms that are never negative, so that nothing cancels.
-      if (descent.setting_.squared) {
+      if (descent.shared_.squared) {
         const double error = loss - v.ridge * v.value;
         gap += v.cost * error * error + v.value * (loss - margin_short);
       } else {
@@ -146,7 +148,7 @@ class Descent {
   };
 
   double cap(const Variable& v) const {
-    return setting_.squared ? std::numeric_limits<double>::infinity() : v.cost;
+    return shared_.squared ? std::numeric_limits<double>::infinity() : v.cost;
   }
 
   static double gradient(const Variable& v, double score, double intercept, double shift) {
@@ -176,7 +178,7 @@ class Descent {
       if (value != v.value && std::abs(v.gradient) >= Rows::kNegligible * slack_) {
         const double change = v.label * (value - v.value);
         rows.add(v.row, change);
-        intercept += setting_.bias * change;
+        intercept += shared_.bias * change;
         shift += (1 - coupling_) * v.along * change;
         gain -= v.gradient * (value - v.value) / 2;
         duals_[v.row] = v.label * value;
@@ -200,7 +202,7 @@ class Descent {
     }
   }
 
-  const Setting& setting_;
+  const SharedParameters& shared_;
   std::vector<Variable> working_;
   double *duals_ = nullptr, *shift_ = nullptr;
   int64_t members_ = 0;

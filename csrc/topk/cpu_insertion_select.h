@@ -1,17 +1,17 @@
 // Finds a few best columns in a vector's worth of rows at once, with one row in each lane.
 //
 // Every column is inserted into each row's sorted list, without a branch. That costs k steps a
-// score whatever the data, and nothing for each row, so it beats a Selector on short rows.
+// score whatever the data, and nothing for each row, so it beats a ThresholdSelect on short rows.
 #pragma once
 
-#include "common/keys.h"
-#include "common/lanes.h"
 #include "common/memory.h"
+#include "common/simd_lanes.h"
+#include "common/sort_keys.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class T>
-class Podiums {
+class InsertionSelect {
   using R = Real<T>;
   using Key = IntegerLike<R>;
   using Keys = Vector<Key>;
@@ -21,14 +21,14 @@ class Podiums {
   static constexpr int kRows = kLanes<R>;
 
   // Whether this way is the faster, by measurement.
-  static bool pays(int64_t rows, int64_t width, int64_t k) {
+  static bool is_faster(int64_t rows, int64_t width, int64_t k) {
     return rows >= kRows && k <= kMostPlaces && width * (k + 1) <= 180 * kRows;
   }
 
   // Takes up to kRows rows that follow each other.
-  Podiums(const T* scores, int rows, int width, int k) {
+  InsertionSelect(const T* scores, int rows, int width, int k) {
     static constexpr auto kInserts = []<int... i>(std::integer_sequence<int, i...>) {
-      return std::array{&Podiums::insert<i + 1>...};
+      return std::array{&InsertionSelect::insert<i + 1>...};
     }(std::make_integer_sequence<int, kMostPlaces>());
     std::fill_n(keys_, k, broadcast(kNoKey<Key>));
     std::fill_n(columns_, k, Keys{});

@@ -6,16 +6,16 @@
 // moves every item that breaks its inequality to the other kind.
 #pragma once
 
-#include "common/lanes.h"
 #include "common/memory.h"
+#include "common/simd_lanes.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
-class Pivoting {
+class ActiveSetSvm {
  public:
   using Doubles = Vector<double>;
 
-  explicit Pivoting(int64_t size)
+  explicit ActiveSetSvm(int64_t size)
       : size_(size), system_(size * (size + 1)), signs_(size), duals_(size), active_(size) {}
 
   // Solves for the classes from `first` on, given A [size, size]. False if it could not.

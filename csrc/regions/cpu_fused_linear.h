@@ -4,21 +4,21 @@
 // same order for every block of channels, so their sums stay in that order until the end.
 #pragma once
 
-#include "common/lanes.h"
 #include "common/memory.h"
+#include "common/simd_lanes.h"
 #include "regions/cpu_cells.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class R>
-class PooledProducts {
+class FusedLinear {
   static constexpr int kWidth = kLanes<R>, kChannels = Cell<R>::kChannels, kParts = Cell<R>::kParts;
   static constexpr int kClassesAtOnce = 4;
 
  public:
   // This grid's columns of `weight` [classes, ...] start at `first_column`.
-  PooledProducts(const Array& weight, int64_t first_column, int64_t bins, int64_t boxes,
-                 bool with_squares)
+  FusedLinear(const Array& weight, int64_t first_column, int64_t bins, int64_t boxes,
+              bool with_squares)
       : weight_(weight.data<R>() + first_column),
         class_stride_(weight.columns()),
         classes_(weight.rows()),
@@ -41,7 +41,7 @@ class PooledProducts {
     }
   }
 
-  void expect(int64_t) const {}
+  void prefetch_for(int64_t) const {}
 
   UNIVFAST_INLINE void write(int64_t row, const Cell<R>* cells) {
     Cell<R>* staged = &staged_[turn_ % kWidth * bins_];

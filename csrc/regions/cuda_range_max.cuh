@@ -29,7 +29,7 @@ struct Average : Pooling {
 };
 
 // The maximum with its cell, the first of any that tie; kStart if no cell counts.
-struct PlaceOfMaximum {
+struct Argmax {
   using Value = unsigned long long;
   static constexpr int kPlanes = 1;
   static constexpr Value kStart = 0;

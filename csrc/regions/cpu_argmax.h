@@ -8,16 +8,16 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
-// Places count cells in row-major order from 1. Place 0 stands for no cell.
+// Indices count cells in row-major order from 1. Index 0 stands for no cell.
 template <class R>
-struct PlacedCell {
+struct ArgmaxCell {
   static constexpr int kChannels = Cell<R>::kChannels;
   Cell<R> values;
-  Cell<IntegerLike<R>> places;
+  Cell<IntegerLike<R>> indices;
 };
 
 template <class R>
-void check_places(int64_t cells) {
+void check_index_range(int64_t cells) {
   if (cells > std::numeric_limits<IntegerLike<R>>::max()) {
     throw std::invalid_argument("features must have fewer than 2^31 cells in a map");
   }
@@ -25,39 +25,39 @@ void check_places(int64_t cells) {
 
 // Of equal maxima, the first wins.
 template <class R>
-struct PlacePooling {
+struct ArgmaxPooling {
   static constexpr bool kAverage = false;
 
-  UNIVFAST_INLINE static PlacedCell<R> nothing() { return {Cell<R>::filled(kLowest<R>), {}}; }
+  UNIVFAST_INLINE static ArgmaxCell<R> nothing() { return {Cell<R>::filled(kLowest<R>), {}}; }
 
-  UNIVFAST_INLINE static PlacedCell<R> add(PlacedCell<R> best, const PlacedCell<R>& other) {
+  UNIVFAST_INLINE static ArgmaxCell<R> add(ArgmaxCell<R> best, const ArgmaxCell<R>& other) {
     for (int i = 0; i < Cell<R>::kParts; ++i) {
       const auto value = best.values.parts[i], rival = other.values.parts[i];
-      const auto place = best.places.parts[i], rival_place = other.places.parts[i];
-      const auto if_tied = rival_place < place ? rival_place : place;
-      const auto unless_lower = rival > value ? rival_place : if_tied;
-      best.places.parts[i] = rival < value ? place : unless_lower;
+      const auto cell_index = best.indices.parts[i], rival_index = other.indices.parts[i];
+      const auto if_tied = rival_index < cell_index ? rival_index : cell_index;
+      const auto unless_lower = rival > value ? rival_index : if_tied;
+      best.indices.parts[i] = rival < value ? cell_index : unless_lower;
       best.values.parts[i] = maximum(rival, value);
     }
     return best;
   }
 
-  UNIVFAST_INLINE static PlacedCell<R> finish(const PlacedCell<R>& best, int64_t) { return best; }
+  UNIVFAST_INLINE static ArgmaxCell<R> finish(const ArgmaxCell<R>& best, int64_t) { return best; }
 };
 
 // As MapReader, for a map that is already in cells.
 template <class R>
-struct PlaceReader {
+struct ArgmaxReader {
   const Cell<R>* cells;
   int64_t width;
 
-  void read(Span down, Span across, PlacedCell<R>* totals) const {
+  void read(Span down, Span across, ArgmaxCell<R>* totals) const {
     for (int64_t x = across.begin; x < across.end; ++x) {
-      PlacedCell<R> best = PlacePooling<R>::nothing();
+      ArgmaxCell<R> best = ArgmaxPooling<R>::nothing();
       for (int64_t cell = down.begin * width + x; cell < down.end * width; cell += width) {
         for (int i = 0; i < Cell<R>::kParts; ++i) {
           const auto value = best.values.parts[i], rival = cells[cell].parts[i];
-          best.places.parts[i] = rival > value ? IntegerLike<R>(cell + 1) : best.places.parts[i];
+          best.indices.parts[i] = rival > value ? IntegerLike<R>(cell + 1) : best.indices.parts[i];
           best.values.parts[i] = maximum(rival, value);
         }
       }

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "common/lanes.h"
 #include "common/memory.h"
+#include "common/simd_lanes.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -17,9 +17,9 @@ using Rows = std::span<const int64_t>;
 
 // Multiplies feature rows where they lie.
 template <class T>
-class FeatureItems {
+class FeatureProducts {
  public:
-  FeatureItems(const Array& values, int64_t ways)
+  FeatureProducts(const Array& values, int64_t ways)
       : values_(values.data<T>()),
         dim_(values.columns()),
         ways_(ways),
@@ -103,9 +103,9 @@ class FeatureItems {
 
 // Looks the products up, at a cost that does not depend on the number of features.
 template <class T>
-class GramItems {
+class GramProducts {
  public:
-  GramItems(const Array& values, int64_t ways)
+  GramProducts(const Array& values, int64_t ways)
       : values_(values.data<T>()), count_(values.columns()), ways_(ways) {}
 
   void products(Rows left, Rows right, T* out) const {

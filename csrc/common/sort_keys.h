@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-#include "common/vectors.h"
+#include "common/simd.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 

@@ -3,8 +3,8 @@
 // most pairs of rows, and compute only the rest exactly.
 #pragma once
 
-#include "common/lanes.h"
 #include "common/memory.h"
+#include "common/simd_lanes.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 

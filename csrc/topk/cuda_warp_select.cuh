@@ -1,7 +1,7 @@
 // Selects the k best of a row in one pass, by one warp or by a team of them.
 //
 // Each lane keeps a few running maxima over disjoint parts of the row. The k-th largest of those
-// is a floor under the k-th best score, and so close to it that little more than k scores ever
+// is a threshold under the k-th best score, and so close to it that little more than k scores ever
 // need sorting.
 #pragma once
 
@@ -72,9 +72,9 @@ __device__ __forceinline__ void for_each_tile(const T* row, int columns, Visit v
 }
 
 template <int kMaxima>
-class RowSelector {
+class WarpSelect {
  public:
-  __device__ explicit RowSelector(int k) : list(k), k_(k) {
+  __device__ explicit WarpSelect(int k) : list(k), k_(k) {
 #pragma unroll
     for (int i = 0; i < kMaxima; ++i) maxima_[i] = -INFINITY;
   }
@@ -87,7 +87,7 @@ class RowSelector {
       maxima_[i % kMaxima] = fmaxf(maxima_[i % kMaxima], tile.quads[i / 4][i % 4]);
     }
     if (entry_ > -INFINITY && admit(tile, tile.not_below(entry_))) return;
-    raise_floor(floor_under(k_));
+    raise_threshold(threshold_under(k_));
     if (!admit(tile, tile.not_below(entry_))) admit_by_quads(tile);
     shut_out_ties();
   }
@@ -100,10 +100,10 @@ class RowSelector {
   // Returns the row's `count` best, sorted, where count <= k.
   __device__ const Candidate* finish(int count) {
     if (team_warps() > 1) {
-      const float floor = floor_under(ceil_div(count, team_warps()));
-      list.drop_below(-across_warps(-floor, Larger{}));
+      const float threshold = threshold_under(ceil_div(count, team_warps()));
+      list.drop_below(-across_warps(-threshold, Larger{}));
     } else if (list.size > kWarp) {
-      list.drop_below(floor_under(count));
+      list.drop_below(threshold_under(count));
     }
     list.merge_team(count);
     return list.team_items();
@@ -124,7 +124,7 @@ class RowSelector {
     return true;
   }
 
-  // For a tile with more ties at the floor than fit: the earliest of them will do.
+  // For a tile with more ties at the threshold than fit: the earliest of them will do.
   __device__ void admit_by_quads(const Tile& tile) {
     for (int quad = 0; quad < Tile::kQuads;) {
       shut_out_ties();
@@ -137,19 +137,19 @@ class RowSelector {
     }
   }
 
-  // Once k scores reach the floor, a later one that only ties with it has lost.
+  // Once k scores reach the threshold, a later one that only ties with it has lost.
   __device__ void shut_out_ties() {
-    if (list.size >= k_) require_more_than(floor_);
+    if (list.size >= k_) require_more_than(threshold_);
   }
 
   __device__ void require_more_than(float score) {
     entry_ = fmaxf(entry_, score_of_key<float>(rank_key(score) + 1));
   }
 
-  __device__ void raise_floor(float floor) {
-    floor_ = floor;
-    entry_ = fmaxf(entry_, floor);
-    list.drop_below(floor);
+  __device__ void raise_threshold(float threshold) {
+    threshold_ = threshold;
+    entry_ = fmaxf(entry_, threshold);
+    list.drop_below(threshold);
   }
 
   __device__ uint32_t largest_key() const {
@@ -160,7 +160,7 @@ class RowSelector {
   }
 
   // A score that at least `count` of the maxima reach, and not many more; -inf if there is none.
-  __device__ float floor_under(int count) const {
+  __device__ float threshold_under(int count) const {
     if constexpr (kMaxima == 1) {
       uint32_t own = rank_key(maxima_[0]), key = rank_key(INFINITY);
       for (int found = 0; found < count;) {
@@ -170,7 +170,7 @@ class RowSelector {
       }
       return score_of_key<float>(key);
     } else {
-      uint32_t low = rank_key(floor_), high = largest_key();
+      uint32_t low = rank_key(threshold_), high = largest_key();
       while (low < high) {
         const uint32_t middle = high - (high - low) / 2;
         const float trial = score_of_key<float>(middle);
@@ -191,11 +191,11 @@ class RowSelector {
 
   const int k_;
   float maxima_[kMaxima];
-  float floor_ = -INFINITY;  // k scores so far reach this
-  float entry_ = -INFINITY;  // scores below this need not enter the list
+  float threshold_ = -INFINITY;  // k scores so far reach this
+  float entry_ = -INFINITY;      // scores below this need not enter the list
 };
 
-// Calls `body.operator()<kMaxima>()` with enough maxima for a tight floor under the k-th best.
+// Calls `body.operator()<kMaxima>()` with enough maxima for a tight threshold under the k-th best.
 template <class Body>
 void with_maxima_for(int k, Body&& body) {
   if (k <= 12) return body.template operator()<1>();

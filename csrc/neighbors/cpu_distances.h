@@ -1,8 +1,8 @@
-// All that the search does with the keys' elements, so that the rest is the same for every type.
+// Exact distances. Only this reads the keys' elements, so the rest is the same for every type.
 #pragma once
 
 #include "common/array.h"
-#include "common/screen.h"
+#include "common/integer_gemm.h"
 #include "neighbors/cpu_selection.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -10,13 +10,13 @@ namespace univfast::UNIVFAST_BACKEND {
 using Queries = std::span<const int64_t>;  // by their row numbers
 
 template <class R>
-class Keys {
+class DistanceComputer {
  public:
   static constexpr int kQueriesAtOnce = kRegisters / 8, kRowsAtOnce = 4;
 
   const int64_t query_count, bank_size, dim;
 
-  Keys(const Array& queries, const Array& bank)
+  DistanceComputer(const Array& queries, const Array& bank)
       : query_count(queries.rows()), bank_size(bank.rows()), dim(bank.columns()) {}
 
   // Sets neighbours' distances from their indices.
@@ -35,16 +35,17 @@ class Keys {
   virtual void read_bank(int64_t first, const R* centre, Floats* columns) const = 0;
 
  protected:
-  ~Keys() = default;
+  ~DistanceComputer() = default;
 };
 
 template <class T, class R = Real<T>>
-class KeysOfType final : public Keys<R> {
+class TypedDistanceComputer final : public DistanceComputer<R> {
  public:
-  using Keys<R>::bank_size, Keys<R>::dim, Keys<R>::kQueriesAtOnce, Keys<R>::kRowsAtOnce;
+  using DistanceComputer<R>::bank_size, DistanceComputer<R>::dim,
+      DistanceComputer<R>::kQueriesAtOnce, DistanceComputer<R>::kRowsAtOnce;
 
-  KeysOfType(const Array& queries, const Array& bank)
-      : Keys<R>(queries, bank), queries_(queries.data<T>()), bank_(bank.data<T>()) {}
+  TypedDistanceComputer(const Array& queries, const Array& bank)
+      : DistanceComputer<R>(queries, bank), queries_(queries.data<T>()), bank_(bank.data<T>()) {}
 
   UNIVFAST_HOT void measure(int64_t query, std::span<Neighbor<R>> neighbors) const override {
     const auto neighbor = [&](size_t i) { return &neighbors[std::min(i, neighbors.size() - 1)]; };

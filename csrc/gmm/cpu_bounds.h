@@ -11,7 +11,7 @@
 // nothing.
 #pragma once
 
-#include "gmm/cpu_block.h"
+#include "gmm/cpu_log_likelihoods.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -51,9 +51,9 @@ class MixtureScreen {
         terms_(mixture.padded_size) {
     for (int64_t d = 0; d < mixture.padded_dim; d += kPanelRows) {
       const auto mean = [&](int64_t k) { return load(mixture.mean(k) + d); };
-      const auto sharpness = [&](int64_t k) { return load(mixture.sharpness(k) + d); };
+      const auto inverse_std = [&](int64_t k) { return load(mixture.inverse_std(k) + d); };
       store(&centre_[d], typical_of_rows(0, mixture.size, 27, mean));
-      store(&unit_[d], typical_of_rows(0, mixture.size, 27, sharpness));
+      store(&unit_[d], typical_of_rows(0, mixture.size, 27, inverse_std));
     }
     share_tasks(threads, mixture.padded_size / kPanelRows, [&](Tasks& tasks) {
       const Buffer<Floats> columns(2 * mixture.padded_dim);
@@ -104,7 +104,7 @@ class MixtureScreen {
 
   // For a tile's panels of descriptors, fills `lower` [panel][component] with bounds that leave out
   // sum y^2. Gives `least`, which in all likelihood is a little above the least such cost.
-  UNIVFAST_HOT void bound(Block<float>& block, const Words* codes,
+  UNIVFAST_HOT void bound(DescriptorBlock<float>& block, const Words* codes,
                           const Panel (&panels)[kTilePanels], Floats* lower, int64_t stride,
                           Floats (&least)[kTilePanels]) const {
     // Rounding errors behave like noise, and stay within this share of their bound.

@@ -1,18 +1,18 @@
 // Pools the bins of a group of boxes, one block of channels at a time.
 #pragma once
 
-#include "regions/cpu_input.h"
-#include "regions/cpu_output.h"
-#include "regions/cpu_plan.h"
+#include "regions/cpu_map_reader.h"
+#include "regions/cpu_pooled_writer.h"
+#include "regions/cpu_range_max.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class Pool>
-class InsidePooler {
+class RegionPooler {
   using Cells = decltype(Pool::nothing());
 
  public:
-  InsidePooler(const Array&, const Array& pooled)
+  RegionPooler(const Array&, const Array& pooled)
       : plan_(pooled.shape[2], pooled.shape[3]),
         bins_(round_up(plan_.rows * plan_.columns, Cells::kChannels)) {}
 
@@ -29,7 +29,7 @@ class InsidePooler {
     const size_t ahead = ceil_div<size_t>(8, plan_.rows * plan_.columns);
     int level = 0;
     for (size_t turn = 0; turn < visits.size(); ++turn) {
-      if (turn + ahead < visits.size()) pooled.expect(group.rows[visits[turn + ahead].box]);
+      if (turn + ahead < visits.size()) pooled.prefetch_for(group.rows[visits[turn + ahead].box]);
       const Visit visit = visits[turn];
       const int64_t first = visit.box * (plan_.rows + plan_.columns);
       for (; level < visit.level; ++level) double_window_height(level);

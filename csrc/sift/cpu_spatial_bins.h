@@ -31,10 +31,10 @@ struct Window {
 
 // A row of bins holds kOrientations sums for each column of bins. Frames share the columns and rows
 // that have the same centre and taps, so a flat window pools each place once.
-class Bins {
+class SpatialBins {
  public:
-  Bins(const float* image, int64_t height, int64_t width, const SiftScale& scale, int64_t step,
-       double blur, const Window& window)
+  SpatialBins(const float* image, int64_t height, int64_t width, const SiftScale& scale,
+              int64_t step, double blur, const Window& window)
       : height_(height),
         width_(width),
         scale_(scale),

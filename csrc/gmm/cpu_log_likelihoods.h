@@ -1,4 +1,4 @@
-// A block of descriptors, and their exact costs.
+// A block of descriptors, and their exact costs: -2 times their log-likelihoods.
 //
 // Every cost comes from x - mean directly, so nothing cancels however far the data lie from the
 // origin.
@@ -14,7 +14,7 @@ constexpr int kMaxBlock = 128;  // descriptors
 static_assert(kMaxComponents <= (1 << 30) / kMaxBlock, "pairs have 32-bit numbers");
 
 // A component and a descriptor of the block share one number, which sorts by component.
-struct Pairing {
+struct PairIndex {
   int shift;
 
   int32_t component(int32_t pair) const { return pair >> shift; }
@@ -22,21 +22,21 @@ struct Pairing {
 };
 
 // A component, and its places in a list of pairs.
-struct Share {
+struct ComponentRange {
   int64_t component;
   int32_t first, end;
 };
 
 // A sorted list of pairs.
 struct Pairs {
-  Pairing pairing;
+  PairIndex pairing;
   const int32_t *numbers, *starts;  // the latter of each share, and then the list's length
   int32_t share_count;
 
   int32_t size() const { return starts[share_count]; }
   uint32_t member(int64_t place) const { return pairing.descriptor(numbers[place]); }
 
-  Share share(int32_t i) const {
+  ComponentRange share(int32_t i) const {
     return {pairing.component(numbers[starts[i]]), starts[i], starts[i + 1]};
   }
 };
@@ -55,9 +55,9 @@ UNIVFAST_INLINE void for_each_run(int64_t padded_dim, Body body) {
 }
 
 template <class R>
-class Block {
+class DescriptorBlock {
  public:
-  Block(const Mixture<R>& mixture, int capacity)
+  DescriptorBlock(const Mixture<R>& mixture, int capacity)
       : mixture_(mixture),
         dim_(mixture.padded_dim),
         rows_(round_up(capacity, kTilePanels * kLanes<R>) * dim_),
@@ -129,11 +129,11 @@ class Block {
     const R* const rows = &rows_[first];
     const uint32_t dim = dim_;
     for (int32_t i = 0, done = 0; i < pairs.share_count; ++i) {
-      const Share share = pairs.share(i);
+      const ComponentRange share = pairs.share(i);
       const R* const own = mixture_.mean(share.component) + first;
-      V mean[vectors], sharpness[vectors];
+      V mean[vectors], inverse_std[vectors];
       unroll<vectors>([&](int v) {
-        mean[v] = load(own + v * kLanes<R>), sharpness[v] = load(own + dim + v * kLanes<R>);
+        mean[v] = load(own + v * kLanes<R>), inverse_std[v] = load(own + dim + v * kLanes<R>);
       });
       const V base{first ? 0 : mixture_.bases()[share.component]};
       V* next = queue + (share.first - done);
@@ -141,7 +141,7 @@ class Block {
         const R* const x = rows + uint64_t{pairs.member(place)} * dim;
         V sum = base;
         unroll<vectors>([&](int v) {
-          const V z = (load(x + v * kLanes<R>) - mean[v]) * sharpness[v];
+          const V z = (load(x + v * kLanes<R>) - mean[v]) * inverse_std[v];
           sum += z * z;
         });
         *next++ = sum;
@@ -179,9 +179,9 @@ class Block {
     V sums[height][vectors] = {};
     for (int64_t d = first; d < end; ++d) {
       unroll<height>([&](int i) {
-        const R mean = mixture_.mean(k + i)[d], sharpness = mixture_.sharpness(k + i)[d];
+        const R mean = mixture_.mean(k + i)[d], inverse_std = mixture_.inverse_std(k + i)[d];
         unroll<vectors>([&](int j) {
-          const V z = (columns_[j * dim_ + d] - mean) * sharpness;
+          const V z = (columns_[j * dim_ + d] - mean) * inverse_std;
           sums[i][j] += z * z;
         });
       });

@@ -1,10 +1,10 @@
-// The search without a screen: measure every distance, then pick from each query's row of them.
+// The search without a screen: measure every distance, then select from each query's row of them.
 #pragma once
 
 #include <functional>
 
 #include "common/threads.h"
-#include "neighbors/cpu_keys.h"
+#include "neighbors/cpu_distances.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -14,24 +14,24 @@ using Report = std::function<void(int64_t query, Neighbor<R>* nearest)>;
 
 // One thread's memory for finding the k least in rows of `size` distances.
 template <class R>
-class RowPicker {
+class RowSelector {
  public:
-  RowPicker(int64_t size, int64_t k)
+  RowSelector(int64_t size, int64_t k)
       : size_(size),
         k_(k),
-        hands_(size < 4 * k + 2 * kLanes<R> ? 0 : hand_vectors<R>(size, k)),
-        picker_(std::min(size, 2 * k + 2 * kRun)),
-        minima_(hands_ * kLanes<R>),
-        keys_(hands_ * kLanes<R>) {}
+        buckets_(size < 4 * k + 2 * kLanes<R> ? 0 : bucket_vectors<R>(size, k)),
+        selector_(std::min(size, 2 * k + 2 * kRun)),
+        minima_(buckets_ * kLanes<R>),
+        keys_(buckets_ * kLanes<R>) {}
 
   // Reads whole vectors.
   Neighbor<R>* nearest(const R* row) {
-    Neighbor<R>* const candidates = picker_.candidates();
+    Neighbor<R>* const candidates = selector_.candidates();
     R limit = first_limit(row);
     int64_t count = 0;
     for (int64_t first = 0; first < size_; first += kRun) {
       if (count > 2 * k_ + kRun) {
-        std::ranges::copy(picker_.pick(count, k_), candidates);
+        std::ranges::copy(selector_.select(count, k_), candidates);
         count = k_;
         // Later rows lose ties.
         limit = smaller(std::nextafter(candidates[k_ - 1].distance, R(-1)), limit);
@@ -47,7 +47,7 @@ class RowPicker {
         candidates[count++] = {row[first + places[i]], first + places[i]};
       }
     }
-    return picker_.pick(count, k_).data();
+    return selector_.select(count, k_).data();
   }
 
  private:
@@ -62,7 +62,7 @@ class RowPicker {
       }
       return -max_of_lanes(-least);
     }
-    const int64_t width = hands_ * kLanes<R>;
+    const int64_t width = buckets_ * kLanes<R>;
     std::fill_n(minima_.data(), width, kInfinity<R>);
     for (int64_t first = 0; width > 0 && first + width <= size_; first += width) {
       for (int64_t i = 0; i < width; i += kLanes<R>) {
@@ -72,20 +72,21 @@ class RowPicker {
     return kth_bound(minima_.data(), width, k_, keys_.data());
   }
 
-  const int64_t size_, k_, hands_;
-  NearestPicker<R> picker_;
+  const int64_t size_, k_, buckets_;
+  NearestSelector<R> selector_;
   Buffer<R> minima_;
   Buffer<IntegerLike<R>> keys_;
 };
 
 template <class R>
-void scan(const Keys<R>& keys, Queries queries, int64_t k, int threads, const Report<R>& report) {
+void brute_force_search(const DistanceComputer<R>& computer, Queries queries, int64_t k,
+                        int threads, const Report<R>& report) {
   constexpr int64_t kMaxBlock = 64, kCacheBytes = 512 << 10;
-  const int64_t size = keys.bank_size, count = queries.size();
+  const int64_t size = computer.bank_size, count = queries.size();
   const int64_t stride = (ceil_div<int64_t>(size, 16) | 1) * 16;  // so that rows share no cache set
   // Enough queries to hide the reading of the bank, in a table that is small or smaller than it.
   const int64_t fitting = kCacheBytes / sizeof(R) / stride;
-  const int64_t block = std::clamp<int64_t>(std::max(fitting, keys.dim) / 4 * 4, 4, kMaxBlock);
+  const int64_t block = std::clamp<int64_t>(std::max(fitting, computer.dim) / 4 * 4, 4, kMaxBlock);
   const int64_t height = count == 1 ? 1 : std::min(block, round_up(count, 4));
   const auto block_from = [&](int64_t first) {
     return queries.subspan(first, std::min(block, count - first));
@@ -95,12 +96,12 @@ void scan(const Keys<R>& keys, Queries queries, int64_t k, int threads, const Re
   if (threads == 1 || (count >= 4 * threads * block && block <= 4 * fitting)) {
     return share_tasks(threads, ceil_div(count, block), [&](Tasks& tasks) {
       const Buffer<R> table(height * stride);
-      RowPicker<R> picker(size, k);
+      RowSelector<R> selector(size, k);
       for (int64_t task; tasks.next(task);) {
         const Queries some = block_from(task * block);
-        keys.measure_all(some, 0, size, table.data(), stride);
+        computer.measure_all(some, 0, size, table.data(), stride);
         for (size_t i = 0; i < some.size(); ++i)
-          report(some[i], picker.nearest(&table[i * stride]));
+          report(some[i], selector.nearest(&table[i * stride]));
       }
     });
   }
@@ -109,11 +110,11 @@ void scan(const Keys<R>& keys, Queries queries, int64_t k, int threads, const Re
   for (int64_t first = 0; first < count; first += block) {
     const Queries some = block_from(first);
     parallel_for(threads, ceil_div(size, part), [&](int64_t i) {
-      keys.measure_all(some, i * part, std::min(size, (i + 1) * part), table.data(), stride);
+      computer.measure_all(some, i * part, std::min(size, (i + 1) * part), table.data(), stride);
     });
     share_tasks(threads, some.size(), [&](Tasks& tasks) {
-      RowPicker<R> picker(size, k);
-      for (int64_t i; tasks.next(i);) report(some[i], picker.nearest(&table[i * stride]));
+      RowSelector<R> selector(size, k);
+      for (int64_t i; tasks.next(i);) report(some[i], selector.nearest(&table[i * stride]));
     });
   }
 }

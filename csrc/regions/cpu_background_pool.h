@@ -4,17 +4,17 @@
 #pragma once
 
 #include "regions/cpu_boxes.h"
-#include "regions/cpu_input.h"
-#include "regions/cpu_output.h"
+#include "regions/cpu_map_reader.h"
+#include "regions/cpu_pooled_writer.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class Pool>
-class OutsidePooler {
+class BackgroundPooler {
   using Cells = decltype(Pool::nothing());
 
  public:
-  OutsidePooler(const Array& features, const Array&)
+  BackgroundPooler(const Array& features, const Array&)
       : height_(features.shape[2]), width_(features.shape[3]), line_(width_) {}
 
   void prepare(const Boxes& boxes, const BoxGroup& group) {
@@ -32,7 +32,7 @@ class OutsidePooler {
     for (size_t i = 0; i < boxes_.size(); ++i) {
       const int64_t cells = height_ * width_ - length(boxes_[i].down) * length(boxes_[i].across);
       totals_[i] = Pool::finish(totals_[i], cells);
-      if (i + kAhead < boxes_.size()) pooled.expect(group.rows[i + kAhead]);
+      if (i + kAhead < boxes_.size()) pooled.prefetch_for(group.rows[i + kAhead]);
       pooled.write(group.rows[i], &totals_[i]);
     }
   }
@@ -45,7 +45,7 @@ class OutsidePooler {
   };
 
   // Running totals of a line from both ends, which give what lies outside any span of it.
-  struct Ends {
+  struct PrefixSuffixScan {
     std::vector<Cells> before, after;
 
     void scan(const std::vector<Cells>& line) {
@@ -99,7 +99,7 @@ class OutsidePooler {
   const int64_t height_, width_;
   std::vector<Box> boxes_;
   std::vector<Cells> line_, of_row_, of_column_, totals_;
-  Ends down_, across_;
+  PrefixSuffixScan down_, across_;
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -1,12 +1,12 @@
-// Spreaders add the gradients of a group's bins to those of a map's cells, for a block of channels.
+// Adds the gradients of a group's bins to those of a map's cells, for a block of channels.
 //
 // Nothing is ever subtracted, so a cell that no bin drew on keeps a gradient of exactly 0.
 #pragma once
 
 #include "common/memory.h"
+#include "regions/cpu_argmax.h"
 #include "regions/cpu_boxes.h"
-#include "regions/cpu_input.h"
-#include "regions/cpu_places.h"
+#include "regions/cpu_map_reader.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
@@ -39,7 +39,7 @@ class WholeMaps {
   }
 
   // Starts loading what read() will need, which lies too far from the last for the hardware to see.
-  void expect(int64_t map, int64_t first_channel) const {
+  void prefetch_for(int64_t map, int64_t first_channel) const {
     const int64_t bytes = dispatch(maps_.dtype, []<class T>() { return sizeof(T); });
     const int64_t start = map * maps_.strides[0] + first_channel * maps_.strides[1];
     const int64_t step = maps_.strides[1] == 1 ? maps_.strides[3] : Cell<R>::kChannels;
@@ -54,60 +54,60 @@ class WholeMaps {
   Buffer<Cell<R>> cells_;
 };
 
-// Sends each bin's gradient to the cell that held its maximum. Sums start at index 1, like places.
+// Sends each bin's gradient to the cell that held its maximum. Cells are counted from 1.
 template <class R, template <class> class Pooler>
-class MaximumSpreader {
+class MaxPoolBackward {
  public:
-  MaximumSpreader(const Array& features, const Array& grad_pooled)
+  MaxPoolBackward(const Array& features, const Array& grad_pooled)
       : pooler_(features, grad_pooled), features_(features), upstream_(grad_pooled) {}
 
   void prepare(const Boxes& boxes, const BoxGroup& group) { pooler_.prepare(boxes, group); }
 
-  void spread(const BoxGroup& group, int64_t first_channel, Cell<R>* sums) {
-    const PlaceReader<R> map{features_.read(group.image, first_channel), features_.width};
-    pooler_.pool(group, map, Router{upstream_, first_channel, sums - 1});
+  void accumulate(const BoxGroup& group, int64_t first_channel, Cell<R>* sums) {
+    const ArgmaxReader<R> map{features_.read(group.image, first_channel), features_.width};
+    pooler_.pool(group, map, GradientScatter{upstream_, first_channel, sums - 1});
   }
 
  private:
   // Stands in for the PooledWriter.
-  struct Router {
+  struct GradientScatter {
     const WholeMaps<R>& upstream;
     int64_t first_channel;
-    Cell<R>* by_place;
+    Cell<R>* by_index;
 
-    void expect(int64_t box) const { upstream.expect(box, first_channel); }
+    void prefetch_for(int64_t box) const { upstream.prefetch_for(box, first_channel); }
 
-    void write(int64_t box, const PlacedCell<R>* maxima) const {
+    void write(int64_t box, const ArgmaxCell<R>* maxima) const {
       constexpr int64_t kChannels = Cell<R>::kChannels;
       const Cell<R>* grads = upstream.read(box, first_channel);
-      R* const sums = reinterpret_cast<R*>(by_place);
+      R* const sums = reinterpret_cast<R*>(by_index);
       for (int64_t bin = 0, bins = upstream.height * upstream.width; bin < bins; ++bin) {
-        const auto* places = reinterpret_cast<const IntegerLike<R>*>(&maxima[bin].places);
+        const auto* indices = reinterpret_cast<const IntegerLike<R>*>(&maxima[bin].indices);
         const R* grad = reinterpret_cast<const R*>(&grads[bin]);
 #pragma GCC unroll 16
-        for (int i = 0; i < kChannels; ++i) sums[places[i] * kChannels + i] += grad[i];
+        for (int i = 0; i < kChannels; ++i) sums[indices[i] * kChannels + i] += grad[i];
       }
     }
   };
 
-  Pooler<PlacePooling<R>> pooler_;
+  Pooler<ArgmaxPooling<R>> pooler_;
   WholeMaps<R> features_, upstream_;
 };
 
 // Shares each bin's gradient between its cells: along a row of bins first, then down.
 template <class R>
-class InsideMeanSpreader {
+class RegionAvgBackward {
   using Sum = Pooling<R, true>;
 
  public:
-  InsideMeanSpreader(const Array& features, const Array& grad_pooled)
+  RegionAvgBackward(const Array& features, const Array& grad_pooled)
       : upstream_(grad_pooled),
         spans_(upstream_.height + upstream_.width),
         line_(features.shape[3]) {}
 
   void prepare(const Boxes& boxes, const BoxGroup&) { boxes_ = &boxes; }
 
-  void spread(const BoxGroup& group, int64_t first_channel, Cell<R>* sums) {
+  void accumulate(const BoxGroup& group, int64_t first_channel, Cell<R>* sums) {
     const auto down = std::span(spans_).first(upstream_.height);
     const auto across = std::span(spans_).last(upstream_.width);
     for (const int64_t box : group.rows) {
@@ -138,11 +138,11 @@ class InsideMeanSpreader {
 
 // In each row, a box marks where the cells before it end and where those after it begin.
 template <class R>
-class OutsideMeanSpreader {
+class BackgroundAvgBackward {
   using Sum = Pooling<R, true>;
 
  public:
-  OutsideMeanSpreader(const Array& features, const Array& grad_pooled)
+  BackgroundAvgBackward(const Array& features, const Array& grad_pooled)
       : height_(features.shape[2]), width_(features.shape[3]), upstream_(grad_pooled) {}
 
   void prepare(const Boxes& boxes, const BoxGroup& group) {
@@ -151,7 +151,7 @@ class OutsideMeanSpreader {
       boxes.find_bins(group.rows[i], 1, 1, boxes_[i].spans);
   }
 
-  void spread(const BoxGroup& group, int64_t first_channel, Cell<R>* sums) {
+  void accumulate(const BoxGroup& group, int64_t first_channel, Cell<R>* sums) {
     for (size_t i = 0; i < boxes_.size(); ++i) {
       const auto [down, across] = boxes_[i].spans;
       boxes_[i].share = Sum::finish(*upstream_.read(group.rows[i], first_channel),

@@ -4,8 +4,8 @@
 // wide a range to leave room, they lose those bits, and the order holds only if no two then tie.
 #pragma once
 
-#include "common/keys.h"
-#include "common/lanes.h"
+#include "common/simd_lanes.h"
+#include "common/sort_keys.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 

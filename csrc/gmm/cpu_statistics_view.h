@@ -1,14 +1,14 @@
 // What the encodings need of one image, wherever its statistics are stored.
 #pragma once
 
-#include "common/lanes.h"
+#include "common/simd_lanes.h"
 #include "common/threads.h"
 #include "gmm/encodings.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class R>
-struct Summary {
+struct StatisticsView {
   int64_t size, dim, descriptors;
   const R *weights, *n;
   const R *z1, *z2;  // rows `stride` apart, which may hold anything where n is 0
@@ -32,17 +32,18 @@ struct Summary {
   }
 };
 
-// Calls `body(image, summary)` for each image of statistics that are stored as arrays.
+// Calls `body(image, stats)` for each image of statistics that are stored as arrays.
 template <class R, class Body>
-void for_each_summary(int threads, const Array& n, const Array& z1, const Array& z2,
-                      const Array& weights, const Array& lengths, int64_t descriptors, Body body) {
+void for_each_image_stats(int threads, const Array& n, const Array& z1, const Array& z2,
+                          const Array& weights, const Array& lengths, int64_t descriptors,
+                          Body body) {
   constexpr int64_t kMinSharedWork = 1 << 15;
   const int64_t size = n.columns(), dim = z1.columns();
   parallel_for(z1.rows() * dim < kMinSharedWork ? 1 : threads, n.rows(), [&](int64_t image) {
     const int64_t row = image * size;
-    body(image, Summary<R>{size, dim, lengths ? lengths.data<int64_t>()[image] : descriptors,
-                           weights.data<R>(), n.data<R>() + row, z1.data<R>() + row * dim,
-                           z2.data<R>() + row * dim, dim});
+    body(image, StatisticsView<R>{size, dim, lengths ? lengths.data<int64_t>()[image] : descriptors,
+                                  weights.data<R>(), n.data<R>() + row, z1.data<R>() + row * dim,
+                                  z2.data<R>() + row * dim, dim});
   });
 }
 

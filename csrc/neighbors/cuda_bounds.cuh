@@ -15,13 +15,13 @@ class DistanceBound {
       : query_norm_(query_norm), shrink_(1 - 0x1.4p-10f - dim * 0x1p-21f) {}
 
   // Higher for nearer bank rows. Spelled out so that every call rounds alike.
-  __device__ float promise(float cosine, float bank_norm) const {
+  __device__ float coarse_score(float cosine, float bank_norm) const {
     return bank_norm * fmaf(2 * query_norm_, cosine, -shrink_ * bank_norm);
   }
 
   // NaN where nothing is known. The last term covers vectors too short to have a direction.
-  __device__ float least_distance(float promise) const {
-    return shrink_ * query_norm_ * query_norm_ - promise - 1e-24f;
+  __device__ float least_distance(float coarse_score) const {
+    return shrink_ * query_norm_ * query_norm_ - coarse_score - 1e-24f;
   }
 
  private:

@@ -1,4 +1,4 @@
-// One pass over a batch of descriptors, shared between threads.
+// The E-step: one pass over a batch of descriptors, shared between threads.
 #pragma once
 
 #include <functional>
@@ -8,13 +8,13 @@
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class R>
-class Pass {
+class EStep {
  public:
   // Gets each image's statistics, on any thread, and how many threads it may use itself.
   using Report = std::function<void(int64_t image, const Statistics<R>&, int threads)>;
 
-  Pass(const Context& context, const Array& x, const Array& lengths, const Array& weights,
-       const Array& means, const Array& variances)
+  EStep(const Context& context, const Array& x, const Array& lengths, const Array& weights,
+        const Array& means, const Array& variances)
       : x_(x),
         lengths_(lengths.data<int64_t>()),
         mixture_threads_(means.rows() * means.columns() < kMinSharedParameters ? 1

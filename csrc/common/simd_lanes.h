@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "common/vectors.h"
+#include "common/simd.h"
 
 // Marks an inner loop: all that it calls is inlined, so its arrays of vectors stay in registers.
 #define UNIVFAST_HOT __attribute__((flatten, noinline))

@@ -1,24 +1,24 @@
 // Finds the k best columns of a row in two vectorised passes.
 //
 // The first deals the scores into a few times k groups and keeps each group's maximum. At least k
-// scores reach the k-th largest of those maxima, and seldom many more, so it serves as a floor.
-// The second lists the columns above the floor, and only these candidates are ever ranked.
+// scores reach the k-th largest of those maxima, and seldom many more, so it serves as a threshold.
+// The second lists the columns above the threshold, and only these candidates are ever ranked.
 #pragma once
 
 #include <cmath>
 
-#include "common/keys.h"
 #include "common/memory.h"
-#include "topk/cpu_network.h"
+#include "common/sort_keys.h"
+#include "topk/cpu_bitonic_sort.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class T>
-class Selector {
+class ThresholdSelect {
  public:
-  Selector(int64_t width, int64_t largest_k)
+  ThresholdSelect(int64_t width, int64_t largest_k)
       : width_(width),
-        capacity_(std::min(width, crowd(largest_k) + kChunk) + kWidth),
+        capacity_(std::min(width, max_candidates(largest_k) + kChunk) + kWidth),
         scores_(capacity_),
         keys_(capacity_),
         spare_keys_(capacity_),
@@ -57,8 +57,8 @@ class Selector {
   static constexpr int64_t kFewestBytesAhead = 8 << 10, kMostBytesAhead = 256 << 10;
   static constexpr R kMinusInfinity = -INFINITY;
 
-  // So many candidates show a poor floor, which is then worth raising.
-  static int64_t crowd(int64_t k) { return 4 * k + 64; }
+  // So many candidates show a poor threshold, which is then worth raising.
+  static int64_t max_candidates(int64_t k) { return 4 * k + 64; }
 
   // Puts the k best columns into the spare array, unless another way is needed or faster.
   bool sort_in_registers(int64_t k) {
@@ -76,18 +76,18 @@ class Selector {
 
   // Leaves at least k candidates, which include the k best. Equal ones are in column order.
   void collect(const T* row, int64_t k) {
-    R floor = find_floor(row, k);
+    R threshold = find_threshold(row, k);
     count_ = 0;
     for (int64_t first = 0; first < width_; first += kChunk) {
-      if (count_ > crowd(k)) floor = keep_best(k);
-      if (floor != floor) return;  // nothing outranks k NaNs
-      add_above(row, first, std::min<int64_t>(kChunk, width_ - first), floor);
+      if (count_ > max_candidates(k)) threshold = keep_best(k);
+      if (threshold != threshold) return;  // nothing outranks k NaNs
+      add_above(row, first, std::min<int64_t>(kChunk, width_ - first), threshold);
     }
-    if (count_ < k) add_ties(row, k, floor);
+    if (count_ < k) add_ties(row, k, threshold);
   }
 
   // A value that at least k scores reach. NaNs are left out, which can only lower it.
-  R find_floor(const T* row, int64_t k) {
+  R find_threshold(const T* row, int64_t k) {
     const int64_t whole = width_ / kWidth * kWidth;
     const int64_t groups = std::min(whole, round_up(2 * k + k / 2, kWidth));
     if (groups < k) return kMinusInfinity;
@@ -109,7 +109,7 @@ class Selector {
     return score_of<R>(find_cut(keys_.data(), groups, k, 2 + k / 8));
   }
 
-  void add_above(const T* row, int64_t first, int length, R floor) {
+  void add_above(const T* row, int64_t first, int length, R threshold) {
     const T* chunk = row + first;
     // This pass reads from cache, which leaves memory free to deliver the next row.
     const int64_t bytes = width_ * sizeof(T);
@@ -118,20 +118,21 @@ class Selector {
     int found = 0, offset = 0;
     for (; offset + kWidth <= length; offset += kWidth) {
       prefetch(chunk + offset, ahead);
-      const uint32_t above = lanes_above(load(chunk + offset), broadcast(floor));
+      const uint32_t above = lanes_above(load(chunk + offset), broadcast(threshold));
       found += list_lanes(offsets + found, above, offset);
     }
     const auto rest = load_first(chunk + offset, length - offset, kMinusInfinity);
-    found += list_lanes(offsets + found, lanes_above(rest, broadcast(floor)), offset);
+    found += list_lanes(offsets + found, lanes_above(rest, broadcast(threshold)), offset);
     for (int64_t i = 0, count = count_; i < found; ++i) add(row, first + offsets[i], count + i);
     count_ += found;
   }
 
-  void add_ties(const T* row, int64_t k, R floor) {
+  void add_ties(const T* row, int64_t k, R threshold) {
     for (int64_t first = 0; count_ < k && first < width_; first += kWidth) {
       const auto scores = load_first(row + first, std::min<int64_t>(kWidth, width_ - first), NAN);
-      uint32_t tied = lanes_not_below(scores, broadcast(floor));
-      for (tied &= ~lanes_above(scores, broadcast(floor)); tied && count_ < k; tied &= tied - 1) {
+      uint32_t tied = lanes_not_below(scores, broadcast(threshold));
+      for (tied &= ~lanes_above(scores, broadcast(threshold)); tied && count_ < k;
+           tied &= tied - 1) {
         add(row, first + std::countr_zero(tied), count_++);
       }
     }
@@ -149,7 +150,7 @@ class Selector {
     }
   }
 
-  // Drops all but the k best candidates, and returns a floor that later columns must exceed.
+  // Drops all but the k best candidates, and returns a threshold that later columns must exceed.
   R keep_best(int64_t k) {
     make_keys();
     const int64_t count = count_;
