@@ -96,7 +96,10 @@ def _grid(tokens: int, height: int, width: int) -> tuple[int, int]:
     ideal = math.sqrt(tokens * height / width)
     near = range(max(1, math.floor(ideal) - 1), math.ceil(ideal) + 2)
     fitting = [rows for rows in near if tokens % rows == 0] or [max(1, math.floor(ideal))]
-    rows = sorted(fitting, key=lambda rows: abs(rows - ideal))[0]
+    rows = fitting[0]
+    for other in fitting[1:]:  # Torch 2.11 cannot compile a sort by symbolic keys.
+        if abs(other - ideal) < abs(rows - ideal):
+            rows = other
     return rows, tokens // rows
 
 
