@@ -8,7 +8,10 @@ import pytest
 import torch
 from every_layer import LAYERS, both_passes, make_inputs, make_layer
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+
+from univfast import nn
 
 every_layer = pytest.mark.parametrize("name", LAYERS)
 
@@ -208,3 +211,21 @@ def test_activation_checkpointing(device, name):
     forward = layer.forward
     layer.forward = lambda *x: torch.utils.checkpoint.checkpoint(forward, *x, use_reentrant=False)
     assert_near(both_passes(layer, inputs), expected, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap])
+def test_a_transform_may_call_a_layer_on_tensors_from_outside(device, transform):
+    layer, [maps] = make_layer("FisherVector", device), make_inputs("FisherVector", device)
+    expected = layer(maps).sum()
+    ones = torch.ones(2, device=device)
+    actual = transform(lambda factor: (factor * layer(maps).sum()).sum())(ones)
+    assert_close(actual, expected.expand(2))
+    assert_near(*(torch.autograd.grad(y, [*layer.parameters()]) for y in (actual[0], expected)))
+
+
+def test_tracing_leaves_nothing_behind_for_later_calls(device):
+    layer, maps = nn.SpatialPyramidPool((3,), "avg"), torch.rand(2, 3, 5, 13, device=device)
+    make_fx(layer, tracing_mode="fake")(maps)
+    torch.func.grad(lambda maps: layer(maps).sum())(maps)
+    assert_close(layer(maps), torch.nn.functional.adaptive_avg_pool2d(maps, 3).flatten(1))
