@@ -31,6 +31,7 @@ LAYERS = {
         probe
         extract
         plan
+        rows
         classifiers encoders cache
         episodes
     """,

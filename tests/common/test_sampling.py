@@ -35,6 +35,24 @@ def test_a_class_in_two_groups_or_more_is_tested(sizes, seed):
     assert set(labels[hold_out(labels, 0.3, seed, groups)]) == {0, 1}
 
 
+@given(st.integers(0, 100), st.booleans())
+def test_a_small_edit_moves_a_split_by_digests_little(seed, grouped):
+    generator, rows = np.random.default_rng(seed), np.arange(300)
+
+    def tested(rows):
+        groups = rows // 3 if grouped else None
+        return set(rows[hold_out(rows // 3 % 4, 0.3, seed, groups, [f"image {r}" for r in rows])])
+
+    assert tested(generator.permutation(rows)) == tested(rows)
+    assert len(tested(np.r_[300:303, rows[3:]]) ^ tested(rows)) <= 12
+
+
+def test_a_split_by_digests_does_not_favour_large_groups():
+    groups = np.repeat(np.arange(400), [1, 9] * 200)
+    held = hold_out(0 * groups, 0.3, 0, groups, [str(row) for row in range(len(groups))])
+    assert np.mean(np.unique(groups[held]) % 2) == pytest.approx(0.5, abs=0.1)
+
+
 def test_each_class_gives_its_share_although_groups_mix_them():
     generator = np.random.default_rng(0)
     groups = np.repeat(np.arange(600), generator.geometric(0.2, 600))

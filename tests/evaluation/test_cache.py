@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -49,6 +50,70 @@ def test_each_image_passes_through_a_network_once(cached, tiny_backbone, images_
     assert outcome(cached(tiny_backbone, ["avg", "spm", "fisher", "super"])) == outcome(first)
     cached(tiny_backbone, ["super", "avg"], probe="knn")
     assert len(images_run) == IMAGES
+
+
+def relabel(task):
+    (task / "train/green/7.png").rename(task / "train/red/!.png")
+
+
+def move_to_the_other_split(task):
+    (task / "train/red/3.png").rename(task / "test/red/moved.png")
+
+
+def rename_and_convert(task):
+    Image.open(task / "test/blue/0.png").save(task / "test/blue/z.bmp")
+    (task / "test/blue/0.png").unlink()
+
+
+def remove(task):
+    (task / "train/blue/2.png").unlink()
+
+
+def add_two(task):
+    for split in ("train", "test"):
+        Image.open(task / split / "red/0.png").rotate(180).save(task / split / "red/new.png")
+    return 2
+
+
+@pytest.mark.parametrize(
+    "edit", [relabel, move_to_the_other_split, rename_and_convert, remove, add_two]
+)
+def test_an_edit_runs_the_network_only_on_new_pixels(
+    cached, hard_task, tiny_backbone, images_run, edit
+):
+    run = partial(cached, tiny_backbone, ["avg", "spm"])
+    run()
+    new = edit(hard_task) or 0
+    warm = run()
+    assert len(images_run) == IMAGES + new
+    assert outcome(warm) == outcome(run(cache=None))
+
+
+def test_tasks_share_their_images(cached, evaluate, hard_task, cache, tiny_backbone, images_run):
+    cached(tiny_backbone)
+    evaluate(hard_task / "train", tiny_backbone, cache=cache, precision="float32")
+    assert len(images_run) == IMAGES
+
+
+def test_the_cache_drops_what_was_used_longest_ago(cached, cache, tiny_backbone, images_run):
+    def run(size, **options):
+        images_run.clear()
+        cached(Backbone("pixels", nn.Flatten(), Preprocessing((3, size, size))), **options)
+        return len(images_run)
+
+    assert [run(16), run(15), run(16)] == [IMAGES, IMAGES, 0]
+    assert run(16, probe="logistic") == 0
+    limit = 1.1 * caching.cache_bytes(cache)
+    run(14, cache_size=limit / 1e9)
+    assert caching.cache_bytes(cache) <= limit
+    assert run(16, probe="knn") == 0 < run(15, probe="knn")
+
+
+def test_info_shows_the_cache(univfast, hard_task, tmp_path):
+    univfast("evaluate", hard_task, "--model=sift", "--encoder=fisher", "--out", tmp_path / "out")
+    facts = json.loads(univfast("info", "--json")[1])
+    stored = sum(path.stat().st_size for path in Path(facts["cache"]).iterdir())
+    assert facts["cache_megabytes"] == round(stored / 1e6, 1) > 0
 
 
 def test_adding_a_model_computes_only_that_model(cached, tiny_backbone, images_run):

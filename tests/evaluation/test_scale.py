@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from univfast.evaluation import load_predictor
 from univfast.evaluation.encoders import ENCODERS
@@ -55,12 +56,9 @@ def test_two_processes_share_the_work_and_give_the_scores_of_one(
     for key in ("scores", "intervals", "probes"):
         assert results(tmp_path / "out0")[key] == results(tmp_path / "alone")[key]
     assert not (tmp_path / "out1").exists()
-    alone, first, second = (
-        {entry.name for entry in (tmp_path / f"cache{rank}").iterdir()} for rank in ("", 0, 1)
-    )
-    assert len(first & second) == 1  # The model's card.
-    assert len(first | second) == len(alone)
-    assert len(second) > 1
+    assert len(list((tmp_path / "cache1").iterdir())) == 1  # The model's card.
+    shares = (tmp_path / "cache0").glob("*-*")
+    assert {len(load_file(share)["values"]) for share in shares} == {12, 24}
 
 
 KILLED_WHILE_WRITING = """

@@ -61,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     caching = parser.add_mutually_exclusive_group()
     caching.add_argument("--cache", metavar="DIR", help="default: ~/.cache/univfast/features")
     caching.add_argument("--no-cache", action="store_true", help="keep nothing for later runs")
+    option("--cache-size", type=float, metavar="GB", help="its limit (default: 20)")
     option("--device", help=DEVICE_HELP)
     option("--precision", default="auto", help="auto (default), float32 or bfloat16")
     option("--batch-size", type=int, metavar="N", help="default: 8 on the CPU, 64 elsewhere")
@@ -68,8 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from univfast.common.locations import cache_home
+    from univfast.common.locations import feature_cache
     from univfast.evaluation import evaluate
+    from univfast.evaluation.cache import DEFAULT_GIGABYTES
 
     evaluation = evaluate(
         arguments.tasks,
@@ -86,7 +88,8 @@ def run(arguments: argparse.Namespace) -> None:
         queries=arguments.queries,
         reference=arguments.reference,
         out=arguments.out,
-        cache=None if arguments.no_cache else arguments.cache or cache_home() / "features",
+        cache=None if arguments.no_cache else arguments.cache or feature_cache(),
+        cache_size=DEFAULT_GIGABYTES if arguments.cache_size is None else arguments.cache_size,
         device=arguments.device,
         precision=arguments.precision,
         batch_size=arguments.batch_size,

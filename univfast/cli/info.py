@@ -1,4 +1,4 @@
-"""Show the instruction set, threads and CUDA state."""
+"""Show the instruction set, threads, CUDA state and cache."""
 
 import argparse
 import json
@@ -14,6 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
+    from univfast.common.locations import feature_cache
+    from univfast.evaluation.cache import cache_bytes
     from univfast.ops import runtime_info
 
     facts = {
@@ -21,6 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
         "python": platform.python_version(),
         "torch": torch.__version__,
         **runtime_info(),
+        "cache": str(feature_cache()),
+        "cache_megabytes": round(cache_bytes(feature_cache()) / 1e6, 1),
     }
     if arguments.json:
         print(json.dumps(facts, indent=2))

@@ -1,8 +1,10 @@
 """Seeded draws of rows, class by class and in whole groups: shots, test splits and folds."""
 
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 Rows = NDArray[np.int64]
@@ -30,13 +32,20 @@ def first_of_each(labels: Labels, count: int, seed: int, groups: Rows | None = N
 
 
 def hold_out(
-    labels: Labels, share: float, seed: int, groups: Rows | None = None
+    labels: Labels,
+    share: float,
+    seed: int,
+    groups: Rows | None = None,
+    digests: Sequence[str] | None = None,
 ) -> NDArray[np.bool_]:
-    """Mark about `share` of each class, and never all of one."""
-    grouped = _Groups.of(labels, groups)
+    """Mark about `share` of each class, and never all of one.
+
+    With each row's digest, a row's luck does not depend on its place, nor on the other rows.
+    """
+    grouped = _Groups.of(labels, groups, _lots(digests, seed) if digests else None)
     generator, held = np.random.default_rng(seed), np.zeros(len(grouped.sizes), bool)
     for members in _runs(grouped.strata):
-        members = generator.permutation(members)
+        members = members if digests else generator.permutation(members)
         sizes = grouped.sizes[members]
         count = np.searchsorted(sizes.cumsum() - sizes / 2, round(share * sizes.sum()))
         held[members[: min(max(count, 1), len(members) - 1)]] = True
@@ -71,8 +80,14 @@ class _Groups(NamedTuple):
     classes: Rows
 
     @classmethod
-    def of(cls, labels: Labels, groups: Rows | None) -> Self:
+    def of(cls, labels: Labels, groups: Rows | None, lots: Any = None) -> Self:
+        """With `lots [rows, 2]`, groups are numbered in a random order that those decide."""
         of_row = np.arange(len(labels)) if groups is None else np.unique_inverse(groups)[1]
+        if lots is not None:
+            # One lot picks the member whose other lot counts, lest large groups always come first.
+            by_lot = lots[:, 0].argsort()
+            picked = by_lot[np.unique(of_row[by_lot], return_index=True)[1]]
+            of_row = lots[picked, 1].argsort(kind="stable").argsort()[of_row]
         sizes, (rows, classes) = np.bincount(of_row), memberships(labels)
         width = classes.max(initial=0) + 1
         holders, classes = np.divmod(np.unique(of_row[rows] * width + classes), width)
@@ -81,6 +96,11 @@ class _Groups(NamedTuple):
         strata = np.full(len(sizes), -1)
         strata[labelled] = classes[by_rarity[first]]
         return cls(of_row, sizes, strata, holders, classes)
+
+
+def _lots(digests: Sequence[str], seed: int) -> NDArray[np.uint64]:
+    content = b"".join(xxhash.xxh3_128_digest(own.encode(), seed) for own in digests)
+    return np.frombuffer(content, "<u8").reshape(-1, 2)
 
 
 def _give_each_class_both_sides(

@@ -1,24 +1,35 @@
 """Records on disk, named by a digest of everything that decides them.
 
-Entries are never changed, only replaced whole by equal ones, so runs share a cache without locks.
+Entries are never changed, only replaced whole by equal ones, so runs share a cache without locks,
+on a network file system too. That rules out SQLite and LMDB. Images' rows are kept some hundreds
+to a file, beside their digests.
 """
 
 import errno
+import json
 import os
+import re
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
 import univfast
 from univfast.common.files import prepare_folder, write_atomically
 from univfast.common.records import Record, digest
 
+DEFAULT_GIGABYTES = 20
+
 _LIBRARIES = "univfast torch torchvision timm scikit-learn numpy pillow tifffile imagecodecs"
+_ENTRY = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.safetensors")
 _SPARE_BYTES = 64 * 2**20  # Of the disk, for everything else on it.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -26,29 +37,46 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 class Cache:
     """A key is anything that `digest` takes. The code and library versions are added to it."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = prepare_folder(folder, "the cache")
-        self._warned = False
+    def __init__(
+        self, folder: str | os.PathLike[str], gigabytes: float = DEFAULT_GIGABYTES
+    ) -> None:
+        self.folder, self._limit = prepare_folder(folder, "the cache"), gigabytes * 1e9
+        self._warned, self._untrimmed_bytes = False, 0
 
     def get(self, key: object) -> Record | None:
         """Return the entry, or None if it is absent or damaged."""
-        return _read(self._path(key))
+        return _read(self.folder / f"{_name(key)}.safetensors")
 
     def put(self, key: object, record: Record) -> Record:
         """Store the record if there is room, and return it."""
-        path = self._path(key)
-        entry = Record(record.arrays, {**record.notes, "entry": path.stem}).to_bytes()
-        try:
-            if shutil.disk_usage(self.folder).free < len(entry) + _SPARE_BYTES:
-                raise OSError("its disk is nearly full")
-            # No need to wait for the disk: after a power cut, the checksum tells.
-            write_atomically({path: entry}, sync=False)
-        except OSError as error:
-            if not self._warned:
-                message = f"cannot add to the cache {self.folder}, and going on without: {error}"
-                warnings.warn(message, stacklevel=2)
-            self._warned = True
+        self._write(_name(key), record)
         return record
+
+    def get_rows(
+        self, key: object, digests: NDArray, wanted: NDArray[np.bool_]
+    ) -> Iterator[Record]:
+        """Yield `values` for the `wanted` ones of the sorted `digests`, and their `places`."""
+        wanted = wanted.copy()
+        for path in sorted(self.folder.glob(f"{_name(key)}-*.safetensors")):
+            if not wanted.any():
+                return
+            if (stored := _peek(path, "digests")) is None:
+                continue
+            own = np.frombuffer(stored.tobytes(), digests.dtype, stored.nbytes // digests.itemsize)
+            places = np.searchsorted(digests, own).clip(max=len(digests) - 1)
+            hits = (digests[places] == own) & wanted[places]
+            if hits.any() and (record := _read(path)):
+                wanted[places[hits]] = False
+                yield Record({"places": places[hits], "values": record.arrays["values"][hits]})
+
+    def put_rows(self, key: object, digests: NDArray, values: NDArray) -> None:
+        record = Record({"digests": digests.view(np.uint8), "values": values})
+        self._write(f"{_name(key)}-{digest(digests)}", record)
+
+    def trim(self) -> None:
+        """Delete what was used longest ago, until the rest is within the limit."""
+        self._untrimmed_bytes = 0
+        self._evict(cache_bytes(self.folder) - self._limit)
 
     def yield_room(self, folder: Path, write: Callable[[], object]) -> None:
         """Call `write`, and again with ever fewer entries for as long as `folder` has no room."""
@@ -57,29 +85,56 @@ class Cache:
             try:
                 write()
             except OSError as error:
-                if error.errno not in _NO_ROOM or not self._evict(wanted, folder):
+                if not (error.errno in _NO_ROOM and self._shares_disk(folder)):
+                    raise
+                if not self._evict(wanted):
                     raise
                 wanted *= 2
             else:
                 return
 
-    def _evict(self, wanted: int, folder: Path) -> int:
-        """Delete the oldest entries, if they share the folder's disk. Return the bytes freed."""
+    def _write(self, name: str, record: Record) -> None:
+        entry = Record(record.arrays, {**record.notes, "entry": name}).to_bytes()
+        try:
+            if shutil.disk_usage(self.folder).free < len(entry) + _SPARE_BYTES:
+                raise OSError("its disk is nearly full")
+            # No need to wait for the disk: after a power cut, the checksum tells.
+            write_atomically({self.folder / f"{name}.safetensors": entry}, sync=False)
+        except OSError as error:
+            if not self._warned:
+                message = f"cannot add to the cache {self.folder}, and going on without: {error}"
+                warnings.warn(message, stacklevel=3)
+            self._warned = True
+        self._untrimmed_bytes += len(entry)
+        if self._untrimmed_bytes > self._limit / 16:
+            self.trim()
+
+    def _shares_disk(self, folder: Path) -> bool:
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if nearest.stat().st_dev != self.folder.stat().st_dev:
-            return 0
-        entries, freed = [], 0
-        for path in self.folder.glob("*.safetensors"):
-            with suppress(OSError):  # Another run may be evicting too.
-                entries.append((path.stat().st_mtime, path.stat().st_size, path))
-        for _, size, path in sorted(entries):
-            if freed < wanted and _read(path):
-                path.unlink(missing_ok=True)
-                freed += size
+        return nearest.stat().st_dev == self.folder.stat().st_dev
+
+    def _evict(self, wanted: float) -> int:
+        """Return the bytes freed."""
+        freed = 0
+        for _, size, path in sorted(_entries(self.folder)) if wanted > 0 else []:
+            if freed < wanted and _is_entry(path):
+                with suppress(OSError):  # It may be another user's, or gone already.
+                    path.unlink()
+                    freed += size
         return freed
 
-    def _path(self, key: object) -> Path:
-        return self.folder / f"{digest(_software(), key)}.safetensors"
+
+def cache_bytes(folder: Path) -> int:
+    return sum(size for _, size, _ in _entries(folder))
+
+
+def _entries(folder: Path) -> Iterator[tuple[int, int, Path]]:
+    """The time of last use, the size and the path."""
+    for path in folder.glob("*.safetensors"):
+        with suppress(OSError):  # Another run may be evicting.
+            if _ENTRY.fullmatch(path.name):
+                status = path.stat()
+                yield status.st_mtime_ns, status.st_size, path
 
 
 def _read(path: Path) -> Record | None:
@@ -87,7 +142,28 @@ def _read(path: Path) -> Record | None:
         record = Record.from_bytes(path.read_bytes())
     except (OSError, ValueError):
         return None
+    with suppress(OSError):  # Access times are mostly turned off.
+        os.utime(path)
     return record if record.notes.pop("entry", None) == path.stem else None
+
+
+def _peek(path: Path, name: str) -> NDArray | None:
+    """One array of a file, unchecked."""
+    with suppress(OSError, SafetensorError, TypeError), safe_open(path, "numpy") as file:
+        return file.get_tensor(name)
+    return None
+
+
+def _is_entry(path: Path) -> bool:
+    """Other files are named by a digest too, such as the probes in a results folder."""
+    with suppress(AttributeError, KeyError, TypeError, ValueError):
+        header = _peek(path, "header")
+        return header is not None and json.loads(header.tobytes())["notes"]["entry"] == path.stem
+    return False
+
+
+def _name(key: object) -> str:
+    return digest(_software(), key)
 
 
 @cache

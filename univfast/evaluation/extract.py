@@ -1,8 +1,7 @@
-"""Compute a task's features under several encoders, passing each image through the network once.
+"""Compute a task's features under several encoders, with one forward pass for each new image.
 
-Images go in chunks, which are the unit of caching and of sharing work between processes. The
-chunks follow the order of the images' digests, so the first is a random sample of the training
-images whatever the files are called. Only its maps wait in memory, for the vocabulary.
+A vocabulary is fitted to the training images with the lowest digests: a random sample, whatever the
+files are called, which few edits change. Only its maps wait in memory.
 """
 
 from collections import defaultdict
@@ -18,15 +17,17 @@ from torch import Tensor
 from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, as_arrays, digest
 from univfast.common.sampling import Rows
+from univfast.data.images.reduced import ReducedImage
 from univfast.evaluation.encoders import MIXTURE_ENCODERS, REGION_ENCODER, encode, fit_vocabulary
 from univfast.evaluation.plan.models import Part
 from univfast.evaluation.plan.scan import check_unchanged
 from univfast.evaluation.plan.settings import Run, Settings
 from univfast.evaluation.plan.tasks import PreparedTask
+from univfast.evaluation.rows import RowTables
 from univfast.features import Backbone, Outputs
 from univfast.features.encodings.vocabulary import Vocabulary, components_for
 
-CHUNK_IMAGES = 256
+CHUNK_IMAGES = 256  # The unit of caching, and of sharing work between processes.
 MAX_HELD_BYTES = 256 * 2**20
 
 
@@ -53,103 +54,85 @@ class Extractor:
 
     def features(self, prepared: PreparedTask, encoders: Sequence[str]) -> dict[str, Features]:
         """Return features by encoder name, from the cache as far as possible."""
-        task = prepared.task
+        task, run = prepared.task, self.run
         if (name := self.part.ready_features) is not None:
             ready = np.concatenate([task.train.features[name], task.test.features[name]])
             return {"avg": Features(F.normalize(torch.from_numpy(ready)))}
 
-        size = self._chunk_size()
-        train, test = map(np.argsort, np.split(np.array(prepared.digests), [len(task.train)]))
-        chunks = [
-            _Chunk(prepared, rows[start : start + size])
-            for rows in (train, len(train) + test)
-            for start in range(0, len(rows), size)
-        ]
-        vocabulary = None
+        vocabulary, sample, sample_codes = None, self._sample(prepared), Record()
         if any(encoder in MIXTURE_ENCODERS for encoder in encoders):
-            fitted = self.run.processes.broadcast(lambda: self._vocabulary(chunks[0], encoders))
-            vocabulary = Vocabulary(**fitted.tensors("vocabulary")).to(self.run.settings.device)
-
-        matrices: dict[str, Tensor] = {}
-        records = self.run.processes.map(lambda c: self._codes(c, encoders, vocabulary), chunks)
-        for chunk, record in zip(chunks, records, strict=True):
-            for encoder, codes in record.arrays.items():
-                if encoder not in matrices:
-                    matrices[encoder] = torch.empty(len(train) + len(test), codes.shape[1])
-                matrices[encoder].numpy()[chunk.rows] = codes
-        return {
-            encoder: Features(rows, vocabulary if encoder in MIXTURE_ENCODERS else None)
-            for encoder, rows in matrices.items()
+            vocabulary, sample_codes = self._vocabulary(prepared, sample, encoders)
+        fitted = {e: vocabulary if e in MIXTURE_ENCODERS else None for e in encoders}
+        keys = {
+            e: ("features", self._key, e, own and own.state_dict()) for e, own in fitted.items()
         }
+        tables = RowTables(keys, prepared.digests, run.cache, run.processes)
+        tables.add(sample, sample_codes)
 
-    def _chunk_size(self) -> int:
+        def compute(rows: Rows, names: list[str]) -> Record:
+            return _encode_all(self._outputs(prepared, rows, names), names, vocabulary)
+
+        tables.fill(compute, CHUNK_IMAGES, run.progress)
+        return {e: Features(torch.from_numpy(tables[e]), own) for e, own in fitted.items()}
+
+    def _sample(self, prepared: PreparedTask) -> Rows:
         layer = self.part.card["map_layer"]
         cells = layer["channels"] * layer["height"] * layer["width"] if layer else 1
-        return min(CHUNK_IMAGES, max(1, MAX_HELD_BYTES // (cells * torch.float32.itemsize)))
+        size = min(CHUNK_IMAGES, max(1, MAX_HELD_BYTES // (cells * torch.float32.itemsize)))
+        return np.argsort(prepared.digests[: len(prepared.task.train)])[:size]
 
-    def _vocabulary(self, sample: "_Chunk", encoders: Sequence[str]) -> Record:
-        seed, components = self.run.settings.seed, components_for(len(sample.prepared.task.train))
+    def _vocabulary(
+        self, prepared: PreparedTask, sample: Rows, encoders: Sequence[str]
+    ) -> tuple[Vocabulary, Record]:
+        """With the sample's codes, if it had to go through the network."""
+        run, components = self.run, components_for(len(prepared.task.train))
+        digests = [prepared.digests[row] for row in sample]
+        key = "vocabulary", self._key, digests, run.settings.seed, components
+        held: list[Outputs] = []
 
         def fit() -> Record:
-            sample.held = list(self._outputs(sample, encoders))
-            return Record(as_arrays("vocabulary", fit_vocabulary(sample.held, seed, components)))
+            held.extend(self._outputs(prepared, sample, encoders))
+            fitted = fit_vocabulary(held, run.settings.seed, components)
+            return run.cache.put(key, Record(as_arrays("vocabulary", fitted)))
 
-        key = "vocabulary", self._key, sample.key, seed, components
-        return self.run.cache.get(key) or self.run.cache.put(key, fit())
+        record = run.processes.broadcast(lambda: run.cache.get(key) or fit())
+        vocabulary = Vocabulary(**record.tensors("vocabulary")).to(run.settings.device)
+        return vocabulary, run.processes.broadcast(lambda: _encode_all(held, encoders, vocabulary))
 
-    def _codes(
-        self, chunk: "_Chunk", encoders: Sequence[str], vocabulary: Vocabulary | None
-    ) -> Record:
-        def key(encoder: str) -> object:
-            fitted = vocabulary.state_dict() if vocabulary and encoder in MIXTURE_ENCODERS else None
-            return "features", self._key, chunk.key, encoder, fitted
-
-        held, chunk.held = chunk.held, []
-        found = {e: record for e in encoders if (record := self.run.cache.get(key(e)))}
-        if missing := [encoder for encoder in encoders if encoder not in found]:
-            batches = held or self._outputs(chunk, missing)
-            for encoder, codes in _encode_all(batches, missing, vocabulary).items():
-                found[encoder] = self.run.cache.put(key(encoder), Record({"codes": codes.numpy()}))
-        elif not held:
-            self.run.progress.advance(len(chunk.rows) * self.run.processes.size)
-        return Record({encoder: record.arrays["codes"] for encoder, record in found.items()})
-
-    def _outputs(self, chunk: "_Chunk", encoders: Sequence[str]) -> Iterator[Outputs]:
-        settings = self.run.settings
+    def _outputs(
+        self, prepared: PreparedTask, rows: Rows, encoders: Sequence[str]
+    ) -> Iterator[Outputs]:
+        run, card = self.run, self.part.card
+        device, regions = run.settings.device, REGION_ENCODER in encoders
         if self._tuned is None:
-            precision = self.part.card.get("precision", "float32")
-            self._tuned = self.part.backbone().for_inference(PRECISIONS[precision])
+            precision = PRECISIONS[card.get("precision", "float32")]
+            self._tuned = self.part.backbone().for_inference(precision)
             if self._tuned.owns_network:  # Then it need not travel back after each chunk.
-                self._tuned.network.to(settings.device)
+                self._tuned.network.to(device)
             self.part.release()
-        regions = REGION_ENCODER in encoders
-        batches = self._tuned.stream(chunk.images, settings.batch_size, settings.device, regions)
-        with self._tuned.frozen_on(settings.device), closing(batches):
+        side = card["preprocessing"]["least_side"]
+        images = [
+            ReducedImage(prepared.images[r], side, run.pixels, prepared.digests[r]) for r in rows
+        ]
+        batches = self._tuned.stream(images, run.settings.batch_size, device, regions)
+        with self._tuned.frozen_on(device), closing(batches):
             for batch in batches:
                 if not batch.pooled.isfinite().all():
-                    task = chunk.prepared.task.name
-                    raise ValueError(f"{self.part.name} gives NaN or infinite features on {task}")
-                self.run.progress.advance(len(batch.pooled) * self.run.processes.size)
+                    name = self.part.name
+                    raise ValueError(f"{name} gives NaN or infinite features on {prepared.name}")
+                run.progress.advance(len(batch.pooled) * run.processes.size)
                 yield batch
-        for image, row in zip(chunk.images, chunk.rows, strict=True):
-            check_unchanged(image, chunk.prepared.file_digests[row])
-
-
-class _Chunk:
-    def __init__(self, prepared: PreparedTask, rows: Rows) -> None:
-        self.prepared, self.rows = prepared, rows
-        self.images = [prepared.images[row] for row in rows]
-        self.key = digest([prepared.digests[row] for row in rows])
-        self.held: list[Outputs] = []
+        for row in rows:
+            check_unchanged(prepared.images[row], prepared.file_digests[row])
 
 
 def _encode_all(
     batches: Iterable[Outputs], encoders: Sequence[str], vocabulary: Vocabulary | None
-) -> dict[str, Tensor]:
+) -> Record:
     if not any(encoder in MIXTURE_ENCODERS for encoder in encoders):
         vocabulary = None
     codes = defaultdict(list)
     for batch in batches:
         for encoder, rows in encode(batch, encoders, vocabulary).items():
             codes[encoder].append(rows)
-    return {encoder: torch.cat(rows).cpu() for encoder, rows in codes.items()}
+    return Record({encoder: torch.cat(rows).numpy(force=True) for encoder, rows in codes.items()})

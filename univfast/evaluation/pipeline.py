@@ -4,17 +4,19 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
+from univfast.common.checks import check_number
 from univfast.common.files import prepare_folder
 from univfast.common.processes import ProcessGroup, gloo_group
 from univfast.common.progress import show_progress
-from univfast.evaluation.cache import Cache
+from univfast.data.images.reduced import PixelStore
+from univfast.evaluation.cache import DEFAULT_GIGABYTES, Cache
 from univfast.evaluation.compare import compare
 from univfast.evaluation.extract import Extractor
 from univfast.evaluation.plan import Plan, Tasks, make_plan, pair_name
@@ -44,6 +46,7 @@ def evaluate(
     reference: str | None = None,
     out: str | os.PathLike[str] | None = None,
     cache: str | os.PathLike[str] | None = None,
+    cache_size: float = DEFAULT_GIGABYTES,
     device: str | torch.device | None = None,
     precision: str = "auto",
     batch_size: int | None = None,
@@ -78,6 +81,7 @@ def evaluate(
             the ranking is by the mean score, and gains are measured from the first pair.
         out: A folder to save the results in. Only earlier results are ever replaced.
         cache: A folder that keeps features and probes for later runs.
+        cache_size: Its limit in gigabytes, beyond which it drops what was used longest ago.
         device: Where models and encoders run; by default CUDA if it is available.
         precision: Of the models: `float32`, `bfloat16`, or `auto` for the latter where it is fast
             and keeps a model's features.
@@ -102,7 +106,7 @@ def evaluate(
         ways=ways,
         queries=queries,
     )
-    with _start(settings, cache, distributed, progress) as run:
+    with _start(settings, cache, cache_size, distributed, progress) as run:
         folder = Path(out) if out is not None and run.processes.is_main else None
         if folder:
             check_replaceable(folder)
@@ -111,6 +115,7 @@ def evaluate(
             run.cache.yield_room(folder, partial(prepare_folder, folder, "results"))
 
         trials = _extract_and_probe(plan, run)
+        run.pixels.close()  # The results may need its room.
         run.progress.start("resampling")
         comparison = compare(plan, trials, settings)
         details = describe(plan, trials, settings)
@@ -152,15 +157,22 @@ def _extract_and_probe(plan: Plan, run: Run) -> Trials:
 
 @contextmanager
 def _start(
-    settings: Settings, cache: str | os.PathLike[str] | None, distributed: bool, progress: bool
+    settings: Settings,
+    cache: str | os.PathLike[str] | None,
+    cache_size: float,
+    distributed: bool,
+    progress: bool,
 ) -> Iterator[Run]:
     with ExitStack() as stack:
         processes = stack.enter_context(gloo_group()) if distributed else ProcessGroup()
         if cache is None:  # Models that share a part still compute it once.
             cache = stack.enter_context(TemporaryDirectory(prefix="univfast-"))
         display = stack.enter_context(show_progress(progress and processes.is_main))
+        stored = Cache(cache, check_number("cache_size", cache_size, 0))
+        stack.callback(stored.trim)
+        pixels = stack.enter_context(closing(PixelStore(stored.folder)))
         try:
-            yield Run(settings, Cache(cache), processes, display)
+            yield Run(settings, stored, pixels, processes, display)
         except torch.OutOfMemoryError as error:
             advice = f"try a batch size under {settings.batch_size}"
             raise MemoryError(f"{settings.device} is out of memory: {advice}") from error

@@ -1,6 +1,7 @@
 """Decode a file, a PIL image or an array to what a viewer shows: upright 8-bit sRGB."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -44,6 +45,16 @@ class RangedImage:
         return _name(self.source)
 
 
+class LazyImage(ABC):
+    """An image that knows how to read itself."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def read(self) -> Image.Image:
+        """In 8-bit sRGB."""
+
+
 ImageSource = Path | SpooledImage | RangedImage
 """An image of a task, which `read_image` opens: a file, or bytes that came from a table."""
 ImageFiles = Iterable[str | os.PathLike[str] | SpooledImage | RangedImage]
@@ -70,10 +81,19 @@ def as_sources(images: ImageFiles) -> list[ImageSource]:
 
 @dataclass(frozen=True, eq=False)
 class Decoded:
-    """An upright image at its full depth."""
+    """An upright image at its full depth.
+
+    Attributes:
+        size: The full width and height.
+        factor: What `shown` divides them by.
+        coded: The file, if its decoder has done some of that, and `pixels` are not all of them.
+    """
 
     source: AnyImage
     pixels: Image.Image | Samples
+    size: tuple[int, int]
+    factor: int
+    coded: bytes | None
 
     @property
     def levels(self) -> Levels | None:
@@ -84,10 +104,16 @@ class Decoded:
         """The same for the same picture in any lossless format."""
         if isinstance(self.pixels, Samples):
             return self.pixels.digest()
-        return digest(self.pixels.size, self.pixels.tobytes())
+        rest = [metadata.set_aside(self.coded)[0]] if self.coded else []
+        return digest(self.pixels.size, self.pixels.tobytes(), *rest)
 
     def shown(self, grey_range: GreyRange | None = None) -> Image.Image:
         """In sRGB. Without a range, a deep image is scaled by its own levels."""
+        shown = self._in_eight_bits(grey_range)
+        left = round(self.factor * min(shown.size) / min(self.size))
+        return shown.reduce(left) if left > 1 else shown
+
+    def _in_eight_bits(self, grey_range: GreyRange | None) -> Image.Image:
         if not isinstance(samples := self.pixels, Samples):
             return samples
         if grey_range is None:
@@ -97,14 +123,27 @@ class Decoded:
         return samples.shown(span)
 
 
-def decode(image: AnyImage) -> Decoded:
-    """Decode the first frame, once for all that is asked of it. Raises as `read_image` does."""
-    source = with_grey_range(image, None)
+def decode(image: AnyImage, least_side: int | None = None) -> Decoded:
+    """Decode the first frame, once for all that is asked of it. Raises as `read_image` does.
+
+    With a `least_side`, it is shown halved for as long as its short side stays at least that.
+    """
+    source, full = with_grey_range(image, None), None
     content = read_bytes(source) if isinstance(source, ImageSource) else None
     if content is None and not isinstance(source, Image.Image):
-        return Decoded(source, _from_array(source))
-    with _naming(source), metadata.quietly():
-        return Decoded(source, _from_pillow(source) if content is None else _from_file(content))
+        pixels = _from_array(source)
+    else:
+        with _naming(source), metadata.quietly():
+            if content is None:
+                pixels = _from_pillow(source)
+            else:
+                pixels, full = _from_file(content, least_side)
+    width, height = pixels.values.shape[1::-1] if isinstance(pixels, Samples) else pixels.size
+    if not full or min(full) == min(width, height):
+        size, content = (width, height), None
+    else:  # It may have been turned.
+        size = (max(full), min(full)) if width > height else (min(full), max(full))
+    return Decoded(source, pixels, size, formats.reduction(size, least_side), content)
 
 
 def measure(image: AnyImage) -> Levels | None:
@@ -130,6 +169,8 @@ def read_image(image: AnyImage) -> Image.Image:
     Raises:
         ValueError: The file is unreadable, damaged or too large. The message names it.
     """
+    if isinstance(image, LazyImage):
+        return image.read()
     source = with_grey_range(image, None)
     if (shades := _as_shades(image)) is not None:
         return _from_bytes(np.rint(shades.clip(0, 1) * 255).astype(np.uint8))
@@ -165,15 +206,20 @@ def read_bytes(source: ImageSource) -> bytes:
         return source.read_bytes()
 
 
-def _from_file(content: bytes) -> Image.Image | Samples:
+def _from_file(
+    content: bytes, least_side: int | None
+) -> tuple[Image.Image | Samples, tuple[int, int] | None]:
+    """With the size that the file declares, if Pillow has read it."""
     if not (samples := formats.read_deep(content)):
         try:
-            return _from_pillow(formats.read_with_pillow(content), own=True)
+            image = formats.read_with_pillow(content, least_side)
+            full = image.info.pop(formats.FULL_SIZE)
+            return _from_pillow(image, own=True), full
         except Exception:
             if not (samples := tiff.read(content)):  # It minds odd tags less.
                 raise
     shallow = samples.values.dtype == np.uint8
-    return samples.shown(samples.nominal_span()) if shallow else samples
+    return samples.shown(samples.nominal_span()) if shallow else samples, None
 
 
 def _from_pillow(image: Image.Image, own: bool = False) -> Image.Image | Samples:

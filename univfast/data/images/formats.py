@@ -14,21 +14,30 @@ from univfast.data.images.samples import Samples, split_alpha
 
 # Pillow picks a decoder by content, and some of its others start external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+FULL_SIZE = "univfast full size"
 
 _CODESTREAM, _JP2 = b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  "
 
 
-def read_with_pillow(content: bytes) -> Image.Image:
-    """The first frame. If the file's metadata stop Pillow, it gets the file without them."""
+def read_with_pillow(content: bytes, least_side: int | None = None) -> Image.Image:
+    """The first frame. If the file's metadata stop Pillow, it gets the file without them.
+
+    With a `least_side`, a JPEG is reduced as it is decoded, so `info[FULL_SIZE]` has its size.
+    """
     try:
-        return _loaded(content)
+        return _loaded(content, least_side)
     except Exception:
         bare, info = metadata.set_aside(content)
         if bare == content:
             raise
-    image = _loaded(bare).copy()  # The original remembers that it had no EXIF.
+    image = _loaded(bare, least_side).copy()  # The original remembers that it had no EXIF.
     image.info = info | image.info
     return image
+
+
+def reduction(size: tuple[int, int], least_side: int | None) -> int:
+    """The largest power of two that leaves the short side at least so long."""
+    return 1 << max(0, (min(size) // least_side).bit_length() - 1) if least_side else 1
 
 
 def read_deep(content: bytes) -> Samples | None:
@@ -52,9 +61,13 @@ def _opened(content: bytes) -> Any:
     return image
 
 
-def _loaded(content: bytes) -> Image.Image:
+def _loaded(content: bytes, least_side: int | None = None) -> Image.Image:
     image: Image.Image = _opened(content)
+    size, factor = image.size, reduction(image.size, least_side)
+    if factor > 1:
+        image.draft(None, (image.width // factor, image.height // factor))
     image.load()
+    image.info[FULL_SIZE] = size
     if isinstance(image.info.get("transparency"), str):
         raise ValueError("a PNG's text has taken the place of its transparency")
     return image

@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 import numpy as np
 
 from univfast.common.locations import cache_home
+from univfast.common.sampling import first_of_each
 from univfast.data.images.spool import Spool
 from univfast.data.tasks.examples import Example, task_from_examples
 from univfast.data.tasks.folders import class_examples
-from univfast.common.sampling import first_of_each
 from univfast.data.tasks.task import Task
 
 PREFIX = "torchvision/"

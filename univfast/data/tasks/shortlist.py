@@ -28,15 +28,19 @@ _UNIT = 32  # Keys are whole numbers of this fraction of a grey level, so that s
 _SAME_SIZE_ERROR, _RESIZED_ERROR = (1.3, 0.015), (2.5, 0.06)
 
 
-def signature(image: Image.Image) -> NDArray[np.uint8]:
-    """The bytes, always equally many, that `find_copies` needs of an RGB image."""
+def signature(image: Image.Image, size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
+    """The bytes, always equally many, that `find_copies` needs of an RGB image.
+
+    `size` is its full size, if it has been reduced.
+    """
+    width, height = size or image.size
     thumbnail = image.resize((_SIDE, _SIDE), Resampling.BILINEAR, reducing_gap=4).tobytes()
     sample = image.resize((32, 32), Resampling.NEAREST).tobytes() + thumbnail
     pixels = np.frombuffer(thumbnail, np.uint8).reshape(_SIDE, _SIDE, 3)
-    hashed = xxhash.xxh3_64_intdigest(sample, seed=image.width << 32 | image.height)
+    hashed = xxhash.xxh3_64_intdigest(sample, seed=width << 32 | height)
     red, green, blue = np.frombuffer(sample, np.uint8).reshape(-1, 3).T.astype(np.int16)
     grey = max(np.abs(red - green).max(), np.abs(blue - green).max()) <= 3  # WebP tints grey.
-    return np.array([(hashed, image.size, grey, pixels)], SIGNATURE).view(np.uint8)
+    return np.array([(hashed, (width, height), grey, pixels)], SIGNATURE).view(np.uint8)
 
 
 def shortlist(images: NDArray[np.void]) -> Rows:

@@ -64,22 +64,23 @@ def task_from_splits(
     return task
 
 
-def separate_copies(task: Task, originals: Rows) -> tuple[Task, Rows]:
+def separate_copies(
+    task: Task, originals: Rows, digests: Sequence[str] | None = None
+) -> tuple[Task, Rows]:
     """Make copies one group. Splits that were drawn are drawn again, and given ones lose tests.
 
     `originals` has a number for each training and then each test row, which copies share. The
-    rows that come back say where those of the new task stood in that order.
+    rows that come back say where those of the new task stood in that order. With their `digests`
+    the draw follows those, and so is repeated even if there is no copy.
     """
     rows = np.arange(len(originals))
-    if len(np.unique(originals)) == len(originals):
-        return task, rows
-    before, count = task, len(task.train)
-    groups = _join(task, originals)
-    train = replace(task.train, groups=groups[:count])
-    task = replace(task, train=train, test=replace(task.test, groups=groups[count:]))
-    if task.split_seed is not None:
+    before, count, groups = task, len(task.train), _join(task, originals)
+    if has_copies := len(np.unique(originals)) < len(originals):
+        train = replace(task.train, groups=groups[:count])
+        task = replace(task, train=train, test=replace(task.test, groups=groups[count:]))
+    if task.split_seed is not None and (has_copies or digests):
         every = _concatenate(task.train, task.test)
-        held = hold_out(every.labels, TEST_SHARE, task.split_seed, groups)
+        held = hold_out(every.labels, TEST_SHARE, task.split_seed, groups, digests)
         task = _split(task, every, held, task.split_seed)
         rows, count = held.argsort(kind="stable"), len(task.train)
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from univfast.data import ImageSource, Task, read_image
+from univfast.data import ImageSource, Task
+from univfast.data.images.reduced import USUAL_SIDE, ReducedImage
 
 _CONFUSIONS = 3
 _EXAMPLES = 5
@@ -44,7 +45,7 @@ def worst_confusions(task: Task, decisions: NDArray) -> list[Confusion]:
 
 
 def _thumbnail(source: ImageSource) -> str:
-    image, content = read_image(source), io.BytesIO()
+    image, content = ReducedImage(source, USUAL_SIDE).read(), io.BytesIO()
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     image.info.clear()  # A report gets passed around, and a photo's comments should not.
     image.save(content, "JPEG", quality=85)

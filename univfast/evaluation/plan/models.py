@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from univfast.common.records import Record, digest
+from univfast.data.images.reduced import least_side
 from univfast.evaluation.cache import Cache
 from univfast.features import Backbone, load_backbone
 from univfast.features.backbones.cost import count_multiply_adds
@@ -161,7 +162,8 @@ def _card(backbone: Backbone) -> dict[str, Any]:
         "weights": weights_digest(backbone),
         "parameters": sum(parameter.numel() for parameter in backbone.network.parameters()),
         "multiply_adds": count_multiply_adds(backbone),
-        "preprocessing": asdict(backbone.preprocessing),
+        "preprocessing": asdict(backbone.preprocessing)
+        | {"least_side": least_side(backbone.preprocessing)},
         "layer": backbone.layer,
         "map_layer": describe_map(backbone),
         "has_classifier": backbone.has_classifier,

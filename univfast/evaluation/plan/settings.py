@@ -11,6 +11,7 @@ from univfast.common.checks import check_integer
 from univfast.common.devices import choose_device, choose_precision
 from univfast.common.processes import ProcessGroup
 from univfast.common.progress import Progress
+from univfast.data.images.reduced import PixelStore
 from univfast.evaluation.cache import Cache
 from univfast.evaluation.classifiers.few_shot import CLASSIFIERS
 from univfast.evaluation.classifiers.probes import PROBES
@@ -99,6 +100,7 @@ class Settings:
 class Run:
     settings: Settings
     cache: Cache
+    pixels: PixelStore
     processes: ProcessGroup
     progress: Progress
 

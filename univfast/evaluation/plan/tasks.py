@@ -46,8 +46,8 @@ def prepare_task(task: Task, run: Run) -> PreparedTask:
     if shots and task.split_seed is None:  # Copies cannot move a given split: read only the shots.
         task, shots = task.with_shots(shots, settings.seed), None
 
-    def settle(originals: Rows) -> tuple[Task, Rows]:
-        settled, rows = separate_copies(task, originals)
+    def settle(originals: Rows, digests: list[str] | None = None) -> tuple[Task, Rows]:
+        settled, rows = separate_copies(task, originals, digests)
         if not shots:
             return settled, rows
         train = settled.train
@@ -58,7 +58,7 @@ def prepare_task(task: Task, run: Run) -> PreparedTask:
     if images := task.train.images + task.test.images:
         run.progress.start(f"checking {task.name}", len(images))
         scan = scan_images(images, run)
-        task, rows = settle(scan.originals)
+        task, rows = settle(scan.originals, scan.pixel_digests)
         levels, count = [scan.levels[row] for row in rows], len(task.train)
         grey_range = fit_grey_range(levels[:count], levels[count:]) or grey_range
         train, test = _shown(task.train, grey_range), _shown(task.test, grey_range)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from univfast.common.records import Record
 from univfast.data import ImageSource
 from univfast.data.images import GreyRange, with_grey_range
-from univfast.data.images.decoding import ImageFiles, as_sources
+from univfast.data.images.decoding import AnyImage, ImageFiles, as_sources
+from univfast.data.images.reduced import ReducedImage
 from univfast.evaluation.classifiers.heads import load_head
 from univfast.evaluation.encoders import REGION_ENCODER, concatenate, encode
 from univfast.evaluation.extract import CHUNK_IMAGES
@@ -30,6 +31,7 @@ class Predictor(nn.Module):
     def __init__(
         self,
         backbones: Sequence[Backbone | None],
+        least_sides: Sequence[int | None],
         encoder: str,
         fitted: Record,
         classes: Sequence[str],
@@ -41,7 +43,9 @@ class Predictor(nn.Module):
         self.parts = nn.ModuleList(
             _UnitLength()
             if backbone is None
-            else _Encoded(backbone, encoder, fitted.tensors(f"vocabulary{index}"))
+            else _Encoded(
+                backbone, least_sides[index], encoder, fitted.tensors(f"vocabulary{index}")
+            )
             for index, backbone in enumerate(backbones)
         )
         self.head = load_head(fitted.tensors("head"))
@@ -62,8 +66,11 @@ class Predictor(nn.Module):
         """Decode and preprocess image files, and yield the arguments of `forward`."""
         sources, device = self._sources(images), next(self.head.buffers()).device
         batch_size = batch_size or default_batch_size(device)
-        preprocessings = [part.backbone.preprocessing for part in self._image_parts()]
-        return zip(*(p.batches(sources, batch_size, device) for p in preprocessings), strict=True)
+        streams = [
+            part.backbone.preprocessing.batches(part.reduced(sources), batch_size, device)
+            for part in self._image_parts()
+        ]
+        return zip(*streams, strict=True)
 
     def predict(self, images: ImageFiles) -> list[str] | list[list[str]]:
         """Return each file's class, or its list of labels in a multi-label task."""
@@ -88,9 +95,15 @@ class Predictor(nn.Module):
 
 
 class _Encoded(nn.Module):
-    def __init__(self, backbone: Backbone, encoder: str, vocabulary: dict[str, Tensor]) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        least_side: int | None,
+        encoder: str,
+        vocabulary: dict[str, Tensor],
+    ) -> None:
         super().__init__()
-        self.backbone, self.encoder = backbone, encoder
+        self.backbone, self.least_side, self.encoder = backbone, least_side, encoder
         self.network = backbone.network  # As a submodule, it moves with the rest.
         self.vocabulary = Vocabulary(**vocabulary) if vocabulary else None
 
@@ -103,8 +116,13 @@ class _Encoded(nn.Module):
         """Encode image files by the path that the evaluation took."""
         regions = self.encoder == REGION_ENCODER
         with self.backbone.frozen_on(device):
-            batches = self.backbone.stream(images, default_batch_size(device), device, regions)
+            batches = self.backbone.stream(
+                self.reduced(images), default_batch_size(device), device, regions
+            )
             return torch.cat([self._encode(outputs) for outputs in batches])
+
+    def reduced(self, images: Sequence[ImageSource]) -> Sequence[AnyImage]:
+        return [ReducedImage(i, self.least_side) for i in images] if self.least_side else images
 
     def _encode(self, outputs: Outputs) -> Tensor:
         return encode(outputs, [self.encoder], self.vocabulary)[self.encoder]

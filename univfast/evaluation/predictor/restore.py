@@ -82,7 +82,7 @@ def _names_checkpoint(source: str) -> bool:
 
 def _build(name: str, card: Mapping[str, Any], source: PartSource) -> Backbone:
     """With the recorded preprocessing and layer, whatever the source's own are today."""
-    fields = card["preprocessing"].items()
+    fields = [(k, v) for k, v in card["preprocessing"].items() if k != "least_side"]
     settings: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields}
     preprocessing, layer = Preprocessing(**settings), card["layer"]
     given = load_backbone(source) if isinstance(source, str) else source

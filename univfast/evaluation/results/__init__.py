@@ -87,10 +87,13 @@ class Evaluation(Comparison):
             return backbone.for_inference(PRECISIONS[precision])
 
         backbones = list(map(restore, cards, sources))
-        # Version 1 had none, and scaled each deep image by the whole range of its type.
+        # Version 1 decoded every image in full, and scaled a deep one by its type's whole range.
+        sides = [card.get("preprocessing", {}).get("least_side") for card in cards]
         grey_range = GreyRange.from_json(facts["grey_range"]) if "grey_range" in facts else None
         multilabel = facts["metric"] == "mAP"
-        return Predictor(backbones, encoder, fitted, facts["classes"], multilabel, grey_range)
+        return Predictor(
+            backbones, sides, encoder, fitted, facts["classes"], multilabel, grey_range
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `report.html`, `scores.csv`, `results.json` and `fitted/`, or change nothing."""
