@@ -13,11 +13,12 @@ _SMALLEST = np.finfo(np.float64).smallest_subnormal
 
 
 class Objects(NamedTuple):
-    """What is in one image. `difficult` marks boxes that count neither way in detection.
+    """What is in one image.
 
     Attributes:
         boxes: [n, 4]: x1, y1, x2, y2.
         labels: [n].
+        difficult: [n], true for boxes that count neither way in detection.
     """
 
     boxes: ArrayLike

@@ -14,7 +14,13 @@ from univfast.metrics.aggregates import Floats
 
 
 class SeenUnseen(NamedTuple):
-    """S and U, the mean per-class accuracies of the two groups, and H = 2 S U / (S + U)."""
+    """S and U, the mean per-class accuracies of the two groups, and their harmonic mean.
+
+    Attributes:
+        seen: S.
+        unseen: U.
+        harmonic: H = 2 S U / (S + U).
+    """
 
     seen: float
     unseen: float
@@ -22,7 +28,13 @@ class SeenUnseen(NamedTuple):
 
 
 class SeenUnseenCurve(NamedTuple):
-    """S and U at one gamma from each range in which no prediction changes, in ascending order."""
+    """S and U at one gamma from each range in which no prediction changes.
+
+    Attributes:
+        gammas: In ascending order.
+        seen: S at each.
+        unseen: U at each.
+    """
 
     gammas: Floats
     seen: Floats
