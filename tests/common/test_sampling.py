@@ -53,6 +53,13 @@ def test_a_split_by_digests_does_not_favour_large_groups():
     assert np.mean(np.unique(groups[held]) % 2) == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.parametrize("sizes", [[320, 40, 40], [360] + [4] * 10, [380, 20]])
+@given(seed=st.integers(0, 100))
+def test_a_dominant_group_is_trained_on(sizes, seed):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    np.testing.assert_array_equal(hold_out(np.arange(400) % 4, 0.3, seed, groups), groups > 0)
+
+
 def test_each_class_gives_its_share_although_groups_mix_them():
     generator = np.random.default_rng(0)
     groups = np.repeat(np.arange(600), generator.geometric(0.2, 600))

@@ -40,6 +40,14 @@ def test_confusions_show_the_planted_mistakes(evaluate, make_task, tiny_backbone
         )
 
 
+@pytest.mark.parametrize("suffix", ["jpg", "webp", "tif", "bmp", "gif", "ppm", "jp2", "avif"])
+def test_a_task_in_any_format_gets_its_thumbnails(evaluate, hard_task, tiny_backbone, suffix):
+    for path in list(hard_task.glob("test/*/*.png")):
+        Image.open(path).save(path.with_suffix(f".{suffix}"))
+        path.unlink()
+    assert evaluate(hard_task, tiny_backbone).confusions["hard"][0].examples
+
+
 def test_the_reports_command_repeats_the_run(
     univfast, hard_task, checkpoint_model, tmp_path, monkeypatch
 ):

@@ -44,12 +44,15 @@ def hold_out(
     """
     grouped = _Groups.of(labels, groups, _lots(digests, seed) if digests else None)
     generator, held = np.random.default_rng(seed), np.zeros(len(grouped.sizes), bool)
+    # A group counts for its rows of its rarest class, unless it is large enough to tip the whole.
+    rows, classes = memberships(labels)
+    holders = grouped.of_row[rows]
+    own = np.bincount(holders[classes == grouped.strata[holders]], minlength=len(held))
+    weights = np.where((own == 0) | (grouped.sizes > share * len(labels)), grouped.sizes, own)
     for members in _runs(grouped.strata):
         members = members if digests else generator.permutation(members)
-        sizes = grouped.sizes[members]
-        count = np.searchsorted(sizes.cumsum() - sizes / 2, round(share * sizes.sum()))
-        held[members[: min(max(count, 1), len(members) - 1)]] = True
-    _give_each_class_both_sides(held, grouped, generator)
+        held[members] = _about(share, weights[members])
+    _give_each_class_both_sides(held, grouped)
     return held[grouped.of_row]
 
 
@@ -98,14 +101,25 @@ class _Groups(NamedTuple):
         return cls(of_row, sizes, strata, holders, classes)
 
 
+def _about(share: float, sizes: Rows) -> NDArray[np.bool_]:
+    """Take each group in turn that brings the total nearer to the share: some, but never all."""
+    wanted, totals = round(share * sizes.sum()), sizes.cumsum()
+    taken = totals - sizes / 2 < wanted
+    wanted -= sizes[taken].sum()
+    for group in np.flatnonzero(~taken & (sizes < 2 * wanted)):
+        taken[group] = sizes[group] < 2 * wanted
+        wanted -= sizes[group] * taken[group]
+    taken[sizes.argmin()] |= not taken.any()
+    taken[sizes.argmax()] &= not taken.all()
+    return taken
+
+
 def _lots(digests: Sequence[str], seed: int) -> NDArray[np.uint64]:
     content = b"".join(xxhash.xxh3_128_digest(own.encode(), seed) for own in digests)
     return np.frombuffer(content, "<u8").reshape(-1, 2)
 
 
-def _give_each_class_both_sides(
-    held: NDArray[np.bool_], grouped: _Groups, generator: np.random.Generator
-) -> None:
+def _give_each_class_both_sides(held: NDArray[np.bool_], grouped: _Groups) -> None:
     """Groups of several classes can leave one of them all on one side. Training comes first."""
     holders, classes = grouped.holders, grouped.classes
     for side in (False, True):
@@ -117,7 +131,8 @@ def _give_each_class_both_sides(
             last = np.bincount(classes, opposite)[classes] == 1
             spare = np.setdiff1d(own, holders[opposite & last])
             if len(spare) or not side:
-                held[generator.choice(spare if len(spare) else own)] = side
+                movable = spare if len(spare) else own
+                held[movable[grouped.sizes[movable].argmin()]] = side
 
 
 def _runs(keys: Rows) -> list[Rows]:

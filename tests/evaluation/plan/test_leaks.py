@@ -95,6 +95,12 @@ def test_a_guessed_group_that_would_empty_a_class_names_both_readings(crops, wri
     assert 0 in load_task(write(crops), group="none").test.labels
 
 
+def test_a_split_far_from_its_share_says_so(crops, write):
+    with pytest.warns(UserWarning, match="tested on 32 of its 320 images"):
+        task = load_task(write(crops.assign(patient_id=crops.patient_id < 8)))
+    assert "10% in whole groups" in task.tested_on
+
+
 def test_groups_that_leave_nothing_to_test_are_refused(crops, write):
     with pytest.raises(ValueError, match="no test image left once each kind"):
         load_task(write(crops.assign(kind=crops.label)), group="kind")

@@ -60,6 +60,11 @@ def task_from_splits(
     else:
         task = _split(task, train, hold_out(train.labels, TEST_SHARE, seed, train.groups), seed)
     _check_classes_kept(plain, task, group_column)
+    if not role and abs(len(task.test) / len(train) - TEST_SHARE) > TEST_SHARE / 2:
+        message = (
+            f"{name}: by {group_column.name} the groups are so few or uneven that it is tested"
+        )
+        warnings.warn(f"{message} on {len(task.test)} of its {len(train)} images", stacklevel=2)
     _report_left_out(task, {}, f"whose {group_column.name} is also trained on")
     return task
 
@@ -95,12 +100,12 @@ def separate_copies(
 
 
 def _split(task: Task, every: Split, held: NDArray[np.bool_], seed: int) -> Task:
-    whole = "" if every.groups is None else " in whole groups"
+    share = f"{TEST_SHARE:.0%}" if every.groups is None else f"{held.mean():.0%} in whole groups"
     return replace(
         task,
         train=every.take(np.flatnonzero(~held)),
         test=every.take(np.flatnonzero(held)),
-        tested_on=f"a stratified {TEST_SHARE:.0%}{whole}, drawn with seed {seed}",
+        tested_on=f"a stratified {share}, drawn with seed {seed}",
         split_seed=seed,
     )
 

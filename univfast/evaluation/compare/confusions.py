@@ -45,7 +45,8 @@ def worst_confusions(task: Task, decisions: NDArray) -> list[Confusion]:
 
 
 def _thumbnail(source: ImageSource) -> str:
-    image, content = ReducedImage(source, USUAL_SIDE).read(), io.BytesIO()
+    # A copy, since Pillow's own WebP image cannot do without its `info`.
+    image, content = ReducedImage(source, USUAL_SIDE).read().copy(), io.BytesIO()
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     image.info.clear()  # A report gets passed around, and a photo's comments should not.
     image.save(content, "JPEG", quality=85)
