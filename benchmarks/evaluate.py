@@ -1,10 +1,7 @@
-"""Time the whole `univfast evaluate` command against the script that it replaces.
+"""Time whole `univfast evaluate` processes, imports included, against the script that they replace.
 
-    python benchmarks/evaluate.py [--only speed|scale] [--model NAME] [--task FOLDER]
-
-`speed` times a cold and a warm run beside timm, DataLoader and GridSearchCV(LinearSVC). `scale`
-shows time and peak memory at 2,000 and 20,000 images, with smaller images and inputs to stay short.
-Every run is a process of its own, imports included.
+The script is timm, DataLoader and GridSearchCV(LinearSVC), with the workers that suit it.
+The images are handwritten digits drawn on crops of a photograph, with a camera's noise.
 """
 
 import argparse
@@ -13,28 +10,39 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageChops
+from sklearn.datasets import load_digits, load_sample_image
+
+from benchmarks.tables import Row, report
+
 PLAIN_SCRIPT = """
-import os, sys
+import sys
 import timm, torch
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import LinearSVC
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-task, name = sys.argv[1:]
+task, name, workers = sys.argv[1:]
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model = timm.create_model(name, pretrained=True, num_classes=0).eval().to(device)
+name, _, checkpoint = name.partition("=")
+model = timm.create_model(name, pretrained=not checkpoint, num_classes=0).eval().to(device)
+if checkpoint:
+    model.load_state_dict(torch.load(checkpoint))
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
 
 @torch.inference_mode()
 def features(split):
     images = ImageFolder(f"{task}/{split}", transform)
-    loader = DataLoader(images, batch_size=32, num_workers=min(8, os.cpu_count()))
+    loader = DataLoader(images, batch_size=32, num_workers=int(workers))
     rows = torch.cat([model(batch.to(device)).cpu() for batch, _ in loader])
     return torch.nn.functional.normalize(rows).numpy(), images.targets
 
@@ -42,30 +50,28 @@ search = GridSearchCV(LinearSVC(), {"C": [0.01, 0.1, 1, 10, 100]}, cv=3)
 print(100 * search.fit(*features("train")).score(*features("test")))
 """
 
-SMALL_INPUT_SCRIPT = """
-import sys
-from dataclasses import replace
-import univfast as uf
-
-task, name, encoder, side = sys.argv[1:]
-backbone = uf.features.load_backbone(f"timm/{name}")
-small = replace(backbone.preprocessing, input_size=(3, int(side), int(side)))
-backbone = uf.features.Backbone(name, backbone.network, small)
-print(uf.evaluate(task, backbone, encoder, batch_size=32, out=f"{task}-results").scores.iloc[0, 0])
+# ViT-S/16 at 224 pixels. Its speed does not depend on its weights, so they are not downloaded.
+RANDOM_VIT = """
+import sys, timm, torch
+torch.manual_seed(0)
+torch.save(timm.create_model("vit_small_patch16_224", num_classes=0).state_dict(), sys.argv[1])
 """
 
-SPEED_IMAGES, PHOTO_SIZE = 2_000, (500, 375)
-SCALE_IMAGES, SMALL_SIZE, SMALL_INPUT = (2_000, 20_000), (128, 96), 96
+MOBILENET, RESNET18, RESNET50 = (
+    "mobilenetv3_small_100.lamb_in1k",
+    "resnet18.a1_in1k",
+    "resnet50.a1_in1k",
+)
+SMALL, MEDIUM, CAMERA = (500, 375), (2000, 1500), (4000, 3000)
 
 
-class Measurement(NamedTuple):
+class Run(NamedTuple):
     seconds: float
-    cpu_seconds: float
     peak_megabytes: float
     output: str
 
 
-def measure(*arguments: object) -> Measurement:
+def measure(*arguments: object) -> Run:
     started = time.perf_counter()
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -74,79 +80,130 @@ def measure(*arguments: object) -> Measurement:
         _, status, usage = os.wait4(process.pid, 0)
     if status != 0:
         raise SystemExit(f"a run failed with status {os.waitstatus_to_exitcode(status)}")
-    seconds = time.perf_counter() - started
-    return Measurement(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output)
+    return Run(time.perf_counter() - started, usage.ru_maxrss / 1024, output)
 
 
-def write_task(folder: Path, images: int, size: tuple[int, int]) -> Path:
-    """JPEGs of handwritten digits drawn on crops of a photograph. No digit is in both splits."""
-    import numpy as np
-    from PIL import Image
-    from sklearn.datasets import load_digits, load_sample_image
-
+def write_task(folder: Path, numbers: range, size: tuple[int, int], suffix: str = "jpg") -> Path:
+    """No digit is in both splits. The noise gives a 12-megapixel JPEG over 2 MB, as a camera does."""
     digits, photo = load_digits(), Image.fromarray(load_sample_image("china.jpg"))
+    grain = np.random.default_rng(0).integers(12, size=size[::-1], dtype=np.uint8)
+    noise = Image.fromarray(grain).convert("RGB")
 
     def write(number: int) -> None:
         generator, side = np.random.default_rng(number), number % 2
         digit = 2 * generator.integers(len(digits.target) // 2) + side
         left, top = generator.uniform(0, 0.4, 2) * photo.size
-        image = photo.resize(size, box=(left, top, left + 380, top + 250))
+        image = photo.resize(size, Image.Resampling.BILINEAR, (left, top, left + 380, top + 250))
         ink = Image.fromarray((digits.images[digit] * 15).astype(np.uint8))
         image.paste("red", mask=ink.resize(size))
-        path = folder / ("train", "test")[side] / str(digits.target[digit]) / f"{number}.jpg"
+        path = folder / ("train", "test")[side] / str(digits.target[digit]) / f"{number}.{suffix}"
         path.parent.mkdir(parents=True, exist_ok=True)
-        image.save(path, quality=90)
+        ImageChops.add(image, noise).save(path, quality=90, compress_level=1, method=0)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(write, range(images)))
+        list(pool.map(write, numbers))
     return folder
 
 
-def speed(scratch: Path, model: str, task: Path | None) -> None:
-    task = task or write_task(scratch / "digits", SPEED_IMAGES, PHOTO_SIZE)
-    plain = measure("-c", PLAIN_SCRIPT, task, model)
-    rows = [("plain script", plain, float(plain.output))]
-    for state in ("cold", "warm"):
-        options = "--model", f"timm/{model}", "--cache", scratch / "cache", "--out", scratch / state
-        run = measure("-m", "univfast", "evaluate", task, *options)
-        record = json.loads((scratch / state / "results.json").read_bytes())
-        (metrics,) = record["metrics"].values()
-        rows.append((f"{state} cache, {record['settings']['precision']}", run, metrics["Avg"]))
-
-    print("\n| Run | Seconds | Speed-up | CPU seconds | Accuracy (%) |")
-    print("|---|---|---|---|---|")
-    for name, run, accuracy in rows:
-        times = f"{run.seconds:.1f} | {plain.seconds / run.seconds:.1f}x | {run.cpu_seconds:.1f}"
-        print(f"| {name} | {times} | {accuracy:.1f} |")
-    ((low, high),) = (metrics["Avg"] for metrics in record["intervals"]["metrics"].values())
-    print(f"\nThe 95% interval of univfast's accuracy is {low:.1f} to {high:.1f}.", flush=True)
+def plain(task: Path, models: Sequence[str]) -> Run:
+    """Run once for each model. The first decides the number of workers."""
+    choices = 0, min(8, os.cpu_count() or 1)
+    trials = {count: measure("-c", PLAIN_SCRIPT, task, models[0], count) for count in choices}
+    workers = min(trials, key=trials.__getitem__)
+    runs = [trials[workers], *(measure("-c", PLAIN_SCRIPT, task, m, workers) for m in models[1:])]
+    score = np.mean([float(run.output) for run in runs])
+    return Run(sum(run.seconds for run in runs), max(r.peak_megabytes for r in runs), str(score))
 
 
-def scale(scratch: Path, model: str) -> None:
-    lines = [f"\n| Images at {SMALL_INPUT} px | Encoder | Seconds | Peak MB | Accuracy (%) |"]
-    lines.append("|---|---|---|---|---|")
-    for images in SCALE_IMAGES:
-        task = write_task(scratch / f"digits{images}", images, SMALL_SIZE)
-        for encoder in ("avg", "super"):
-            run = measure("-c", SMALL_INPUT_SCRIPT, task, model, encoder, SMALL_INPUT)
-            figures = f"{run.seconds:.1f} | {run.peak_megabytes:,.0f} | {float(run.output):.1f}"
-            lines.append(f"| {images:,} | `{encoder}` | {figures} |")
-    print("\n".join(lines))
+def ours(task: Path, models: Sequence[str], cache: Path, *options: str) -> Run:
+    out, names = cache.with_name(f"{cache.name}-results"), (f"--model=timm/{m}" for m in models)
+    places = "--cache", cache, "--out", out, "--metric=accuracy"
+    run = measure("-m", "univfast", "evaluate", task, *names, *places, *options)
+    metrics = json.loads((out / "results.json").read_bytes())["metrics"].values()
+    return run._replace(output=str(np.mean([own["Avg"] for own in metrics])))
+
+
+def row(name: str, run: Run, against: Run | None = None, scores: bool = True) -> Row:
+    accuracies = (f"{float(own.output):.1f}" for own in (run, against) if own and scores)
+    return {
+        "Run": name,
+        "Seconds": f"{run.seconds:.1f}",
+        "Script's": f"{against.seconds:.1f}" if against else "",
+        "Ratio": f"{against.seconds / run.seconds:.1f}" if against else "",
+        "Accuracy (%), ours / script's": " / ".join(accuracies),
+        "Peak, MB": f"{run.peak_megabytes:,.0f}",
+    }
+
+
+def camera(scratch: Path) -> Iterator[Row]:
+    task = write_task(scratch / "task", range(300), CAMERA)
+    name, three = "300 JPEGs of 12 megapixels", [RESNET18, MOBILENET, RESNET50]
+    yield row(name, ours(task, [RESNET18], scratch / "one"), plain(task, [RESNET18]))
+    name += ", also MobileNetV3 and ResNet-50"
+    yield row(name, ours(task, three, scratch / "three"), plain(task, three))
+
+
+def small(scratch: Path) -> Iterator[Row]:
+    task = write_task(scratch / "task", range(2000), SMALL)
+    script = plain(task, [RESNET18])
+    yield row("2,000 JPEGs of 500 x 375", ours(task, [RESNET18], scratch / "run"), script)
+    yield row("The same again, from the cache", ours(task, [RESNET18], scratch / "run"), script)
+    predict = "-m", "univfast", "predict", scratch / "run-results", "task"
+    yield row("`predict` on one", measure(*predict, next(task.rglob("*.jpg"))), scores=False)
+    yield row("`predict` on 1,000", measure(*predict, task / "test"), scores=False)
+
+
+def float32(scratch: Path) -> Iterator[Row]:
+    task = write_task(scratch / "task", range(1000), SMALL)
+    measure("-c", RANDOM_VIT, scratch / "vit.pt")
+    models = [MOBILENET, RESNET50, f"vit_small_patch16_224={scratch / 'vit.pt'}"]
+    run = ours(task, models, scratch / "run", "--precision=float32")
+    yield row(
+        "1,000 such JPEGs; MobileNetV3, ResNet-50 and ViT-S in float32", run, plain(task, models)
+    )
+
+
+def edit(scratch: Path) -> Iterator[Row]:
+    task = write_task(scratch / "task", range(10_000), SMALL)
+    yield row("10,000 such JPEGs", ours(task, [RESNET18], scratch / "run"))
+    for image in sorted(task.glob("train/0/*"))[:100]:
+        image.rename(task / "train/1" / image.name)
+    write_task(task, range(10_000, 10_100), SMALL)
+    yield row(
+        "The same after relabelling 100 and adding 100", ours(task, [RESNET18], scratch / "run")
+    )
+
+
+def formats(scratch: Path) -> Iterator[Row]:
+    for kind, suffix in ("PNGs", "png"), ("WebPs", "webp"), ("JPEGs in Parquet", "jpg"):
+        source = task = write_task(scratch / suffix, range(300), MEDIUM, suffix)
+        if "Parquet" in kind:  # The script reads the same images from their folders.
+            rows = [(p.read_bytes(), *p.parts[-3:-1]) for p in sorted(task.rglob("*.jpg"))]
+            source = scratch / "task.parquet"
+            pd.DataFrame(rows, columns=["image", "split", "label"]).to_parquet(source)
+        run = ours(source, [RESNET18], scratch / f"{suffix}-run")
+        yield row(f"300 {kind} of 3 megapixels", run, plain(task, [RESNET18]))
+
+
+SCENARIOS: dict[str, Callable[[Path], Iterator[Row]]] = {
+    scenario.__name__: scenario for scenario in (camera, small, float32, edit, formats)
+}
+
+
+def run_scenarios(names: Sequence[str]) -> Iterator[Row]:
+    for model in MOBILENET, RESNET18, RESNET50:  # Nobody is timed while weights download.
+        measure("-c", f"import timm; timm.create_model({model!r}, pretrained=True)")
+    for name in names:
+        with TemporaryDirectory() as scratch:
+            yield from SCENARIOS[name](Path(scratch))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("speed", "scale"))
-    parser.add_argument("--model", default="resnet18.a1_in1k", help="a timm CNN")
-    parser.add_argument("--task", type=Path, help="train/ and test/ folders to time instead")
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--save", type=Path, metavar="FILE.csv", help="also write the table there")
     arguments = parser.parse_args()
-    # Nobody is timed while the weights download.
-    measure("-c", f"import timm; timm.create_model({arguments.model!r}, pretrained=True)")
-    with TemporaryDirectory() as scratch:
-        if arguments.only != "scale":
-            speed(Path(scratch), arguments.model, arguments.task)
-        if arguments.only != "speed":
-            scale(Path(scratch), arguments.model)
+    report(run_scenarios(arguments.only), 1, arguments.save)
 
 
 if __name__ == "__main__":

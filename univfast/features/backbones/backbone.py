@@ -17,6 +17,7 @@ from univfast.features.backbones.folding import fold_batch_norms
 from univfast.features.backbones.grids import MapLayer, probe_images
 from univfast.features.backbones.layers import check_layer_name, output_of
 from univfast.features.backbones.maps import Trace
+from univfast.features.backbones.onednn import prefer_onednn
 from univfast.features.backbones.readout import (
     Readout,
     check_not_a_scripted_classifier,
@@ -184,6 +185,8 @@ class Backbone:
         tensors = chain(self.network.parameters(), self.network.buffers())
         replica = copy.copy(self)
         replica.network = copy.deepcopy(self.network, {id(tensor): tensor for tensor in tensors})
+        if self.precision == torch.float32:
+            prefer_onednn(replica.network)
         return replica
 
     def _inspect(self, images: Tensor) -> None:
