@@ -197,6 +197,21 @@ def test_only_test_is_test(root, form, tested):
         assert ours(root) == [TRAIN, TEST]
 
 
+@pytest.mark.parametrize("more", ["train_b", "train-extra", "more_train"])
+def test_more_training_files_join_train(root, more):
+    for name, greys in (("train", [0, 1, 2]), (more, [3, 4, 5]), ("test", TEST)):
+        shard(root / f"{name}.parquet", greys)
+    with pytest.warns(UserWarning, match=f"reading {more} as part of"):
+        assert ours(root) == theirs(root) == [TRAIN, TEST]
+
+
+def test_shards_named_as_a_split_do_not_join_train(root):
+    for name, greys in (("train", TRAIN), ("train_b", [20]), ("test", TEST)):
+        shard(root / f"data/{name}-00000-of-00001.parquet", greys)
+    with pytest.warns(UserWarning, match="ignoring train_b"):
+        assert ours(root) == theirs(root) == [TRAIN, TEST]
+
+
 def test_unlabelled_test_shards_give_way_to_validation(root):
     shard(root / "data/train-00000-of-00001.parquet", TRAIN)
     shard(root / "data/validation-00000-of-00001.parquet", TEST)
@@ -280,7 +295,8 @@ def test_metadata_at_the_top_gives_the_labels(root, kind):
 def test_metadata_without_labels_lends_its_groups_to_class_folders(root):
     files = {f"{name}/{grey}.png": grey for grey, name in TRAIN.items()}
     image_folder(root, "csv", files, label=None, patient=[0, 0, 0, 1, 1, 1])
-    train, test = ours(root)
+    with pytest.warns(UserWarning, match="tested on 3 of its 6 images"):
+        train, test = ours(root)
     assert train | test == TRAIN
     assert sorted(test) in ([0, 1, 2], [3, 4, 5])
     put(root / "metadata.csv", "file_name,patient\n0.png,0\n")

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -102,7 +103,9 @@ def test_a_long_vector_is_read_though_numpy_wraps_it_and_refused_if_cut(tmp_path
 def test_one_column_for_each_class(tmp_path, kind, spell):
     for matrix, expected in ((HOT, named(HOT)), (ONE_HOT, TAGS * 4)):
         columns = {tag: [spell[v] for v in matrix[:, c]] for c, tag in enumerate(TAGS)}
-        assert labels(load_task(save(tmp_path, kind, columns))) == expected
+        note = pytest.warns(UserWarning, match="the classes are the columns haze, road, water")
+        with note if matrix is HOT else nullcontext():
+            assert labels(load_task(save(tmp_path, kind, columns))) == expected
 
 
 def test_dummy_columns_lose_their_prefix(tmp_path):

@@ -102,7 +102,8 @@ def test_a_missing_or_ambiguous_column_is_named(tmp_path, columns, options, mess
 
 
 def test_the_earlier_name_of_a_column_wins(tmp_path):
-    assert load_task(table(tmp_path, category=["a", "b"] * 20)).classes == ("a", "b")
+    with pytest.warns(UserWarning, match="--label target"):
+        assert load_task(table(tmp_path, category=["a", "b"] * 20)).classes == ("a", "b")
 
 
 @pytest.mark.parametrize("column", ["group", "Patient ID", "subject", "videoId"])

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from univfast.data.tasks.examples import clean_name, label_array
-from univfast.data.tasks.groups import NO_GROUP, with_groups
+from univfast.data.tasks.examples import clean_name, label_array, report_one_class
+from univfast.data.tasks.groups import NO_GROUP, guess_group, is_group_name, with_groups
 from univfast.data.tasks.labels import BLANK, Labels, read_labels, read_matrix
 from univfast.data.tasks.splits import task_from_splits
 from univfast.data.tasks.task import GroupColumn, Split, Task
-from univfast.data.tasks.unlabelled import is_multilabel, labelled_rows
+from univfast.data.tasks.unlabelled import check_whole_numbers, is_multilabel, labelled_rows
 
 _Arrays = dict[str, NDArray[Any]]
 
@@ -34,10 +34,10 @@ def read_arrays(name: str, path: Path, seed: int, group: str | None) -> Task:
     prefixes = {r: f"{r}_" for r in ("train", "val", "test") if f"{r}_labels" in arrays}
     prefixes = prefixes or {"train": ""}
     first = next(iter(prefixes.values()))
-    group_column = _group_column(path, arrays, list(prefixes.values()), group)
-    reserved = ("labels", group, *(["groups"] if _is_column(arrays.get(f"{first}groups")) else []))
     names = [key.removeprefix(first) for key in arrays if key.startswith(first)]
-    names = [name for name in names if name not in reserved]
+    grouping = [name for name in names if _marks_groups(name, arrays[first + name])]
+    group_column = _group_column(path, arrays, list(prefixes.values()), group, grouping)
+    names = [name for name in names if name not in ("labels", group, *grouping)]
     if f"{first}labels" not in arrays or not names:
         raise ValueError(
             f"{path} needs the arrays train_labels, test_labels, train_<name> and test_<name>, "
@@ -54,6 +54,8 @@ def read_arrays(name: str, path: Path, seed: int, group: str | None) -> Task:
     chosen = {
         role: [label for row in rows if (label := labels[row])] for role, rows in kept.items()
     }
+    floats = arrays[f"{first}labels"].dtype.kind == "f"
+    check_whole_numbers((label for own in chosen.values() for label in own), str(path), floats)
     different = {label for own in chosen.values() for label in own}
     classes = _in_order(
         {name for label in different for name in (*label.classes, *label.difficult)}
@@ -71,6 +73,7 @@ def read_arrays(name: str, path: Path, seed: int, group: str | None) -> Task:
         )
         if group_column:
             groups += _groups(path, arrays, prefix + group_column.name, size)[own].tolist()
+    report_one_class(str(path), splits, classes)
     splits = with_groups(splits, groups) if group_column else splits
     return task_from_splits(clean_name(name), str(path), classes, splits, seed, group_column)
 
@@ -93,7 +96,10 @@ def _load_npy(file: Path) -> NDArray[Any]:
     try:
         return np.load(file, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError) as error:
-        raise ValueError(f"{file} is not an array of numbers or text: {error}") from error
+        hint = " Save text from pandas with .to_numpy().astype(str)" * (
+            "object" in str(error).lower()
+        )
+        raise ValueError(f"{file} is not an array of numbers or text: {error}{hint}") from error
 
 
 def _read_labels(path: Path, parts: list[NDArray[Any]]) -> Labels:
@@ -116,7 +122,7 @@ def _in_order(classes: set[str]) -> list[str]:
 
 
 def _group_column(
-    path: Path, arrays: _Arrays, prefixes: list[str], group: str | None
+    path: Path, arrays: _Arrays, prefixes: list[str], group: str | None, grouping: list[str]
 ) -> GroupColumn | None:
     if group == NO_GROUP:
         return None
@@ -125,7 +131,13 @@ def _group_column(
         return GroupColumn(name, guessed=False)
     if group:
         raise ValueError(f"{path} has no array {prefixes[0]}{group} for --group")
-    return None
+    guess = guess_group(grouping, path)
+    return GroupColumn(guess, guessed=True) if guess else None
+
+
+def _marks_groups(name: str, array: NDArray[Any]) -> bool:
+    """A matrix named `video` is a representation."""
+    return is_group_name(name) and _is_column(array) and (array.ndim == 1 or name == "groups")
 
 
 def _is_column(array: NDArray[Any] | None) -> bool:
@@ -146,6 +158,8 @@ def _features(path: Path, arrays: _Arrays, key: str, rows: int, like: str) -> ND
         raise ValueError(
             f"{path}: {key} must have a row for each of {rows} labels, and the same columns in "
             f"every split; got the shape {matrix.shape}"
+            + ". If it marks related rows, name it with --group"
+            * (matrix.ndim == 1)
         )
     if matrix.dtype.kind not in "biuf" or not np.isfinite(matrix).all():
         raise ValueError(f"{path}: {key} must hold only finite numbers")

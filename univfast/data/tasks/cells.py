@@ -34,6 +34,11 @@ def as_text(cell: Any) -> str:
     return cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
 
 
+def bare(name: str) -> str:
+    """The name without letter case, spaces and underscores."""
+    return re.sub(r"[\s_:.#-]", "", name.lower())
+
+
 def plain_number(text: str) -> str:
     """`1` for `1.0`, `1,0` and `+1`. Leading zeros stay, as codes have them."""
     if _EXPONENT.fullmatch(text):

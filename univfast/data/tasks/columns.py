@@ -6,10 +6,13 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from univfast.data.images.decoding import IMAGE_SUFFIXES
-from univfast.data.tasks.cells import as_text
-from univfast.data.tasks.groups import NO_GROUP
+from univfast.data.tasks.cells import as_text, bare
+from univfast.data.tasks.groups import NO_GROUP, guess_group, is_group_name
 from univfast.data.tasks.labels import as_flags
+from univfast.data.tasks.split_columns import column_roles
 from univfast.data.tasks.table_files import Table
 from univfast.data.tasks.tags import Arity
 from univfast.data.tasks.task import GroupColumn
@@ -21,7 +24,6 @@ IMAGE_COLUMNS = (
 LABEL_COLUMNS = ("label", "labels", "class", "category", "fine_label", "target")
 # These name the images only if no column plainly does.
 _ID_COLUMNS = ("image_id", "img_id", "id_code", "id")
-_GROUP = re.compile("(group|patient|subject|video)(id)?")
 _PLURAL = re.compile(".*(labels|tags|classes|categories|targets|ids)")
 # Row numbers as pandas writes them, and flags that part the rows.
 _BOOKKEEPING = re.compile(r"(unnamed|index|indexlevel|level|k?fold|is(train|val|valid|test))\d*|")
@@ -46,7 +48,7 @@ class Choices(NamedTuple):
 def find(table: Table, *names: str) -> str | None:
     """The first of `names` that is a column, whatever its letter case, spaces and underscores."""
     for name in names:
-        for spell in (lambda text: text.strip().lower(), _bare):
+        for spell in (lambda text: text.strip().lower(), bare):
             found = [column for column in table.header if spell(column) == spell(name)]
             if len(found) > 1:
                 raise ValueError(f"{table.path} has two columns named {name!r}: rename one")
@@ -70,19 +72,14 @@ def group_column(table: Table, group: str | None, taken: Collection[str]) -> Gro
         return None
     if group is not None:
         return GroupColumn(require(table, group, "--group"), guessed=False)
-    found = [
-        column
-        for column in table.header
-        if _GROUP.fullmatch(_bare(column))
-        and column not in taken
-        and not isinstance(table.sample(column), dict | list)
-    ]
-    if len(found) > 1:
-        raise ValueError(
-            f"{table.path} has the columns {_list(found)}, any of which may mark related images: "
-            "pick one with --group COLUMN, or pass --group none"
-        )
-    return GroupColumn(found[0], guessed=True) if found else None
+    names = (column for column in table.header if is_group_name(column) and column not in taken)
+    found = guess_group((name for name in names if holds_values(table, name)), table.path)
+    return GroupColumn(found, guessed=True) if found else None
+
+
+def holds_values(table: Table, column: str) -> bool:
+    """Whether the cells are numbers or text, and not lists or records."""
+    return not isinstance(table.sample(column), dict | list)
 
 
 def label_columns(
@@ -95,6 +92,7 @@ def label_columns(
         columns = [require(table, name, "--label") for name in names]
     elif column := find(table, *LABEL_COLUMNS):
         columns = [column]
+        _report_other_labels(table, column, image, read)
     else:
         columns = _flag_columns(table, choices, image, read)
     dummies = [match[2] for column in columns if (match := _DUMMY.fullmatch(column))]
@@ -102,9 +100,9 @@ def label_columns(
 
 
 def arity(column: str, named: bool) -> Arity:
-    if _PLURAL.fullmatch(_bare(column)):
+    if _PLURAL.fullmatch(bare(column)):
         return "several"
-    if _bare(column) in set(map(_bare, LABEL_COLUMNS)) - {"target"}:
+    if bare(column) in set(map(bare, LABEL_COLUMNS)) - {"target"}:
         return "confirmed" if named else "one"
     return "unknown"
 
@@ -117,23 +115,51 @@ def require(table: Table, name: str, option: str) -> str:
     return column
 
 
+def _report_other_labels(
+    table: Table, column: str, image: str, read: Callable[[str], Sequence[Any]]
+) -> None:
+    """The first of the labels' names wins, but the table may mean another column, or several."""
+    cells, readings = read(column), []
+    for other in table.header:
+        if other != column and bare(other) in map(bare, LABEL_COLUMNS):
+            if _is_embedded(table.sample(other)):
+                continue
+            pairs = set(zip(map(as_text, cells), map(as_text, read(other)), strict=True))
+            if not len(pairs) == len(dict(pairs)) == len({b for _, b in pairs}):  # Not a recoding.
+                readings.append(f"If they are in {other!r}, pass --label {other}")
+    if as_flags(cells) is not None and len(flags := _flags_and_rivals(table, [image], read)[0]) > 2:
+        readings.append(f"If each column of 0 and 1 is a class, pass --label '{','.join(flags)}'")
+    if readings:
+        message = ". ".join([f"{table.path}: taking the labels from {column!r}", *readings])
+        warnings.warn(message, stacklevel=2)
+
+
+def _flags_and_rivals(
+    table: Table, taken: Collection[str | None], read: Callable[[str], Sequence[Any]]
+) -> tuple[list[str], list[str]]:
+    """The columns of 0 and 1, and the others whose values recur as labels do."""
+    flags, rivals = [], []
+    for column in table.header:
+        if column in taken or _BOOKKEEPING.fullmatch(bare(column)):
+            continue
+        if _is_embedded(table.sample(column)) or column_roles(table, column, read):
+            continue
+        cells = read(column)
+        if as_flags(cells) is not None:
+            if any(map(as_text, cells)):
+                flags.append(column)
+        elif 1 < len(set(map(as_text, cells))) <= len(cells) / 2:
+            rivals.append(column)
+    return flags, rivals
+
+
 def _flag_columns(
     table: Table, choices: Choices, image: str, read: Callable[[str], Sequence[Any]]
 ) -> list[str]:
     group = group_column(table, choices.group, [image])
     taken = {image, find(table, "split"), group.name if group else None}
-    flags, rivals = [], []
-    for column in table.header:
-        if column in taken or _BOOKKEEPING.fullmatch(_bare(column)):
-            continue
-        if _is_embedded(table.sample(column)):
-            continue
-        cells = read(column)
-        if as_flags(cells) is not None:
-            if any(map(as_text, cells)):
-                flags.append(require(table, column, "a class"))  # Refuses a repeated name.
-        elif 1 < len(set(map(as_text, cells))) <= len(cells) / 2:
-            rivals.append(column)
+    flags, rivals = _flags_and_rivals(table, taken, read)
+    flags = [require(table, column, "a class") for column in flags]  # Refuses a repeated name.
     if len(dummies := list(filter(_DUMMY.fullmatch, flags))) > 1:
         return dummies
     if len(flags) < 2:
@@ -151,7 +177,8 @@ def _flag_columns(
             f"{table.path}: the labels may be in {' or '.join(rivals)} (pass --label COLUMN), or "
             f"the columns of 0 and 1 may be the classes (pass --label '{','.join(flags)}')"
         )
-    if rivals:
+    # An attribute beside one-hot classes looks just like a second label.
+    if rivals or np.max(sum(as_flags(read(column)) == 1 for column in flags)) > 1:
         message = f"{table.path}: the classes are the columns {_list(flags)}; --label picks others"
         warnings.warn(message, stacklevel=2)
     return flags
@@ -163,10 +190,6 @@ def _is_embedded(cell: Any) -> bool:
 
 def _is_image(cell: Any) -> bool:
     return _is_embedded(cell) or Path(as_text(cell)).suffix.lower() in IMAGE_SUFFIXES
-
-
-def _bare(name: str) -> str:
-    return re.sub(r"[\s_:.-]", "", name.lower())
 
 
 def _list(columns: Sequence[str]) -> str:

@@ -62,6 +62,7 @@ def task_from_examples(
         )
         for role, split in examples.items()
     }
+    report_one_class(source, splits, classes)
     if group_column:
         splits = with_groups(splits, [example.group for example in every])
     return task_from_splits(clean_name(name), source, classes, splits, seed, group_column)
@@ -96,6 +97,18 @@ def report_unlabelled_split(source: str, role: str, labelled: Collection[str]) -
     )
     message = f"the {role} split of {source} has no labels: testing on {instead}"
     warnings.warn(message, stacklevel=2)
+
+
+def report_one_class(source: str, splits: Mapping[str, Split], classes: Sequence[str]) -> None:
+    """Withheld labels are often written as one class."""
+    for role in splits.keys() - {"train"}:
+        labels = splits[role].labels
+        if labels.ndim == 1 and len(labels) > 1 and (labels == labels[0]).all():
+            message = (
+                f"every {role} label of {source} is {classes[labels[0]]!r}: if that stands for "
+                "withheld labels, the scores mean nothing, so remove the split"
+            )
+            warnings.warn(message, stacklevel=2)
 
 
 def roles_in(name: object) -> set[str]:

@@ -61,6 +61,13 @@ def holds_classes(folder: Path) -> bool:
     return len(names) > 1 and set(names).isdisjoint(_CONTAINERS)
 
 
+def lacks_classes(folder: Path) -> bool:
+    """Whether the images lie loose, or in folders such as `train` that name no class."""
+    names = [entry.name for entry in _entries(folder) if holds_images(entry)]
+    nameless = all(roles_in(name) or name.lower() in _CONTAINERS for name in names)
+    return (nameless or len(names) == 1) and not holds_classes(folder)
+
+
 def holds_images(entry: Path) -> bool:
     return entry.is_dir() and any(find_images(entry))
 

@@ -10,7 +10,7 @@ from univfast.data.tasks import columns
 from univfast.data.tasks.cells import as_text
 from univfast.data.tasks.columns import Choices
 from univfast.data.tasks.examples import HUB_SPLIT_NAMES, SPLIT_NAMES
-from univfast.data.tasks.folders import holds_classes, holds_images
+from univfast.data.tasks.folders import find_images, holds_classes, holds_images
 from univfast.data.tasks.table_files import Table
 
 
@@ -31,6 +31,8 @@ def with_folder_columns(tables: Sequence[Table], root: Path, choices: Choices) -
             if has_classes and (role == "train" or holds_classes(folder)):
                 return _ignore(first, choices, f"has no counterpart in {folder}")
             warnings.warn(f"ignoring {folder}: it has no metadata file", stacklevel=2)
+    if has_classes:
+        _report_unlisted(tables, root, image)
     return [_extended(table, root, image, by_folder) for table in tables]
 
 
@@ -43,6 +45,18 @@ def _ignore(table: Table, choices: Choices, fault: str) -> list[Table]:
         )
     warnings.warn(f"ignoring {table.path}: it {fault}", stacklevel=2)
     return []
+
+
+def _report_unlisted(tables: Sequence[Table], root: Path, image: str) -> None:
+    listed = sum(len(set(_names(table, image))) for table in tables)
+    folders = {table.path.parent if table.role else root for table in tables}
+    present = len({file for folder in folders for file in find_images(folder)})
+    if listed < present:
+        message = (
+            f"reading only the {listed} of {present} images in {root} that {tables[0].path.name} "
+            "lists: move it away to read the class folders whole"
+        )
+        warnings.warn(message, stacklevel=2)
 
 
 def _lists_files(table: Table, image: str) -> bool:

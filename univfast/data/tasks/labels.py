@@ -1,6 +1,7 @@
 """The classes that a column's cells stand for, however they are spelt."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from univfast.data.tasks.examples import Label, clean_name
 from univfast.data.tasks.tags import Arity, split_tags
 
 # Decimals are grades, such as 0.5 to 5 stars, only if there are few of them and they recur.
-_MOST_GRADES = 20
+MOST_GRADES = 20
 BLANK = 2  # Among flags of 1, 0 and -1.
 # No list of class numbers has a sign, a padded second number, or one number twice.
 _DECIMAL_COMMA = re.compile(r"-\d+,\d+|(0|[1-9]\d*),0\d+|(\d+),\2")
@@ -126,6 +127,12 @@ def _items(
     texts = {key: as_text(key) for key in counts if key not in lists}
     given = {text for text in texts.values() if text and text.lower() not in NOT_A_NUMBER}
     printed = {text: parse_list(text) for text in given}
+    tuples = [items for text, items in printed.items() if text[0] == "(" and items is not None]
+    if tuples and not lists and arity != "several":  # `(2, 5)` may well name one class.
+        if len(set(map(len, tuples))) > 1:
+            message = f"{column}: each tuple is one class; for several, name the column 'labels'"
+            warnings.warn(message, stacklevel=2)
+        return {key: (text,) if text else None for key, text in texts.items()}
     if lists or (given and None not in (printed[text] for text in given - {"-1"})):
         if any("..." in (cell or ()) for cell in printed.values()):
             raise ValueError(f"{column} holds arrays cut short with '...': save them as lists")
@@ -151,7 +158,7 @@ def _items(
 def _have_decimal_commas(numbers: Collection[str]) -> bool:
     """Whether `12,5` is a number here, and not the classes 12 and 5."""
     pairs = [number.split(",") for number in numbers if "," in number]
-    tenths = len(pairs) > _MOST_GRADES and all(len(after) == 1 for _, after in pairs)
+    tenths = len(pairs) > MOST_GRADES and all(len(after) == 1 for _, after in pairs)
     return (tenths and any(len(before) > 1 for before, _ in pairs)) or any(
         map(_DECIMAL_COMMA.fullmatch, numbers)
     )
@@ -223,7 +230,7 @@ def _refuse_measurements(uses: Counter[str], column: str, in_lists: bool) -> Non
     decimals = [text for text in numbers if re.search(r"[.,]|e-", plain_number(text))]
     if not decimals or 2 * len(numbers) <= len(uses):
         return
-    many = len(numbers) > min(_MOST_GRADES, sum(uses[text] for text in numbers) / 2)
+    many = len(numbers) > min(MOST_GRADES, sum(uses[text] for text in numbers) / 2)
     if many or in_lists:
         raise ValueError(
             f"{column} has {len(numbers)} different numbers, such as {decimals[0]}. These look "

@@ -9,7 +9,7 @@ from univfast.data.tasks.columns import Choices
 from univfast.data.tasks.folders import read_folders
 from univfast.data.tasks.groups import NO_GROUP
 from univfast.data.tasks.published import PREFIX, read_published
-from univfast.data.tasks.repositories import find_tables, names_config
+from univfast.data.tasks.repositories import find_listing, find_tables, names_config
 from univfast.data.tasks.table_files import TABLE_SUFFIXES
 from univfast.data.tasks.tables import task_from_tables
 from univfast.data.tasks.task import Task
@@ -51,6 +51,9 @@ def load_task(
         )
     if tables := find_tables(path, choices):
         return task_from_tables(name, path if path.exists() else path.parent, tables, choices, seed)
+    if listing := find_listing(path):
+        choices = choices._replace(images=choices.images or path)
+        return task_from_tables(name, path, find_tables(listing, choices), choices, seed)
     _check_no_columns(source, label, group)
     return read_folders(name, path, seed)
 

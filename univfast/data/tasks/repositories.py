@@ -10,8 +10,8 @@ from pathlib import Path
 from univfast.data.tasks import columns
 from univfast.data.tasks.cards import ClassNames, read_card
 from univfast.data.tasks.columns import Choices
-from univfast.data.tasks.examples import HUB_SPLIT_NAMES, roles_in
-from univfast.data.tasks.folders import holds_classes, is_visible
+from univfast.data.tasks.examples import HUB_SPLIT_NAMES, SPLIT_NAMES, roles_in
+from univfast.data.tasks.folders import holds_classes, is_visible, lacks_classes
 from univfast.data.tasks.groups import NO_GROUP
 from univfast.data.tasks.image_folders import with_folder_columns
 from univfast.data.tasks.shards import (
@@ -27,6 +27,7 @@ _DEPTH = 3  # As in `config/data/train/0000.parquet`.
 # Of a folder with several kinds of table, the first kind is read.
 _BINARY = (".parquet", ".arrow")
 _KINDS = (*_BINARY, ".jsonl", ".csv", ".tsv")
+_SPLIT_SHARD = "data/*-of-*.parquet"
 
 _Splits = Mapping[str, Sequence[Path]]  # The files, by the name of their split.
 
@@ -61,6 +62,20 @@ def find_tables(path: Path, choices: Choices) -> list[Table]:
         tables = with_folder_columns(tables, root, choices)
     report_ignored(ignored, path)
     return tables
+
+
+def find_listing(folder: Path) -> Path | None:
+    """The table, such as `labels.csv`, that labels the images where no folder does."""
+    files = (f for f in sorted(folder.glob("[!.]*")) if f.suffix.lower() in _KINDS and f.is_file())
+    found = [file for file in files if "submission" not in file.name.lower()]
+    if not found or not lacks_classes(folder):
+        return None
+    if len(found) > 1:
+        raise ValueError(
+            f"{folder} has no class folders, and the tables {', '.join(f.name for f in found)}: "
+            f"name the one with the labels, as in {found[0]} --images {folder}"
+        )
+    return found[0]
 
 
 def _has_split_column(file: Path) -> bool:
@@ -116,7 +131,30 @@ def _discovered(root: Path, choices: Choices) -> tuple[Path, str | None, _Splits
     shards = [file for files in splits.values() for file in files if file.stem != METADATA]
     if not with_splits and len(folders := {file.parent for file in shards}) > 1:
         raise _several_configs(root, sorted(str(folder.relative_to(root)) for folder in folders))
-    return root, config or None, splits
+    return root, config or None, _with_whole_train(splits, choices)
+
+
+def _with_whole_train(splits: _Splits, choices: Choices) -> _Splits:
+    """To `datasets`, `train_b` is more of `train`, unless its shards are named as a split's are."""
+    train = next((name for name in splits if SPLIT_NAMES.get(name.lower()) == "train"), None)
+    if train is None:
+        return splits
+
+    def header(name: str) -> set[str]:
+        return set(open_table(splits[name][0], choices.header_words).header)
+
+    more = [
+        name
+        for name, files in splits.items()
+        if roles_in(name) == {"train"}
+        and name.lower() not in SPLIT_NAMES
+        and not files[0].match(_SPLIT_SHARD)
+        and header(name) == header(train)
+    ]
+    if more:
+        warnings.warn(f"reading {', '.join(more)} as part of {splits[train][0]}", stacklevel=2)
+    whole = [file for name in (train, *more) for file in splits[name]]
+    return {name: files for name, files in splits.items() if name not in more} | {train: whole}
 
 
 def _table_files(root: Path, choices: Choices) -> list[Path]:
@@ -127,7 +165,7 @@ def _table_files(root: Path, choices: Choices) -> list[Path]:
     in_splits = [f for f in shards if roles_in(f.stem) or roles_in(place_of(f, root).split)]
     wants_columns = choices.label or choices.group not in (None, NO_GROUP)
     if shards and not (in_splits and wants_columns) and holds_classes(root):
-        shards = [file for file in shards if file.match("data/*-of-*.parquet")]
+        shards = [file for file in shards if file.match(_SPLIT_SHARD)]
         passed_over = [file.name for file in in_splits if roles_in(file.stem)]
         if passed_over and not shards and not metadata:
             message = f"reading the class folders of {root}; to read {passed_over[0]}, pass --label"

@@ -1,7 +1,7 @@
 """The task that tables describe: a column of images, their labels, perhaps splits and groups."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import groupby, repeat
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from univfast.data.tasks import columns
 from univfast.data.tasks.cells import as_text
 from univfast.data.tasks.columns import Choices
 from univfast.data.tasks.examples import Example, Label, roles_in, split_role, task_from_examples
+from univfast.data.tasks.groups import check_uncrossed, group_names, is_id_name
 from univfast.data.tasks.image_names import ImageFinder
 from univfast.data.tasks.labels import Labels, holds_lists, read_flag_columns, read_labels
+from univfast.data.tasks.split_columns import guess_roles
 from univfast.data.tasks.table_files import Table
 from univfast.data.tasks.task import Task
-from univfast.data.tasks.unlabelled import is_multilabel, labelled_rows
+from univfast.data.tasks.unlabelled import check_whole_numbers, is_multilabel, labelled_rows
 
 
 def task_from_tables(
@@ -29,12 +31,17 @@ def task_from_tables(
     first = tables[0]
     image = _image_column(first)
     classes = columns.label_columns(first, choices, image, lambda c: _read(tables, c))
-    group = columns.group_column(first, choices.group, [image, *classes])
+    split, roles = _split(tables, classes, [image, choices.group])
+    taken = [image, split, *classes]
+    group = columns.group_column(first, choices.group, taken)
     labels, listed = _labels(tables, classes, source, named=choices.label is not None)
-    roles = [role for table in tables for role in _roles(table)]
     rows = labelled_rows(labels, roles, str(source), lambda row: _where(tables, row))
 
     used = {row for own in rows.values() for row in own}
+    column = next(iter(classes))
+    if len(classes) == 1 and column not in first.class_names:
+        floats, picked = "." in str(first.sample(column)), column if choices.label else None
+        check_whole_numbers((labels[row] for row in used), str(source), floats, picked)
     images = dict(_images(tables, source, used, roles, choices.images))
     groups = _read(tables, group.name) if group else [None] * len(roles)
     if group:
@@ -55,7 +62,26 @@ def task_from_tables(
             )
             warnings.warn(message, stacklevel=2)
     examples = merged if multilabel else examples
-    return task_from_examples(name, str(source), examples, multilabel, seed, group)
+    task = task_from_examples(name, str(source), examples, multilabel, seed, group)
+    if group is None and choices.group is None:
+        _check_other_ids(task, tables, taken, images, labels)
+    return task
+
+
+def _check_other_ids(
+    task: Task,
+    tables: Sequence[Table],
+    taken: Collection[str],
+    images: Mapping[int, ImageSource],
+    labels: Labels,
+) -> None:
+    row_of = {id(image): row for row, image in images.items()}
+    rows = [row_of[id(image)] for image in (*task.train.images, *task.test.images)]
+    for column in filter(is_id_name, tables[0].header):
+        if column not in taken and columns.holds_values(tables[0], column):
+            cells = _read(tables, column)
+            names = group_names(cells[row] for row in rows)
+            check_uncrossed(task.source, column, names, [labels[r] for r in rows], len(task.train))
 
 
 def _image_column(table: Table) -> str:
@@ -70,7 +96,7 @@ def _image_column(table: Table) -> str:
 def _read(tables: Sequence[Table], name: str) -> list[Any]:
     cells: list[Any] = []
     for table in tables:
-        column = columns.find(table, name)
+        column = name if name in table.header else columns.find(table, name)
         cells += repeat(None, table.length) if column is None else table.cells(column)
     return cells
 
@@ -104,6 +130,20 @@ def _refuse_open_quotes(tables: Sequence[Table], cells: Sequence[Any]) -> None:
         if isinstance(cell, str) and "\n" in cell.strip() and not cell.endswith(("]", ")")):
             message = "a cell runs over several lines; is a quote left open?"
             raise ValueError(f"{_where(tables, row)}: {message}")
+
+
+def _split(
+    tables: Sequence[Table], classes: Collection[str], taken: Collection[str | None]
+) -> tuple[str, list[str]]:
+    """The column taken for `split`, if any, and each row's split."""
+    first, roles = tables[0], [role for table in tables for role in _roles(table)]
+    trained = [table for table in tables if table.role in (None, "train")]
+    tested = (columns.find(table, *classes) for table in tables[len(trained) :])
+    if not trained or columns.find(first, "split") or any(tested):
+        return "", roles
+    names = [name for name in first.header if name not in (*classes, *taken)]
+    column, own = guess_roles(first, names, lambda name: _read(trained, name)) or ("", [])
+    return column, own + roles[len(own) :]
 
 
 def _roles(table: Table) -> Iterator[str]:
@@ -164,7 +204,7 @@ def _one_per_image(examples: list[Example]) -> list[Example]:
                 example.image,
                 sorted({*other.classes, *example.classes}),
                 sorted({*other.difficult, *example.difficult}),
-                other.group if as_text(other.group) else example.group,
+                other.group if group_names([other.group])[0] else example.group,
             )
     return list(merged.values())
 

@@ -1,21 +1,24 @@
 """Choose the rows that a task can use: test labels are often withheld, and some are no classes."""
 
+import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from univfast.data.tasks.cells import NOT_A_NUMBER
+from univfast.data.tasks.cells import NOT_A_NUMBER, bare
 from univfast.data.tasks.examples import (
     PLACEHOLDERS,
     Label,
     report_unlabelled_split,
     without_spare_split,
 )
-from univfast.data.tasks.labels import Labels
+from univfast.data.tasks.labels import MOST_GRADES, Labels
 
+_WHOLE = re.compile(r"0|-?[1-9]\d*")  # Codes have leading zeros.
 _MINUS_ONE = Label(("-1",))
 # With fewer rows, a pattern in the labels may be chance.
 _TELLING_ROWS = 10
+_MEASURE = re.compile(r"(age|price|weight|height|length|year|count|score)s?(in)?(years|kg|cm|usd)?")
 
 _Seen = Mapping[str, set[Label | None]]
 
@@ -45,6 +48,9 @@ def labelled_rows(
     for role in ("test", "val"):
         if any(label and label.classes for label in seen.get(role, set()) - void):
             kept[role] = [row for row in rows[role] if labels[row] not in void]
+    # One value throughout, beside real validation labels, is a dummy.
+    if len(kept.get("test", ())) > 1 and len(seen["test"] - void) == 1:
+        withheld |= len(seen.get("val", set()) - void) > 1
     if withheld:
         kept.pop("test", None)
     if lost := [role for role in ("test", "val") if role in rows and role not in kept]:
@@ -62,6 +68,35 @@ def labelled_rows(
 
 def is_multilabel(labels: Iterable[Label | None]) -> bool:
     return any(label and (len(label.classes) != 1 or label.difficult) for label in labels)
+
+
+def check_whole_numbers(
+    labels: Iterable[Label | None], source: str, floats: bool, picked: str | None = None
+) -> None:
+    """Tell ages from numbered classes, which have no gaps, or enough rows, or as many rows each.
+
+    Args:
+        floats: Whether the numbers are written as `34.0`.
+        picked: Their column, if the user named it.
+    """
+    uses = Counter(labels)
+    names = [label.classes[0] for label in uses if label and len(label.classes) == 1]
+    if len(names) < len(uses) or len(names) <= MOST_GRADES or not all(map(_WHOLE.fullmatch, names)):
+        return
+    low, high = min(map(int, names)), max(map(int, names))
+    numbered = low in (-1, 0, 1) and high - low < len(names)
+    even = max(uses.values()) <= 2 * min(uses.values())
+    scattered = not numbered and not even and uses.total() < _TELLING_ROWS * len(names)
+    found = f"{source} has {len(names)} different labels from {low} to {high}"
+    if scattered and floats and not picked:
+        raise ValueError(
+            f"{found}, written as decimals and with few rows each. These look like measurements, "
+            "not classes: sort them into named ranges. If they are classes, save them as integers "
+            "or pick their column with --label"
+        )
+    if _MEASURE.fullmatch(bare(picked)) if picked else scattered and high - low < 2 * len(names):
+        message = f"{found}, each a class; if they are measurements, sort them into named ranges"
+        warnings.warn(message, stacklevel=2)
 
 
 def _meaning_no_label(seen: _Seen) -> set[Label | None]:
