@@ -15,6 +15,7 @@ from PIL import Image
 from univfast.data import GreyRange, grey_range_of, in_grey_range, read_image
 from univfast.data.images import decode, fit_grey_range, with_grey_range
 from univfast.data.images.decoding import as_sources, read_bytes
+from univfast.data.images.grey_range import measure_levels
 
 PHOTO = skimage.data.astronaut()[:384:6, :480:6]
 GREY = np.asarray(Image.fromarray(PHOTO).convert("L"))
@@ -178,6 +179,93 @@ def test_small_bright_spots_are_not_taken_for_hot_pixels():
     assert shown(list(images))[:, 9, 9, 0].tolist() == [125, 249]
 
 
+def span_of(images):
+    (span,) = grey_range_of(images).to_json().values()
+    return span
+
+
+SCENES = [np.uint16(skimage.data.camera()[y : y + 128, 200:328]) for y in range(0, 384, 32)]
+
+
+@pytest.mark.parametrize(
+    ("base", "bright", "every"), [(100, 45000, 6), (7000, 16383, 4), (100, 4095, 4), (7000, 9, 3)]
+)
+def test_specks_and_glints_leave_the_scale_alone(base, bright, every):
+    images = [scene + base for scene in SCENES]
+    clean = span_of(images)
+    for image in images[::every]:
+        image[60:66, 60:66] = bright
+    np.testing.assert_allclose(span_of(images), clean, atol=3)
+
+
+def test_telemetry_in_every_frame_leaves_the_scene_its_contrast():
+    random = np.random.default_rng(0)
+    narrow, full = [scene + 7000 for scene in SCENES], [bits(scene, 12) for scene in SCENES]
+    for image in narrow + full:
+        image[0] = random.integers(65535, size=128)
+    low, high = span_of(narrow)
+    assert low <= 7010 < 7240 <= high <= low + 2 * 255
+    assert span_of(full) == [0, 4095]
+
+
+@pytest.mark.parametrize("every", [1, 2, 20])
+@pytest.mark.parametrize("noise", [0, 0.3, 5])
+@pytest.mark.parametrize("mark", [np.s_[9:12, 9:12], np.s_[10]], ids=["star", "stroke"])
+def test_sparse_signal_on_a_flat_background_keeps_its_brightness(mark, noise, every):
+    random = np.random.default_rng(0)
+    offsets = random.normal(500, 2 * noise, (20, 1, 1))
+    images = np.rint(random.normal(offsets, noise, (20, 128, 128))).astype(np.uint16)
+    images[::every][(slice(None), *np.index_exp[mark])] = 1500
+    images[0][mark] = 1000
+    seen = shown(list(images))[..., 0]
+    assert np.ptp(seen[:, 20:]) < 60
+    assert seen[0, 10, 10] == pytest.approx(255 if every == 20 else 128, abs=10)
+
+
+def test_spots_stand_out_from_an_uneven_background():
+    image = np.uint16(np.linspace(500, 600, 128 * 128).reshape(128, 128))
+    image[9:15, 9:15] = 3000
+    (seen,) = shown([image])
+    assert (seen[10, 10, 0], seen[20:].max()) == (255, pytest.approx(128, abs=8))
+
+
+@pytest.mark.parametrize("count", [10, 12])
+def test_dark_scenes_with_highlights_are_the_eight_bit_images(count):
+    images = [np.uint8(scene // 3) for scene in SCENES]
+    for image in images:
+        image[60:66, 60:66] = 255
+    np.testing.assert_array_equal(shown([bits(image, count) for image in images]), as_rgb(images))
+
+
+def test_the_longest_levels_fit_where_a_scan_keeps_them():
+    values = np.r_[-np.random.default_rng(0).random(999) * 1e-300, 2**32]
+    levels = measure_levels("inverted uint64", values, np.repeat(values, 2).reshape(-1, 2))
+    assert len(levels["fills"]) == 3
+    longest = [-1.2345678901234567e-300] * 2
+    levels.update(span=longest, bulk=longest, fills=[2.0**32, *longest], flat=False)
+    assert len(json.dumps(levels)) < 256
+
+
+@pytest.mark.parametrize("unit", [np.uint8, UNITS["8 bits"], lambda x: bits(x, 12), np.float32])
+@pytest.mark.parametrize("border", [0, 50])
+def test_a_fourth_band_of_measurements_is_no_transparency(tmp_path, unit, border):
+    bands = unit(np.dstack([PHOTO, PHOTO[..., 1] // 2 + 1]))
+    bands[:, :border] = 0
+    four, three = written(tmp_path, tif(photometric="rgb"), [bands, bands[..., :3]])
+    assert decode(four).digest() == decode(three).digest()
+    np.testing.assert_array_equal(shown([four]), shown([three]))
+
+
+@pytest.mark.parametrize("unit", [np.uint8, UNITS["16 bits"]])
+@pytest.mark.parametrize("colours", [PHOTO, GREY], ids=["rgb", "grey"])
+def test_a_tiffs_real_transparency_shows_white(tmp_path, unit, colours):
+    alpha = np.linspace(-255, 510, GREY.size).clip(0, 255).astype(np.uint8).reshape(GREY.shape)
+    pixels = np.dstack([colours, alpha])
+    meaning = "rgb" if colours is PHOTO else "minisblack"
+    files = written(tmp_path, tif(photometric=meaning, extrasamples=["unassalpha"]), [unit(pixels)])
+    np.testing.assert_array_equal(shown(files)[0], read_image(pixels))
+
+
 @pytest.mark.parametrize("values", [(0, 65535), (0, 1), (-9999, 0, 1), (500, 900), (0, 1, 2, 3)])
 def test_a_few_values_stay_apart(values):
     image = np.repeat(np.array(values, np.int32), 16 * 16).reshape(-1, 16)
@@ -273,6 +361,8 @@ BANDS = np.zeros((32, 32, 5), np.uint16)
         (tif(), BANDS, "5 bands"),
         (tif(imagej=True, metadata={"axes": "CYX"}), BANDS.T, "5 bands"),
         (tif(ome=True, metadata={"axes": "CYX"}), BANDS.T[:2], "2 bands"),
+        (tif(photometric="minisblack", extrasamples=[2]), BANDS[..., :2] + 99, "2 bands"),
+        (tif(np.uint8, photometric="minisblack", extrasamples=[2]), BANDS[..., :2] + 9, "2 bands"),
         (tif(np.complex64), GREY, "complex"),
     ],
 )

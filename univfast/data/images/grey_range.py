@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 Span = tuple[float, float]
 
-_TAIL = 0.001  # The share of an image that may be clipped at each end.
+_TAIL = 0.001  # The share of an image that may always be clipped at each end.
+_BULK = 0.02  # The share that may be, if it lies far from the rest.
+_SPARSE = 0.05  # The share that may stand out from a flat background.
 _HIGH_FILLS = (9999, 32767, 65535, 99999, 999999, 2**31 - 1, 2**31, 2**32 - 1, 2**32)
 _INTEGER_WHITES = (255, 1023, 4095, 16383, 65535)
 _SAME_UNIT = 3  # Types whose values differ in size by less than this share a scale.
@@ -21,11 +23,13 @@ class Levels(TypedDict):
 
     type: str  # Such as "uint16" or "float".
     span: list[float]  # Low and high, without the fills. Empty if nothing else is there.
+    bulk: list[float]  # The same without the tails.
+    flat: bool  # Whether it is nearly all noise on an even background.
     fills: list[float]  # Extreme values that may stand for "no data". Only a task can tell.
 
 
-def measure_levels(kind: str, values: NDArray[np.float64]) -> Levels:
-    """Summarise a flat sample of an image's measurements."""
+def measure_levels(kind: str, values: NDArray[np.float64], pairs: NDArray[np.float64]) -> Levels:
+    """Summarise a sample of an image's measurements, and `pairs` [N, 2] of neighbouring ones."""
     fills = []
     if values.size and values.max() in _HIGH_FILLS:
         fills.append(float(values.max()))
@@ -35,9 +39,18 @@ def measure_levels(kind: str, values: NDArray[np.float64]) -> Levels:
             fills.append(float(values.min()))
             values = values[values > fills[-1]]
     if not values.size:
-        return Levels(type=kind, span=[], fills=fills)
-    span = np.quantile(values, [_TAIL, 1 - _TAIL], method="nearest")
-    return Levels(type=kind, span=span.tolist(), fills=fills)
+        return Levels(type=kind, span=[], bulk=[], flat=True, fills=fills)
+
+    def without(share: float) -> list[float]:
+        return list(map(float, np.quantile(values, [share, 1 - share], method="nearest")))
+
+    pairs = pairs[~(np.isnan(pairs) | np.isin(pairs, fills)).any(axis=1)]
+    low, high = without(_SPARSE)
+    pairs = pairs.clip(low, high) - low
+    # That is, neighbours correlate by a quarter at most.
+    flat = not pairs.size or bool(np.diff(pairs).var() >= 1.5 * pairs.var())
+    span = without(0 if flat else _TAIL)
+    return Levels(type=kind, span=span, bulk=without(_BULK), flat=flat, fills=fills)
 
 
 @dataclass(frozen=True)
@@ -148,12 +161,8 @@ def _by_unit(by_type: Mapping[str, Sequence[Levels]]) -> list[list[str]]:
 def _used_span(images: Sequence[Levels]) -> Span:
     """From the lowest to the highest value, without stray images and far-off fills."""
     fills = sorted({fill for image in images for fill in image["fills"]}, key=lambda v: (abs(v), v))
-    if spans := [image["span"] for image in images if image["span"]]:
-        lows, highs = np.sort(spans, axis=0).T
-        strays = (len(spans) + 5) // 10
-        low, high = lows[strays], highs[-1 - strays]
-        reach = (high - low) or np.inf
-        low, high = lows[lows >= low - reach][0], highs[highs <= high + reach][-1]
+    if measured := [image for image in images if image["span"]]:
+        low, high = _signal_span(measured)
     else:
         low = high = fills[0] if fills else 0.0
     width = high - low
@@ -163,6 +172,40 @@ def _used_span(images: Sequence[Levels]) -> Span:
             low, high = min(low, fill), max(high, fill)
             width = width or high - low
     return float(low), float(high)
+
+
+def _signal_span(images: Sequence[Levels]) -> Span:
+    """The bulk of the pixels, with the tails that are near it or are all there is to see."""
+    spans, bulks = np.array([(image["span"], image["bulk"]) for image in images]).swapaxes(0, 1)
+    low, high = _without_strays(bulks)
+    floor, ceiling = 2 * low - high, 2 * high - low
+    floats = all(image["type"] == "float" for image in images)
+    whole = _without_strays(spans)
+    if 2 * sum(image["flat"] for image in images) > len(images):
+        # Spots on an empty background are the signal, however few images have them.
+        far, stray = ((x[:, 0] < floor) | (x[:, 1] > ceiling) for x in (spans, bulks))
+        if whole[0] < floor or whole[1] > ceiling or not (far & ~stray).any():
+            return whole
+        spotted = _without_strays(spans[far & ~stray])
+        return min(whole[0], spotted[0]), max(whole[1], spotted[1])
+    if (usual := _usual_span(whole, floats, 1 / 2)) and high - low >= usual[1] / 4:
+        return whole
+    near = spans[(spans >= max(floor, whole[0])) & (spans <= min(ceiling, whole[1]))]
+    low, high = near.min(initial=low), near.max(initial=high)
+    if _usual_span((low, high), floats, 1 / 2):
+        return low, high
+    # What most images have may be signal too, and must at least stand out from the bulk.
+    common_low, common_high = np.median(spans, axis=0).clip(floor, ceiling)
+    return min(low, common_low), max(high, common_high)
+
+
+def _without_strays(spans: NDArray[np.float64]) -> Span:
+    """All of the spans [N, 2], but for up to a tenth that reach far beyond the others."""
+    lows, highs = np.sort(spans, axis=0).T
+    strays = (len(spans) + 5) // 10
+    low, high = lows[strays], highs[-1 - strays]
+    reach = (high - low) or np.inf
+    return lows[lows >= low - reach][0], highs[highs <= high + reach][-1]
 
 
 def _usual_span(used: Span, floats: bool, least_cover: float) -> Span | None:

@@ -15,6 +15,7 @@ from univfast.data.images.grey_range import Levels, Span, measure_levels
 
 _HUGE = 1e19  # No measurement is as large as the fills 1e20, 9.97e36 and -3.4e38.
 _MEASURED_PIXELS = 2**14
+_NARROW_OPAQUES = (255, 1023, 4095, 16383)  # Writers put 8 or 12 bits in 16 with alpha too.
 _PIXELS_AT_ONCE = 2**20
 
 
@@ -58,7 +59,8 @@ class Samples:
         known = ~np.isnan(centres)
         if self.alpha is not None:
             known &= self.alpha[::step, ::step, None] > 0
-        return measure_levels(self.kind, values[known])
+        pairs = np.concatenate([patches[known][:, [4, neighbour]] for neighbour in (5, 7)])
+        return measure_levels(self.kind, values[known], pairs)
 
     def digest(self) -> str:
         """The same for the same values, whatever their type and byte order."""
@@ -127,10 +129,17 @@ def split_alpha(
     if bands.shape[2] % 2:
         return bands, None
     alpha = np.nan_to_num(bands[..., -1].astype(np.float32))
-    # Writers that put 8 or 12 bits in 16 often do so with alpha too.
     top = alpha.max()
-    opaque = top if top in (255, 1023, 4095, 16383) else opaque
+    opaque = top if top in _NARROW_OPAQUES else opaque
     return bands[..., :-1], np.rint(np.clip(alpha / opaque, 0, 1) * 255).astype(np.uint8)
+
+
+def is_measurement(band: NDArray[Any], colours: NDArray[Any], opaque: float) -> bool:
+    """Whether a band that is marked as alpha is too seldom opaque or clear to be that."""
+    step = math.ceil(math.sqrt(band.size / _MEASURED_PIXELS))
+    has_data = np.nan_to_num(colours[::step, ::step]).any(axis=2)  # A scene's border is all zeros.
+    ends = np.isin(band[::step, ::step][has_data], (0, opaque, *_NARROW_OPAQUES))
+    return bool(ends.sum() < ends.size / 4)
 
 
 def _mirrored(indices: NDArray[Any], length: int) -> NDArray[Any]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from univfast.data.images import metadata
 from univfast.data.images.limits import check_size
-from univfast.data.images.samples import Samples, split_alpha
+from univfast.data.images.samples import Samples, is_measurement, split_alpha
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -35,7 +35,10 @@ def read(content: bytes, only_deep: bool = False) -> Samples | None:
     alphas = [i for i, use in enumerate(page.extrasamples) if use in (_PREMULTIPLIED, _STRAIGHT)]
     colours = 3 if meaning == _RGB else _grey_bands(page, len(alphas))
     shallow = page.dtype.kind in "ub" and page.dtype.itemsize == 1
-    if only_deep and shallow and (colours == 1 or meaning == _RGB):
+    for_pillow = only_deep and shallow and (colours == 1 or meaning == _RGB)
+    # tifffile and GDAL mark a fourth band so by default, though it is often near-infrared.
+    doubtful = bool(alphas) and page.extrasamples[alphas[0]] == _STRAIGHT
+    if for_pillow and not doubtful:
         return None
     if not isinstance(page.bitspersample, int):
         return None
@@ -45,8 +48,13 @@ def read(content: bytes, only_deep: bool = False) -> Samples | None:
     if alphas:
         band = page.samplesperpixel - len(page.extrasamples) + alphas[0]
         opaque = 1 if page.dtype.kind == "f" else 2**page.bitspersample - 1
-        _, alpha = split_alpha(bands[..., [band, band]], opaque)
-        if alpha is not None and page.extrasamples[alphas[0]] == _PREMULTIPLIED:
+        if doubtful and is_measurement(bands[..., band], values, opaque):
+            values = bands[..., : 3 if meaning == _RGB else _grey_bands(page, 0)]
+        elif for_pillow:
+            return None
+        else:
+            _, alpha = split_alpha(bands[..., [band, band]], opaque)
+        if alpha is not None and not doubtful:
             straight = values * (np.float32(255) / np.maximum(alpha, 1))[..., None]
             values = (straight if opaque == 1 else straight.clip(max=opaque)).astype(values.dtype)
     nodata = None
