@@ -128,6 +128,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.filterwarnings("error:ignoring")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_checkpoint_loads_as_its_trainer_saved_it(load, right, wrong, layout):
     assert_same_state(load(RESNET, LAYOUTS[layout](right, wrong)), right)
@@ -178,6 +179,53 @@ def test_only_the_set_that_fits_is_a_candidate(load, right):
     deeper = trained(RESNET, layers=[1, 1, 2, 1])
     content = {"teacher": deeper.state_dict(), "student": right.state_dict()}
     assert_same_state(load(RESNET, content), right)
+
+
+def test_a_set_that_fits_does_not_replace_one_with_as_good_a_claim(load, right):
+    deeper = trained(RESNET, layers=[1, 1, 2, 1])
+    for other in ("loss.net", "teacher", "second"):
+        content = {"state_dict": under("encoder.", deeper) | under(f"{other}.", right)}
+        with pytest.raises(OSError, match=rf"'state_dict.encoder', .*no use.*#state_dict.{other}"):
+            load(RESNET, content)
+        assert_same_state(load(RESNET, content, f"#{other}"), right)
+    assert_same_state(load(RESNET, under("encoder.", right) | under("loss.net.", deeper)), right)
+
+
+@pytest.mark.parametrize("other", ["state_dict_ema", "pretrained"])
+def test_no_other_set_stands_in_for_a_partial_one(load, right, wrong, other):
+    part = {name: t for name, t in wrong.state_dict().items() if "layer4" in name}
+    content = {"state_dict": part, other: right.state_dict()}
+    with pytest.raises(OSError, match=rf"under 'state_dict', the file lacks .*#{other}"):
+        load(RESNET, content)
+    assert_same_state(load(RESNET, content, f"#{other}"), right)
+
+
+def test_a_loss_network_does_not_stand_in_for_another_architecture(load, right):
+    content = under("encoder.", trained("timm/test_vit")) | under("perceptual.", right)
+    with pytest.raises(OSError, match=r"such as 'encoder\..*#perceptual"):
+        load(RESNET, content)
+    assert_same_state(load(RESNET, content, "#perceptual"), right)
+    assert_same_state(load(RESNET, {"model_ema": right.state_dict()}), right)
+
+
+@pytest.mark.filterwarnings("error")
+def test_layers_beside_the_trunk_are_refused_noted_or_plainly_spare(load, right):
+    def beside(*parts):
+        return right.state_dict() | {f"{part}.weight": torch.ones(1, 2, 7, 7) for part in parts}
+
+    with pytest.raises(OSError, match=r"no use for 2 .*'ca\.fc1\.weight'"):
+        load(RESNET, beside("ca.fc1", "sa.conv1"))
+    with pytest.warns(UserWarning, match=r"ignoring 'refine', 'gate' in .*last\.pth"):
+        assert_same_state(load(RESNET, beside("refine.0", "refine.1", "gate", "head")), right)
+    assert_same_state(load(RESNET, beside("projector.0", "decoder", "seg_head", "loss")), right)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_newer_pickle_protocol_is_named(load, right, protocol, zipped):
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    with pytest.raises(OSError, match=f"pickle_protocol={protocol}.*default protocol"):
+        load(RESNET, right.state_dict(), **options)
 
 
 def test_no_other_set_stands_in_for_a_documented_one_that_is_broken(load, right, wrong):

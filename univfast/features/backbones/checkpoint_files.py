@@ -89,10 +89,15 @@ def _pickled_classes(path: Path) -> list[str]:
         with zipfile.ZipFile(path) as archive:
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
                 raise ValueError(f"the file is a TorchScript program, but {_REMEDY}")
+            for name in archive.namelist():
+                if name.endswith("/data.pkl"):
+                    with archive.open(name) as content:
+                        _check_protocol(content.read(2))
         return torch.serialization.get_unsafe_globals_in_checkpoint(path)
     try:
         with path.open("rb") as file:
-            return [
+            start = file.peek(2)[:2]
+            classes = [
                 str(name).replace("__builtin__ ", "builtins ").replace(" ", ".")
                 for _ in range(_PICKLES_IN_OLD_FORMAT)
                 for operation, name, _ in pickletools.genops(file)
@@ -102,6 +107,16 @@ def _pickled_classes(path: Path) -> list[str]:
         raise ValueError(
             "the file is cut short, or was written by neither torch.save nor safetensors"
         ) from error
+    _check_protocol(start)
+    return classes
+
+
+def _check_protocol(start: bytes) -> None:
+    if start in (pickle.PROTO + b"\x04", pickle.PROTO + b"\x05"):
+        raise ValueError(
+            f"the file was saved with pickle_protocol={start[1]}, which torch cannot read without "
+            "running its code: save it again with torch.save's default protocol, or as safetensors"
+        )
 
 
 def _walk(content: object) -> Iterator[tuple[str, Tensor]]:

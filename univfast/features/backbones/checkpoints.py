@@ -4,8 +4,9 @@ A *set* is the tensors under one dotted prefix, such as `state_dict.encoder_q`.
 """
 
 import re
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -27,6 +28,14 @@ _PREFERRED = (
 _BOOKKEEPING = ("num_batches_tracked", "total_ops", "total_params")
 _TRAINING_ONLY = re.compile(r"aux.*|mask_token", re.IGNORECASE)
 _SAME_OUTPUT = 1e-3
+# What trainers keep beside the network that they train, by words in the tensors' names.
+_STAND_IN = re.compile(r"loss|criteri|percept|lpips|discrim|(?<![a-z])(ema|swa)(?![a-z])", re.I)
+_BESIDE = re.compile(
+    rf"{_STAND_IN.pattern}|teacher|momentum|target|head|classif|logit|proj|predict|proto|decode"
+    r"|queue|optim|(?<![a-z])(aux|fc|linear|mlp|mask_token)",
+    re.I,
+)
+_ATTENTION = re.compile(r"(ca|sa|se|eca|bam|cbam|(channel|spatial)_?att[a-z]*)_?\d*", re.I)
 
 
 def load_checkpoint(architecture: Architecture, path: Path, key: str | None = None) -> Built:
@@ -42,21 +51,28 @@ def load_checkpoint(architecture: Architecture, path: Path, key: str | None = No
         fitting = [p for p in prefixes if not _faults(architecture.build_for(sets[p]))]
         if len(fitting) > 1:
             raise ValueError(f"several sets of weights in the file fit; {_choices(fitting)}")
-        prefixes = fitting or prefixes
-    built = architecture.build_for(sets[prefixes[0]])
+        # That one set fits does not make it the one that was meant.
+        prefixes.sort(key=lambda prefix: (bool(_BESIDE.search(prefix)), prefix in fitting))
+    prefix = prefixes[0]
+    built = architecture.build_for(sets[prefix])
     if faults := _faults(built):
-        others = [prefix for prefix in sets if prefix and prefix not in prefixes]
-        hint = [f"for its other weights, {_choices(others)}"] if others else []
-        raise ValueError("; ".join(faults + hint))
+        message = "; ".join(faults)
+        if others := [other for other in sets if other and other != prefix]:
+            place = f"under {prefix!r}, " if prefix else ""
+            message = f"{place}{message}; for its other weights, {_choices(others)}"
+        raise ValueError(message)
+    if key is None:
+        _check_not_a_stand_in(prefix, sets, checkpoint.tensors)
+    _note_unused(built, path, prefix, sets)
     _fill(built)
     if key is None and checkpoint.architecture:
-        _check_recorded(checkpoint.architecture, architecture, built, sets[prefixes[0]])
+        _check_recorded(checkpoint.architecture, architecture, built, sets[prefix])
     return built
 
 
 def _find_sets(architecture: Architecture, tensors: State) -> dict[str, State]:
-    """The sets that have half the trunk's names or more, or else the one that comes nearest."""
-    wanted = {unwrapped(name) for name in _needed(architecture.trunk)}
+    """The sets that have half the trunk's names and any parts beside them, or else the nearest."""
+    wanted = {unwrapped(name): t.shape for name, t in _needed(architecture.trunk).items()}
     tensors = {architecture.current_name(name): tensor for name, tensor in tensors.items()}
     nearest: dict[str, State] = {}
     for rename in _spellings(architecture.trunk):
@@ -66,7 +82,13 @@ def _find_sets(architecture: Architecture, tensors: State) -> dict[str, State]:
                 if rename(".".join(parts[cut:])) in wanted:
                     votes[".".join(parts[:cut])] += 1
         if prefixes := [prefix for prefix, n in votes.most_common() if 2 * n >= len(wanted)]:
-            return {prefix: _set(tensors, prefix, rename) for prefix in prefixes}
+            sets = {prefix: _set(tensors, prefix, rename) for prefix in prefixes}
+            for prefix in [prefix for prefix in votes if not _is_under(prefix, prefixes)]:
+                part = _set(tensors, prefix, rename)
+                fits = any(t.ndim > 1 and t.shape == wanted.get(name) for name, t in part.items())
+                if fits and 2 * votes[prefix] > len(part):
+                    sets[prefix] = part
+            return sets
         prefix = max(votes, key=votes.__getitem__, default="")
         nearest = nearest or {prefix: _set(tensors, prefix, rename)}
     return nearest
@@ -95,6 +117,10 @@ def _set(tensors: State, prefix: str, rename: Callable[[str], str]) -> State:
         for name, tensor in tensors.items()
         if name.startswith(start)
     }
+
+
+def _is_under(name: str, prefixes: Iterable[str]) -> bool:
+    return any(not prefix or f"{name}.".startswith(f"{prefix}.") for prefix in prefixes)
 
 
 def _named(prefixes: list[str], key: str) -> list[str]:
@@ -129,7 +155,7 @@ def _distinct(sets: dict[str, State], prefixes: list[str]) -> list[str]:
         return all(name in whole and torch.equal(t, whole[name]) for name, t in part.items())
 
     kept: list[str] = []
-    for prefix in sorted(prefixes, key=lambda prefix: -len(sets[prefix])):
+    for prefix in sorted(prefixes, key=lambda p: (-len(sets[p]), bool(_BESIDE.search(p)))):
         if not any(repeats(sets[prefix], sets[other]) for other in kept):
             kept.append(prefix)
     return kept
@@ -144,15 +170,45 @@ def _needed(network: nn.Module) -> State:
     return {name: t for name, t in state.items() if t.numel() and not name.endswith(_BOOKKEEPING)}
 
 
-def _faults(built: Built) -> list[str]:
-    """Why the weights are not this network's."""
-    state, needed = built.state, {unwrapped(n): t for n, t in _needed(built.network).items()}
+def _spare(built: Built) -> list[str]:
     # Some buffers are computed, and were stored by earlier versions of the library.
     known = {unwrapped(name) for name, _ in built.network.named_buffers(remove_duplicate=False)}
     known |= {unwrapped(name) for name in built.network.state_dict()}
-    spare = [name for name in state if name not in known and not name.endswith(_BOOKKEEPING)]
+    return [name for name in built.state if name not in known and not name.endswith(_BOOKKEEPING)]
+
+
+def _check_not_a_stand_in(prefix: str, sets: Iterable[str], tensors: State) -> None:
+    """An average or a loss network is not taken unasked for a network of another architecture."""
+    for name in tensors if _STAND_IN.search(prefix) else ():
+        if name.endswith("weight") and not _is_under(name, sets) and not _BESIDE.search(name):
+            raise ValueError(
+                f"the file's main weights, such as {name!r}, are not the model's; "
+                f"for its other weights, {_choices([prefix])}"
+            )
+
+
+def _note_unused(built: Built, path: Path, prefix: str, sets: Iterable[str]) -> None:
+    """Only the trainer's code says whether such layers ran before the representation or after."""
+    others = [other.removeprefix(f"{prefix}.") for other in sets if other != prefix]
+    parts = dict.fromkeys(
+        name.partition(".")[0]
+        for name in _spare(built)
+        if (built.state[name].ndim > 1 or name.endswith("weight"))
+        and not _is_under(name, filter(None, others))
+    )
+    if unknown := [repr(part) for part in parts if not _BESIDE.search(part)]:
+        warnings.warn(
+            f"ignoring {', '.join(unknown)} in {path}: the model has no such layers. If they are "
+            "part of the trunk, build the module yourself and pass it to uf.evaluate",
+            stacklevel=2,
+        )
+
+
+def _faults(built: Built) -> list[str]:
+    """Why the weights are not this network's."""
+    state, needed = built.state, {unwrapped(n): t for n, t in _needed(built.network).items()}
     faults = []
-    if unused := [name for name in spare if _is_of_trunk(name, built.network)]:
+    if unused := [n for n in _spare(built) if _is_of_trunk(n, state[n], built.network)]:
         faults.append(
             f"the file is of another architecture: the model has no use for {len(unused)} "
             f"of its trunk's tensors, such as {unused[0]!r}"
@@ -174,15 +230,17 @@ def _faults(built: Built) -> list[str]:
     return faults
 
 
-def _is_of_trunk(name: str, network: nn.Module) -> bool:
-    """Whether it is inside a part of the network, or in one more of a numbered row of parts.
+def _is_of_trunk(name: str, tensor: torch.Tensor, network: nn.Module) -> bool:
+    """Whether it is in a part of the network, one more of a numbered row, or a CNN's attention.
 
-    Anything else was hung beside the network: a projector, a decoder, a queue or a loss.
+    Anything else may have been hung beside the network: a projector, a decoder, a queue or a loss.
     """
     part = name.partition(".")[0]
     if _TRAINING_ONLY.fullmatch(part):
         return False
     if hasattr(network, part) or part.endswith(("_token", "_tokens")):
+        return True
+    if _ATTENTION.fullmatch(part) and tensor.ndim == 4:
         return True
     numbered = [child for child, _ in network.named_children() if re.search(r"\d", child)]
     return re.sub(r"\d+", "0", part) in {re.sub(r"\d+", "0", child) for child in numbered}
