@@ -15,6 +15,7 @@ from univfast.features.backbones.storage import StoredModule
 _TORCHVISION_HEADS = ("fc", "classifier", "head", "heads")
 # Their heads have hidden layers, whose output is a representation once the last layer is cut off.
 _DEEP_HEADS = ("AlexNet", "VGG", "MobileNetV3", "MaxVit")
+_NOT_OWN = ("timm.", "torchvision.", "univfast.")
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,16 @@ def find_readout(network: nn.Module, images: Tensor) -> Readout:
     if replaced and isinstance(output, Tensor | tuple) and not _is_unit_length(output):
         return Readout(classifier=in_heads[-1], has_logits=getattr(output, "ndim", 2) <= 2)
     return Readout()
+
+
+def final_linear(network: nn.Module, images: Tensor) -> str | None:
+    """The linear layer whose output a user's own network returns."""
+    if isinstance(network, torch.jit.ScriptModule) or type(network).__module__.startswith(_NOT_OWN):
+        return None
+    output, called = _watch_weight_layers(network, images)
+    last = next(reversed(called), None)
+    is_linear = last is not None and isinstance(network.get_submodule(last), nn.Linear)
+    return last if last and is_linear and _same(output, called[last]) else None
 
 
 def _library_classes(module: nn.Module, library: str) -> set[str]:
