@@ -49,6 +49,12 @@ def test_modules_are_named_by_their_class_or_by_a_dict(evaluate, make_task):
     assert list(evaluate(task, {"mean": colour}).scores.index) == ["mean:avg"]
 
 
+def test_a_home_made_classifiers_scores_are_not_taken_for_features(evaluate, make_task):
+    layers = nn.Conv2d(3, 256, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 2)
+    with pytest.raises(ValueError, match=r"from 256 values to 2.*layer="):
+        evaluate(make_task(), nn.Sequential(*layers))
+
+
 def test_an_impossible_pair_is_skipped_with_a_notice(evaluate, make_task, tiny_backbone):
     with pytest.warns(UserWarning, match="skipping tiny:cbs: tiny has no classifier"):
         result = evaluate(make_task(mislabelled=1), tiny_backbone, ["cbs", "avg"])

@@ -18,6 +18,7 @@ from univfast.features import Backbone, load_backbone
 from univfast.features.backbones.cost import count_multiply_adds
 from univfast.features.backbones.local import LOCAL_DESCRIPTORS
 from univfast.features.backbones.names import ModelName, check_model_name, weight_files
+from univfast.features.backbones.own_heads import check_own_head
 
 READY_PREFIX = "features/"
 
@@ -81,6 +82,7 @@ class Part:
             if files := _file_digests(weight_files(self.source, backbone.network)):
                 self._cache.put(_card_key(self.source), Record({}, {"files": files, **self.card}))
         else:
+            check_own_head(backbone)
             self.behaviour = _behaviour(backbone)
 
     def _remembered_card(self, name: str) -> dict[str, Any]:

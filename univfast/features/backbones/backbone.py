@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from univfast.common.eval_mode import eval_mode
 from univfast.data.images.decoding import AnyImage
 from univfast.data.images.preprocessing import Preprocessing
 from univfast.features.backbones.folding import fold_batch_norms
@@ -128,15 +129,11 @@ class Backbone:
     def frozen_on(self, device: torch.device) -> Iterator[None]:
         """Hold the network on `device`, in eval mode and without gradients, then put it back."""
         home = self._weight().device
-        modes = {module: module.training for module in self.network.modules()}
         try:
-            self.network.to(device).eval()
-            with torch.no_grad(), uncompiled(self.network):
+            with eval_mode(self.network.to(device)), uncompiled(self.network):
                 yield
         finally:
             self.network.to(home)
-            for module, training in modes.items():
-                module.training = training
 
     def stream(
         self,
