@@ -3,7 +3,8 @@
     python -m benchmarks.copies DATA [--only SET ...] [--show FOLDER]
 
 DATA holds sets of images, as folders KIND/SET or as Parquet files KIND/SET.parquet with an `image`
-column. Generated look-alikes are added. `--show` saves the groups found in the unaltered sets.
+column. Generated look-alikes are added, and the sets `eurosat` and `kth_tips` inside frames.
+`--show` saves the groups found in the unaltered sets.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import numpy as np
 import pyarrow.parquet
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageDraw
 from PIL.Image import Resampling
 from sklearn.datasets import load_digits, load_sample_image
 
@@ -66,6 +67,49 @@ CHANGES: dict[str, Change] = {
 }
 
 
+def margin(image: Image.Image, row: int) -> Image.Image:
+    framed = Image.new("RGB", (96, 96), "white")
+    framed.paste(image.resize((64, 64)), (16, 16))
+    return framed
+
+
+def round_mask(image: Image.Image, row: int) -> Image.Image:
+    mask = Image.new("L", image.size)
+    ImageDraw.Draw(mask).ellipse((2, 2, image.width - 3, image.height - 3), fill=255)
+    return Image.composite(image, Image.new("RGB", image.size), mask)
+
+
+def dim_under_bar(image: Image.Image, row: int) -> Image.Image:
+    framed = image.point(lambda level: level // 8)
+    ImageDraw.Draw(framed).rectangle((0, 0, image.width, image.height // 8), fill="white")
+    return framed
+
+
+def timestamp(image: Image.Image, row: int) -> Image.Image:
+    framed = image.resize((128, 128))
+    ImageDraw.Draw(framed).text((4, 110), f"CAM 2  2024-05-{10 + row % 3}", "yellow")
+    return framed
+
+
+def window(image: Image.Image, row: int) -> Image.Image:
+    framed = Image.new("RGB", (200, 150), (235, 235, 235))
+    draw = ImageDraw.Draw(framed)
+    draw.rectangle((0, 0, 200, 14), fill=(40, 70, 140))
+    draw.multiline_text((4, 20), "File  Edit  View  Help" + "\nOpen recent files" * 8, "black")
+    framed.paste(image.resize((80, 80)), (110, 50))
+    return framed
+
+
+FRAMES: dict[str, Callable[[Image.Image, int], Image.Image]] = {
+    "margin": lambda image, row: saved(margin(image, row), quality=75),
+    "margin_sizes": lambda image, row: margin(image, row).resize((80 + row % 40,) * 2),
+    "round_grey": lambda image, row: round_mask(image, row).convert("L").convert("RGB"),
+    "dim_bar": dim_under_bar,
+    "timestamp": lambda image, row: saved(timestamp(image, row), quality=(75, 90, 95)[row % 3]),
+    "window": window,
+}
+
+
 def real_sets(data: Path) -> Iterator[tuple[str, list[Image.Image]]]:
     for path in sorted(data.glob("*/*")):
         if path.suffix == ".parquet":
@@ -73,6 +117,16 @@ def real_sets(data: Path) -> Iterator[tuple[str, list[Image.Image]]]:
             yield path.stem, [Image.open(io.BytesIO(c)).convert("RGB") for c in cells]
         elif files := sorted(path.rglob("*.jpg")):
             yield path.name, [Image.open(file).convert("RGB") for file in files]
+
+
+def framed_sets(data: Path) -> Iterator[tuple[str, list[Image.Image]]]:
+    """The two sets with the faintest images, in each frame."""
+    for name in ("eurosat", "kth_tips"):
+        images = [
+            Image.open(file).convert("RGB") for file in sorted(data.glob(f"*/{name}/**/*.jpg"))
+        ]
+        for kind, frame in FRAMES.items() if images else ():
+            yield f"{name}_{kind}", [frame(image, row) for row, image in enumerate(images)]
 
 
 def generated_sets() -> Iterator[tuple[str, list[Image.Image]]]:
@@ -177,7 +231,7 @@ def main() -> None:
 
     columns = "Set", "Images", "Joined", "Reads", "CPU ms an image", *CHANGES, "Dozens", "False"
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-    for sets in (real_sets(arguments.data), generated_sets()):
+    for sets in (real_sets(arguments.data), framed_sets(arguments.data), generated_sets()):
         for name, images in sets:
             if arguments.only and name not in arguments.only:
                 continue

@@ -5,7 +5,7 @@ docs/guides/copies.md has the method.
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
 
@@ -42,8 +42,9 @@ def find_copies(
         )
     images = np.ascontiguousarray(signatures).view(SIGNATURE)[:, 0]
     best = np.arange(len(images))
-    for pairs in _clusters(shortlist(images), len(images)):
-        for row, members in _Cluster(images, pairs, read).groups().items():
+    listed, look_alikes = shortlist(images)
+    for pairs in _clusters(listed, len(images)):
+        for row, members in _Cluster(images, pairs, look_alikes, read).groups().items():
             best[members] = row
     _, lowest, groups = np.unique(best, return_index=True, return_inverse=True)
     return lowest[groups]
@@ -65,9 +66,13 @@ class _Cluster:
     """Images that the shortlist connects, to be parted into pictures."""
 
     def __init__(
-        self, images: NDArray[np.void], pairs: Rows, read: Callable[[int], Image.Image]
+        self,
+        images: NDArray[np.void],
+        pairs: Rows,
+        look_alikes: Rows,
+        read: Callable[[int], Image.Image],
     ) -> None:
-        self.images, self.read = images, lru_cache(4)(read)
+        self.images, self.look_alikes, self.read = images, look_alikes, lru_cache(8)(read)
         self.pairs = dict.fromkeys((a, b) for a, b in np.sort(pairs).tolist())
         self.best = {row: row for row in np.unique(pairs).tolist()}  # Of each row's group.
         self.members = {row: [row] for row in self.best}  # Of each group, under its best row.
@@ -103,11 +108,24 @@ class _Cluster:
     def _copies(self, a: int, b: int) -> bool:
         pair = min(a, b), max(a, b)
         if pair not in self.verdicts:
-            self.verdicts[pair] = is_copy(self.read(a), self.read(b))
+            self.verdicts[pair] = is_copy(self.read(a), self.read(b), self._others(a, b))
             if not self.verdicts[pair]:
                 self.refusals.update(pair)
                 self.patience -= 1
         return self.verdicts[pair]
+
+    def _others(self, a: int, b: int) -> Iterator[Image.Image]:
+        """Other pictures that look like the pair, and so have its frame if it has one."""
+        for other in set(self.look_alikes[[a, b]].ravel().tolist()):
+            joined = self.best.get(other) in (self.best[a], self.best[b])
+            if not (joined or self._resembles(a, other) or self._resembles(b, other)):
+                yield self.read(other)
+
+    def _resembles(self, a: int, b: int) -> bool:
+        pair = min(a, b), max(a, b)
+        return pair in self.pairs and (
+            self.verdicts.get(pair) or is_copy(self.read(a), self.read(b))
+        )
 
     def _chains(self, a: int, b: int, worse: int, better: int) -> bool:
         """Whether copies `a` and `b` would link groups whose best rows are different pictures."""

@@ -6,7 +6,7 @@ around them. A real difference changes that mean somewhere, or is noise that not
 
 import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from PIL.Image import Resampling
 from PIL.JpegImagePlugin import JpegImageFile
 
 Floats = NDArray[np.floating]
+Mask = NDArray[np.bool_]
 Size = tuple[int, int]
 
 # The weights by which programs make grey: Rec. 601 (JPEG's luma), Rec. 709 and the mean.
@@ -37,11 +38,20 @@ _PALETTE_SLACK = 3
 _ENLARGEMENT_SLACK = 3  # At the larger size, every filter leaves edges of its own.
 _TYPICAL_SHARE = 0.23  # Of the error that one cell may have, for their root mean square.
 
+# A cell is frame where another picture has an edge of this contrast and correlation.
+_FRAME_CONTRAST, _FRAME_CORRELATION = 2.0, 0.75
+_RINGING = 1 / 3  # Of an edge's contrast, at most, in the cells beside it.
+_FAINT_CONTRAST = 0.35  # Rounding to eight bits alone gives 0.29.
 
-def is_copy(first: Image.Image, second: Image.Image) -> bool:
-    """Whether two RGB images are one picture. Their order does not matter."""
+
+def is_copy(first: Image.Image, second: Image.Image, others: Iterable[Image.Image] = ()) -> bool:
+    """Whether two RGB images are one picture. Their order does not matter.
+
+    What they share with `others`, which are different pictures, is a frame and proves nothing.
+    The others are taken only if the two agree.
+    """
     size = min(first.width, second.width), min(first.height, second.height)
-    return min(size) >= SHORTEST_SIDE and _match(first, second, size)
+    return min(size) >= SHORTEST_SIDE and _match(first, second, size, others=others)
 
 
 def is_enlargement(large: Image.Image, small: Image.Image) -> bool:
@@ -60,11 +70,23 @@ def differ_by_noise(first: Image.Image, second: Image.Image) -> bool:
     )
 
 
-def _match(first: Image.Image, second: Image.Image, size: Size, slack: float = 1) -> bool:
+def _match(
+    first: Image.Image,
+    second: Image.Image,
+    size: Size,
+    slack: float = 1,
+    others: Iterable[Image.Image] = (),
+) -> bool:
     greys = _is_grey(first) + _is_grey(second)
     palette = not greys and (_has_palette_of(first, second) or _has_palette_of(second, first))
     slack = _PALETTE_SLACK if palette else slack
+    same_size = first.size == second.size
     factor = min(math.ceil(max(size) / _LONGEST_SIDE), min(size) // SHORTEST_SIDE)
+
+    @cache
+    def other_lumas() -> list[Floats]:
+        reduced = (_RESIZERS[0](other.convert("L"), size).reduce(factor) for other in others)
+        return [np.asarray(image, np.float32) for image in reduced]
 
     def agree(resize: Callable[[Image.Image, Size], Image.Image]) -> bool:
         pair = [i if i.size == size else resize(i, size) for i in (first, second)]
@@ -74,18 +96,21 @@ def _match(first: Image.Image, second: Image.Image, size: Size, slack: float = 1
             return False
         for weights in GREYS[: 3 if greys == 1 else 1]:
             lumas = a @ weights, b @ weights
+            if not _lumas_agree(*lumas, slack, spill):
+                continue
+            if same_size and not (greys == 1 or palette or _differ_by_loss(first, second)):
+                return False
             # Flat images agree within any tolerance, so it takes more than that.
-            if _lumas_agree(*lumas, slack, spill) and (
-                _share_a_pattern(*lumas)
-                or (second.size == size and _compresses_to(*pair))
-                or (first.size == size and _compresses_to(*pair[::-1]))
+            content = _content(*lumas, other_lumas())
+            if (
+                (_share_a_pattern(*lumas, content) and not _differ_where_calm(*lumas, slack))
+                or (second.size == size and _compresses_to(pair[0], pair[1], content))
+                or (first.size == size and _compresses_to(pair[1], pair[0], content))
             ):
                 return True
         return False
 
-    if first.size != second.size:
-        return any(map(agree, _RESIZERS))
-    return agree(_RESIZERS[0]) and (greys == 1 or palette or _differ_by_loss(first, second))
+    return any(map(agree, _RESIZERS[: 1 if same_size else None]))
 
 
 def dct_matrix(length: int) -> Floats:
@@ -145,8 +170,7 @@ def _lumas_agree(a: Floats, b: Floats, slack: float, spill: Floats | float) -> b
     difference = cells[0] - cells[1]
     if abs(difference.mean()) > slack * _MEAN_ERROR + 0.01 * np.mean(spill):
         return False
-    # The lesser contrast, lest a mark on one image excuse itself.
-    contrast = np.minimum(_deviation(a, cells[0]), _deviation(b, cells[1])) + spill
+    contrast = _lesser_contrast(a, b) + spill
     shares = _shares(difference, _CELL_ERROR, contrast, slack)
     return bool(
         shares.max() <= 1
@@ -162,12 +186,50 @@ def _shares(
     return np.abs(difference) / (slack * error[0] + error[1] * contrast)
 
 
-def _share_a_pattern(a: Floats, b: Floats) -> bool:
+def _content(a: Floats, b: Floats, others: list[Floats]) -> Mask:
+    """The cells clear of the frame: of edges that other pictures have in the same place."""
+    both = (a + b) / 2
+    variance = _covariance(both, both)
+    frame = np.zeros(variance.shape, bool)
+    for other in others:
+        shared = np.abs(_covariance(both, other))
+        correlation = shared / np.sqrt((variance * _covariance(other, other)).clip(0) + 0.1)
+        if np.mean(correlation > 0.5) < 0.9:  # Otherwise it is an edit of the same picture.
+            frame |= (shared > _FRAME_CONTRAST**2) & (correlation > _FRAME_CORRELATION)
+    frame |= variance < _RINGING**2 * _around(variance * frame, np.maximum)
+    # Unrelated pictures have a few edges in common by chance.
+    energy = _detail(_pool(both, _CELL)) ** 2
+    return ~frame | (energy[frame].sum() < 0.3 * energy.sum())
+
+
+def _differ_where_calm(a: Floats, b: Floats, slack: float) -> bool:
+    """Whether, away from the strong edges, each image has a faint pattern that the other lacks."""
+    contrast = _around(_lesser_contrast(a, b), np.maximum)
+    calm = contrast < contrast.max() / 5
+    if calm.sum() < 30:
+        return False
+    *variances, shared = (_covariance(*pair)[calm].mean() for pair in ((a, a), (b, b), (a, b)))
+    # What compression leaves of a faint pattern still follows the original.
+    return bool(min(variances) > (slack * _FAINT_CONTRAST) ** 2 and shared < 0.3 * min(variances))
+
+
+def _share_a_pattern(a: Floats, b: Floats, content: Mask) -> bool:
     """Shading counts for less than detail: two textures under one lamp have it in common."""
     cells = _pool(a, _CELL), _pool(b, _CELL)
-    details = (each - _around(each, np.add) / 9 for each in cells)
-    beyond_chance = math.tanh(3.5 / math.sqrt(cells[0].size - 3))
-    return _concordance(*details) > max(0.65, beyond_chance) or _concordance(*cells) > 0.99
+    if content.all() and _concordance(*cells) > 0.99:
+        return True
+    return _share_detail(*cells, content, 0.65)
+
+
+def _share_detail(a: Floats, b: Floats, content: Mask, least: float) -> bool:
+    """Whether the content's cells are concordant, by at least so much and beyond chance."""
+    x, y = _detail(a)[content], _detail(b)[content]
+    count = np.count_nonzero(np.minimum(np.abs(x), np.abs(y)) > 0.01)
+    return count > 3 and _concordance(x, y) > max(least, math.tanh(3.5 / math.sqrt(count - 3)))
+
+
+def _detail(cells: Floats) -> Floats:
+    return cells - _around(cells, np.add) / 9
 
 
 def _concordance(a: Floats, b: Floats) -> float:
@@ -175,16 +237,20 @@ def _concordance(a: Floats, b: Floats) -> float:
     return float(1 - ((a - b).var() + 1e-3) / (a.var() + b.var() + 1e-3))
 
 
-def _compresses_to(source: Image.Image, copy: Image.Image) -> bool:
+def _compresses_to(source: Image.Image, copy: Image.Image, content: Mask) -> bool:
     """Whether JPEG at a usual quality turns the source into the copy, steps and all."""
-    # Blocks are coded one by one, so a corner will do.
+    # Blocks are coded one by one, so a corner rules out most qualities.
     corner = 0, 0, min(source.width, 128), min(source.height, 128)
-    source, pixels = source.crop(corner), np.asarray(copy.crop(corner), np.float32)
+    part, pixels = source.crop(corner), np.asarray(copy.crop(corner), np.float32)
     for quality in range(50, 100, 5):
-        made = np.asarray(_as_jpeg(source, quality), np.float32)
-        if (
-            np.abs(made - pixels).mean() < 0.25
-            and _concordance(made @ GREYS[0], pixels @ GREYS[0]) > 0.85
+        if np.abs(np.asarray(_as_jpeg(part, quality)) - pixels).mean() >= 0.25:
+            continue
+        a, b = (np.asarray(image.convert("F")) for image in (_as_jpeg(source, quality), copy))
+        cells = [
+            np.asarray(Image.fromarray(p).resize(content.T.shape, Resampling.BOX)) for p in (a, b)
+        ]
+        if _concordance(a, b) > 0.85 and (
+            content.all() or _share_detail(cells[0], cells[1], content, 0.85)
         ):
             return True
     return False
@@ -215,10 +281,15 @@ def _range(cells: Floats) -> Floats:
     return _around(cells, np.maximum) - _around(cells, np.minimum)
 
 
-def _deviation(plane: Floats, cells: Floats) -> Floats:
-    """The standard deviation of the pixels in and around each cell."""
-    mean, square = (_around(p, np.add) / 9 for p in (cells, _pool(plane * plane, _CELL)))
-    return np.sqrt(np.maximum(square - mean * mean, 0))
+def _covariance(a: Floats, b: Floats) -> Floats:
+    """Of the pixels in and around each cell."""
+    mean_a, mean_b, product = (_around(_pool(p, _CELL), np.add) / 9 for p in (a, b, a * b))
+    return product - mean_a * mean_b
+
+
+def _lesser_contrast(a: Floats, b: Floats) -> Floats:
+    """The lesser standard deviation around each cell, lest a mark on one image excuse itself."""
+    return np.sqrt(np.minimum(_covariance(a, a), _covariance(b, b)).clip(0))
 
 
 _BLOCK_DCT = np.kron(dct_matrix(8), dct_matrix(8))

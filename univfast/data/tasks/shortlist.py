@@ -43,8 +43,12 @@ def signature(image: Image.Image, size: tuple[int, int] | None = None) -> NDArra
     return np.array([(hashed, (width, height), grey, pixels)], SIGNATURE).view(np.uint8)
 
 
-def shortlist(images: NDArray[np.void]) -> Rows:
-    """Pairs [P, 2], nearest first. Ties go by the hashes, so the order of rows does not matter."""
+def shortlist(images: NDArray[np.void]) -> tuple[Rows, Rows]:
+    """Pairs [P, 2], nearest first, and each row's look-alikes [N, 2].
+
+    These are the middle one of the neighbours near enough to be copies, and the first beyond.
+    Ties go by the hashes, so the order of rows does not matter.
+    """
     order = np.argsort(images["hash"], kind="stable")
     order = order[images["size"][order].min(1) >= SHORTEST_SIDE]
     sizes, grey = images["size"].astype(np.int64) @ [1 << 32, 1], images["grey"]
@@ -56,11 +60,18 @@ def shortlist(images: NDArray[np.void]) -> Rows:
         searches += [(weights, CHROMA[:0], grey, ~grey) for weights in GREYS]
 
     pairs, distances = [np.empty((0, 2), np.int64)], [np.empty(0, np.float32)]
+    look_alikes = np.arange(len(images)).repeat(2).reshape(-1, 2)
     for luma, chromas, asking, sought in searches:
         keys = _keys(images["thumbnail"], luma, chromas)
         for rows, nearest, apart in _neighbours(keys, order, asking, sought):
             contrast = np.linalg.norm(keys[rows, 1:], axis=1, keepdims=True) / _UNIT
             same, resized = (a + b * contrast for a, b in (_SAME_SIZE_ERROR, _RESIZED_ERROR))
+            if sought is everything:
+                near = (apart <= resized).sum(1, keepdims=True)
+                places = np.hstack([np.minimum((near + 1) // 2, near - 1), near])
+                look_alikes[rows] = np.take_along_axis(
+                    nearest, places.clip(0, apart.shape[1] - 1), 1
+                )
             kept = apart <= np.where(sizes[nearest] == sizes[rows, None], same, resized)
             if nearest.shape[1] > _CROWD:
                 kept &= apart + _ROUNDING < apart[:, -1:] / 2
@@ -70,7 +81,7 @@ def shortlist(images: NDArray[np.void]) -> Rows:
 
     listed = np.concatenate(pairs)
     hashes = np.sort(images["hash"][listed], axis=1)
-    return listed[np.lexsort((*hashes.T, np.concatenate(distances)))]
+    return listed[np.lexsort((*hashes.T, np.concatenate(distances)))], look_alikes
 
 
 def _keys(thumbnails: NDArray[np.uint8], luma: Floats, chromas: Floats) -> Floats:
