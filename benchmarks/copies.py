@@ -229,9 +229,24 @@ def main() -> None:
     parser.add_argument("--show", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
 
+    print(
+        "| Framed set | Joined | Reads | CPU ms an image | 3/4, JPEG 70 | False |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
+    for name, images in framed_sets(arguments.data):
+        if not arguments.only or name in arguments.only:
+            lowest, reads, seconds = search(images)
+            share, wrong = plant(images, lowest, CHANGES["3/4, JPEG 70"])
+            joined, cost = len(images) - len(set(lowest)), 1000 * seconds / len(images)
+            print(
+                f"| {name} | {joined} | {reads} | {cost:.2f} | {share:.0f} | {wrong} |", flush=True
+            )
+    print()
+
     columns = "Set", "Images", "Joined", "Reads", "CPU ms an image", *CHANGES, "Dozens", "False"
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-    for sets in (real_sets(arguments.data), framed_sets(arguments.data), generated_sets()):
+    for sets in (real_sets(arguments.data), generated_sets()):
         for name, images in sets:
             if arguments.only and name not in arguments.only:
                 continue

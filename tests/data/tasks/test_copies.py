@@ -69,6 +69,40 @@ def over_photo(digit):
     return image
 
 
+def tile(seed, level, contrast):
+    """A faint texture, such as water, a forest or a dark frame."""
+    generator = np.random.default_rng(seed)
+    swell = skimage.filters.gaussian(generator.normal(size=(64, 64)), generator.uniform(0.8, 2))
+    return picture(level + 0.5 + contrast * swell / swell.std())
+
+
+def framed(image, frame):
+    """The image behind an opaque or translucent drawing, at 96 x 96 pixels."""
+    under, over = image.resize((96, 96)).convert("RGBA"), Image.new("RGBA", (96, 96))
+    FRAMES[frame](ImageDraw.Draw(over))
+    return Image.alpha_composite(under, over).convert("RGB")
+
+
+def form(draw):
+    draw.rectangle((0, 0, 95, 95), fill="white")
+    draw.text((2, 0), "Name  Date  Sign\nFile  Edit  View", "black")
+    draw.rectangle((20, 34, 90, 92), fill=(0, 0, 0, 0), outline="black")
+
+
+FRAMES = {
+    "margin": lambda draw: draw.rectangle((0, 0, 95, 95), outline="white", width=16),
+    "letterbox": lambda draw: draw.rectangle((-20, 0, 115, 95), outline="black", width=18),
+    "banner": lambda draw: draw.rectangle((0, 0, 95, 11), fill="white"),
+    "round mask": lambda draw: draw.ellipse((-28, -28, 123, 123), outline="black", width=30),
+    "timestamp": lambda draw: draw.text((2, 80), "2024-05-17 03:12", "yellow"),
+    "watermark": lambda draw: draw.text((4, 36), "SAMPLE", (255, 255, 255, 70), font_size=22),
+    "form": form,
+}
+STORED = {
+    "PNG": lambda image, n: image,
+    "JPEG": lambda image, n: saved(image, quality=(75, 90, 95)[n % 3]),
+    "sizes": lambda image, n: image.resize((80 + n,) * 2),
+}
 SCENE = np.random.default_rng(0).uniform(10, 220, (20, 24, 3))
 CHANGES = {
     "smaller JPEG": lambda image: saved(scaled(image, 0.75), quality=70),
@@ -132,6 +166,33 @@ def test_look_alikes_stay_apart(kind, quality):
     images = LOOK_ALIKES[kind]()
     images = distinct([saved(image, quality=quality) for image in images] if quality else images)
     assert search(images) == list(range(len(images)))
+
+
+@pytest.mark.parametrize("stored", STORED)
+@pytest.mark.parametrize("frame", FRAMES)
+def test_a_shared_frame_makes_no_copies(frame, stored):
+    tiles = [tile(n, 60 + n // 4, 0.3 + 0.4 * (n % 4)) for n in range(12)] + PHOTOS
+    images = [STORED[stored](framed(image, frame), n) for n, image in enumerate(tiles)]
+    assert search(images) == list(range(len(images)))
+
+
+@pytest.mark.parametrize("frame", FRAMES)
+def test_two_images_alone_in_a_frame_stay_apart(frame):
+    images = [framed(tile(n, 60, 1), frame).resize((90 + n,) * 2) for n in range(2)]
+    assert search(images) == [0, 1]
+
+
+@pytest.mark.parametrize("frame", FRAMES)
+def test_copies_are_found_inside_a_frame(frame):
+    images = [framed(image, frame) for image in PHOTOS + [tile(n, 60, 3) for n in range(4)]]
+    copies = [CHANGES["smaller JPEG"](image) for image in images]
+    assert search(images + copies) == 2 * list(range(len(images)))
+
+
+def test_a_darker_edit_is_not_taken_for_a_frame():
+    photo = PHOTOS[0]
+    images = [photo, CHANGES["smaller JPEG"](photo), photo.point(lambda level: 0.9 * level)]
+    assert search(images) == [0, 0, 2]
 
 
 def test_dozens_of_copies_are_joined_in_any_order():

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from univfast.data.tasks.likeness import differ_by_noise, is_copy, is_enlargement
+from univfast.data.tasks.likeness import differ_by_noise, differ_faintly, is_copy, is_enlargement
 from univfast.data.tasks.shortlist import SIGNATURE, Rows, shortlist, signature
 
 __all__ = ["SIGNATURE_LENGTH", "find_copies", "signature"]
@@ -122,10 +122,12 @@ class _Cluster:
                 yield self.read(other)
 
     def _resembles(self, a: int, b: int) -> bool:
+        """Whether two images are copies even if their strong edges should be a frame."""
         pair = min(a, b), max(a, b)
-        return pair in self.pairs and (
-            self.verdicts.get(pair) or is_copy(self.read(a), self.read(b))
-        )
+        if pair not in self.pairs or pair in self.verdicts:
+            return self.verdicts.get(pair, False)
+        first, second = self.read(a), self.read(b)
+        return not differ_faintly(first, second) and is_copy(first, second)
 
     def _chains(self, a: int, b: int, worse: int, better: int) -> bool:
         """Whether copies `a` and `b` would link groups whose best rows are different pictures."""

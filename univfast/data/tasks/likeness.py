@@ -50,13 +50,22 @@ def is_copy(first: Image.Image, second: Image.Image, others: Iterable[Image.Imag
     What they share with `others`, which are different pictures, is a frame and proves nothing.
     The others are taken only if the two agree.
     """
-    size = min(first.width, second.width), min(first.height, second.height)
+    size = _shared_size(first, second)
     return min(size) >= SHORTEST_SIDE and _match(first, second, size, others=others)
 
 
 def is_enlargement(large: Image.Image, small: Image.Image) -> bool:
     """Whether the larger of two copies shows nothing that the smaller lacks."""
     return _match(large, small, large.size, _ENLARGEMENT_SLACK)
+
+
+def differ_faintly(first: Image.Image, second: Image.Image) -> bool:
+    """Whether either image has a faint pattern, over much of its area, that the other lacks."""
+    size = _shared_size(first, second)
+    a, b = (_luma(image, size) for image in (first, second))
+    variance = np.maximum(_covariance(a, a), _covariance(b, b))
+    unshared = (variance > _FAINT_CONTRAST**2) & (_covariance(a, b) < 0.1 * variance)
+    return bool(np.mean(unshared & _calm(a, b)) > 0.15)
 
 
 def differ_by_noise(first: Image.Image, second: Image.Image) -> bool:
@@ -81,16 +90,12 @@ def _match(
     palette = not greys and (_has_palette_of(first, second) or _has_palette_of(second, first))
     slack = _PALETTE_SLACK if palette else slack
     same_size = first.size == second.size
-    factor = min(math.ceil(max(size) / _LONGEST_SIDE), min(size) // SHORTEST_SIDE)
 
-    @cache
-    def other_lumas() -> list[Floats]:
-        reduced = (_RESIZERS[0](other.convert("L"), size).reduce(factor) for other in others)
-        return [np.asarray(image, np.float32) for image in reduced]
+    other_lumas = cache(lambda: [_luma(other, size) for other in others])
 
     def agree(resize: Callable[[Image.Image, Size], Image.Image]) -> bool:
         pair = [i if i.size == size else resize(i, size) for i in (first, second)]
-        a, b = (np.asarray(image.reduce(factor), np.float32) for image in pair)
+        a, b = (_reduced(image) for image in pair)
         spill = 0.0 if greys else _chroma_contrast(a, b, slack)
         if spill is None:
             return False
@@ -111,6 +116,19 @@ def _match(
         return False
 
     return any(map(agree, _RESIZERS[: 1 if same_size else None]))
+
+
+def _shared_size(first: Image.Image, second: Image.Image) -> Size:
+    return min(first.width, second.width), min(first.height, second.height)
+
+
+def _reduced(image: Image.Image) -> Floats:
+    factor = min(math.ceil(max(image.size) / _LONGEST_SIDE), min(image.size) // SHORTEST_SIDE)
+    return np.asarray(image.reduce(factor), np.float32)
+
+
+def _luma(image: Image.Image, size: Size) -> Floats:
+    return _reduced(_RESIZERS[0](image, size)) @ GREYS[0]
 
 
 def dct_matrix(length: int) -> Floats:
@@ -194,7 +212,8 @@ def _content(a: Floats, b: Floats, others: list[Floats]) -> Mask:
     for other in others:
         shared = np.abs(_covariance(both, other))
         correlation = shared / np.sqrt((variance * _covariance(other, other)).clip(0) + 0.1)
-        if np.mean(correlation > 0.5) < 0.9:  # Otherwise it is an edit of the same picture.
+        # An edit of the same picture, such as a darker one, follows it nearly everywhere.
+        if _around(correlation > 0.5, np.maximum).mean() < 0.98:
             frame |= (shared > _FRAME_CONTRAST**2) & (correlation > _FRAME_CORRELATION)
     frame |= variance < _RINGING**2 * _around(variance * frame, np.maximum)
     # Unrelated pictures have a few edges in common by chance.
@@ -202,10 +221,15 @@ def _content(a: Floats, b: Floats, others: list[Floats]) -> Mask:
     return ~frame | (energy[frame].sum() < 0.3 * energy.sum())
 
 
-def _differ_where_calm(a: Floats, b: Floats, slack: float) -> bool:
-    """Whether, away from the strong edges, each image has a faint pattern that the other lacks."""
+def _calm(a: Floats, b: Floats) -> Mask:
+    """The cells away from the strong edges."""
     contrast = _around(_lesser_contrast(a, b), np.maximum)
-    calm = contrast < contrast.max() / 5
+    return contrast < contrast.max() / 5
+
+
+def _differ_where_calm(a: Floats, b: Floats, slack: float) -> bool:
+    """Whether each image has a faint pattern that the other lacks."""
+    calm = _calm(a, b)
     if calm.sum() < 30:
         return False
     *variances, shared = (_covariance(*pair)[calm].mean() for pair in ((a, a), (b, b), (a, b)))
@@ -215,17 +239,22 @@ def _differ_where_calm(a: Floats, b: Floats, slack: float) -> bool:
 
 def _share_a_pattern(a: Floats, b: Floats, content: Mask) -> bool:
     """Shading counts for less than detail: two textures under one lamp have it in common."""
-    cells = _pool(a, _CELL), _pool(b, _CELL)
-    if content.all() and _concordance(*cells) > 0.99:
+    if content.all() and _concordance(_pool(a, _CELL), _pool(b, _CELL)) > 0.99:
         return True
-    return _share_detail(*cells, content, 0.65)
+    return _share_detail(a, b, content, 0.65)
 
 
 def _share_detail(a: Floats, b: Floats, content: Mask, least: float) -> bool:
     """Whether the content's cells are concordant, by at least so much and beyond chance."""
-    x, y = _detail(a)[content], _detail(b)[content]
+    x, y = (_detail(_pool(each, _CELL))[content] for each in (a, b))
     count = np.count_nonzero(np.minimum(np.abs(x), np.abs(y)) > 0.01)
-    return count > 3 and _concordance(x, y) > max(least, math.tanh(3.5 / math.sqrt(count - 3)))
+    if count <= 3 or _concordance(x, y) <= max(least, math.tanh(3.5 / math.sqrt(count - 3))):
+        return False
+    if content.all():
+        return True
+    # With an equal vote for each cell, a stretch of the frame that was missed decides nothing.
+    contrast = _lesser_contrast(a, b)[content] + 1
+    return _concordance(x / contrast, y / contrast) > least - 0.25
 
 
 def _detail(cells: Floats) -> Floats:
@@ -245,13 +274,8 @@ def _compresses_to(source: Image.Image, copy: Image.Image, content: Mask) -> boo
     for quality in range(50, 100, 5):
         if np.abs(np.asarray(_as_jpeg(part, quality)) - pixels).mean() >= 0.25:
             continue
-        a, b = (np.asarray(image.convert("F")) for image in (_as_jpeg(source, quality), copy))
-        cells = [
-            np.asarray(Image.fromarray(p).resize(content.T.shape, Resampling.BOX)) for p in (a, b)
-        ]
-        if _concordance(a, b) > 0.85 and (
-            content.all() or _share_detail(cells[0], cells[1], content, 0.85)
-        ):
+        a, b = (_luma(image, copy.size) for image in (_as_jpeg(source, quality), copy))
+        if _concordance(a, b) > 0.85 and (content.all() or _share_detail(a, b, content, 0.85)):
             return True
     return False
 
