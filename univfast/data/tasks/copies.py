@@ -117,17 +117,15 @@ class _Cluster:
     def _others(self, a: int, b: int) -> Iterator[Image.Image]:
         """Other pictures that look like the pair, and so have its frame if it has one."""
         for other in set(self.look_alikes[[a, b]].ravel().tolist()):
-            joined = self.best.get(other) in (self.best[a], self.best[b])
-            if not (joined or self._resembles(a, other) or self._resembles(b, other)):
-                yield self.read(other)
-
-    def _resembles(self, a: int, b: int) -> bool:
-        """Whether two images are copies even if their strong edges should be a frame."""
-        pair = min(a, b), max(a, b)
-        if pair not in self.pairs or pair in self.verdicts:
-            return self.verdicts.get(pair, False)
-        first, second = self.read(a), self.read(b)
-        return not differ_faintly(first, second) and is_copy(first, second)
+            if self.best.get(other) in (self.best[a], self.best[b]):
+                continue
+            image = self.read(other)
+            near = [self.read(row) for row in (a, b) if tuple(sorted((row, other))) in self.pairs]
+            # It may be a third copy, unless only its strong edges say so.
+            if any(differ_faintly(each, image) for each in near) or not any(
+                is_copy(each, image) for each in near
+            ):
+                yield image
 
     def _chains(self, a: int, b: int, worse: int, better: int) -> bool:
         """Whether copies `a` and `b` would link groups whose best rows are different pictures."""

@@ -60,11 +60,11 @@ def is_enlargement(large: Image.Image, small: Image.Image) -> bool:
 
 
 def differ_faintly(first: Image.Image, second: Image.Image) -> bool:
-    """Whether either image has a faint pattern, over much of its area, that the other lacks."""
+    """Whether each image has a faint pattern, over much of its area, that the other lacks."""
     size = _shared_size(first, second)
     a, b = (_luma(image, size) for image in (first, second))
-    variance = np.maximum(_covariance(a, a), _covariance(b, b))
-    unshared = (variance > _FAINT_CONTRAST**2) & (_covariance(a, b) < 0.1 * variance)
+    variance = np.minimum(_covariance(a, a), _covariance(b, b))
+    unshared = (variance > 0.25**2) & (_covariance(a, b) < 0.2 * variance)
     return bool(np.mean(unshared & _calm(a, b)) > 0.15)
 
 
