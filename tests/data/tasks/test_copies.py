@@ -184,7 +184,7 @@ def test_two_images_alone_in_a_frame_stay_apart(frame):
 
 @pytest.mark.parametrize("frame", FRAMES)
 def test_copies_are_found_inside_a_frame(frame):
-    images = [framed(image, frame) for image in PHOTOS + [tile(n, 60, 3) for n in range(4)]]
+    images = [framed(image, frame) for image in PHOTOS + [tile(n, 60 + 4 * n, 3) for n in range(4)]]
     copies = [CHANGES["smaller JPEG"](image) for image in images]
     assert search(images + copies) == 2 * list(range(len(images)))
 

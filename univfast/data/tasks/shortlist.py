@@ -47,7 +47,6 @@ def shortlist(images: NDArray[np.void]) -> tuple[Rows, Rows]:
     """Pairs [P, 2], nearest first, and each row's look-alikes [N, 2].
 
     These are the middle one of the neighbours near enough to be copies, and the first beyond.
-    Pairs go by their share of a copy's distance, since resizing moves a thumbnail further.
     Ties go by the hashes, so the order of rows does not matter.
     """
     order = np.argsort(images["hash"], kind="stable")
@@ -73,13 +72,12 @@ def shortlist(images: NDArray[np.void]) -> tuple[Rows, Rows]:
                 look_alikes[rows] = np.take_along_axis(
                     nearest, places.clip(0, apart.shape[1] - 1), 1
                 )
-            limits = np.where(sizes[nearest] == sizes[rows, None], same, resized)
-            kept = apart <= limits
+            kept = apart <= np.where(sizes[nearest] == sizes[rows, None], same, resized)
             if nearest.shape[1] > _CROWD:
                 kept &= apart + _ROUNDING < apart[:, -1:] / 2
             row, place = np.nonzero(kept & (nearest != rows[:, None]))
             pairs.append(np.stack([rows[row], nearest[row, place]], 1))
-            distances.append((apart / limits)[row, place])
+            distances.append(apart[row, place])
 
     listed = np.concatenate(pairs)
     hashes = np.sort(images["hash"][listed], axis=1)
