@@ -84,7 +84,7 @@ def measure(*arguments: object) -> Run:
 
 
 def write_task(folder: Path, numbers: range, size: tuple[int, int], suffix: str = "jpg") -> Path:
-    """No digit is in both splits. The noise gives a 12-megapixel JPEG over 2 MB, as a camera does."""
+    """No digit is in both splits. With the noise, a 12-megapixel JPEG takes over 2 MB."""
     digits, photo = load_digits(), Image.fromarray(load_sample_image("china.jpg"))
     grain = np.random.default_rng(0).integers(12, size=size[::-1], dtype=np.uint8)
     noise = Image.fromarray(grain).convert("RGB")

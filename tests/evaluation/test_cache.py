@@ -109,6 +109,26 @@ def test_the_cache_drops_what_was_used_longest_ago(cached, cache, tiny_backbone,
     assert run(16, probe="knn") == 0 < run(15, probe="knn")
 
 
+def test_damaged_entries_do_not_hold_on_to_their_room(cached, cache, tiny_backbone):
+    cached(tiny_backbone, "spm")
+    for entry in cache.iterdir():
+        os.truncate(entry, entry.stat().st_size // 2)
+    cached(tiny_backbone, cache_size=0)
+    assert not list(cache.iterdir())
+
+
+def test_renaming_moves_neither_a_drawn_split_nor_its_shots(
+    evaluate, hard_task, cache, tiny_backbone, images_run
+):
+    run = partial(evaluate, hard_task / "train", tiny_backbone, shots=2, cache=cache)
+    run()
+    images_run.clear()
+    for path in list(hard_task.glob("train/*/*")):
+        path.rename(path.with_stem(f"x{7 - int(path.stem)}"))
+    run()
+    assert not images_run
+
+
 def test_info_shows_the_cache(univfast, hard_task, tmp_path):
     univfast("evaluate", hard_task, "--model=sift", "--encoder=fisher", "--out", tmp_path / "out")
     facts = json.loads(univfast("info", "--json")[1])

@@ -21,13 +21,13 @@ def results(folder):
     return json.loads((folder / "results.json").read_bytes())
 
 
-def run_two_processes(arguments_of_rank):
+def run_two_processes(arguments_of_rank, program=("-m", "univfast", "evaluate")):
     """Start them as torchrun would on two machines, and return each one's status and output."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", "univfast", "evaluate", *arguments_of_rank(rank)],
+            [sys.executable, *program, *arguments_of_rank(rank)],
             env=os.environ | place | {"WORLD_SIZE": "2", "RANK": str(rank), "LOCAL_RANK": "0"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -91,6 +91,21 @@ def test_a_killed_run_loses_nothing(univfast, hard_task, tmp_path):
         assert {path: path.read_bytes() for path in before} == before
     assert univfast(*command)[0] == 0
     assert results(tmp_path / "out")["scores"] == expected["scores"]
+
+
+AGAIN_AND_AGAIN = """
+import sys, univfast
+for _ in range(4):
+    print(univfast.evaluate(sys.argv[1], distributed=True, progress=False).scores.iat[0, 0])
+"""
+
+
+def test_processes_can_evaluate_again_and_again(tmp_path):
+    np.save(tmp_path / "labels.npy", np.arange(40) % 2)
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).random((40, 3)))
+    first, second = run_two_processes(lambda _: [tmp_path], ("-c", AGAIN_AND_AGAIN))
+    assert first == second
+    assert (first[1], len(first[0].split())) == (0, 4)
 
 
 def test_processes_that_see_different_data_stop(tmp_path):

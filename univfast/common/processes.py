@@ -80,24 +80,27 @@ class ProcessGroup:
 
 def default_group(device: torch.device) -> ProcessGroup:
     """The caller's process group, or else torchrun's, which then lasts until exit."""
-    if torchrun.world_size() > 1 and not dist.is_initialized():
-        dist.init_process_group(dist.get_default_backend_for_device(device))
-        atexit.register(_destroy_default_group)
+    if torchrun.world_size() > 1:
+        _initialize(dist.get_default_backend_for_device(device))
     return ProcessGroup(dist.group.WORLD if dist.is_initialized() else None, device)
 
 
 @contextmanager
 def gloo_group() -> Iterator[ProcessGroup]:
     """All the processes, for a while, to exchange what is on the host whatever their devices."""
-    if dist.is_initialized():
-        group: Any = dist.new_group(backend="gloo", timeout=_GLOO_TIMEOUT)
-    else:
-        dist.init_process_group("gloo", timeout=_GLOO_TIMEOUT)
-        group = dist.group.WORLD
+    _initialize("gloo")
+    group: Any = dist.new_group(backend="gloo", timeout=_GLOO_TIMEOUT)
     try:
         yield ProcessGroup(group)
     finally:
         dist.destroy_process_group(group)
+
+
+def _initialize(backend: str) -> None:
+    """Once for the life of the process: a second default group meets the first one's leftovers."""
+    if not dist.is_initialized():
+        dist.init_process_group(backend)
+        atexit.register(_destroy_default_group)
 
 
 def _destroy_default_group() -> None:

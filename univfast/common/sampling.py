@@ -18,12 +18,20 @@ def memberships(labels: Labels) -> tuple[Rows, ...]:
     return np.nonzero(labels == 1) if labels.ndim == 2 else (np.arange(len(labels)), labels)
 
 
-def first_of_each(labels: Labels, count: int, seed: int, groups: Rows | None = None) -> Rows:
+def first_of_each(
+    labels: Labels,
+    count: int,
+    seed: int,
+    groups: Rows | None = None,
+    digests: Sequence[str] | None = None,
+) -> Rows:
     """The rows that are among the first `count` of one of their classes, in a seeded order.
 
-    A class takes a second row from a group only once it has one from each.
+    A class takes a second row from a group only once it has one from each. With each row's
+    digest, the order does not depend on the rows' own.
     """
     order = np.random.default_rng(seed).permutation(len(labels))
+    order = _lots(digests, seed)[:, 0].argsort(kind="stable") if digests else order
     rows, classes = memberships(labels[order])
     if groups is not None:
         turns = _places(classes * (groups.max() + 1) + groups[order[rows]]).argsort(kind="stable")

@@ -40,6 +40,8 @@ class Cache:
     def __init__(
         self, folder: str | os.PathLike[str], gigabytes: float = DEFAULT_GIGABYTES
     ) -> None:
+        if not gigabytes >= 0:
+            raise ValueError(f"the cache's size must be at least 0, got {gigabytes}")
         self.folder, self._limit = prepare_folder(folder, "the cache"), gigabytes * 1e9
         self._warned, self._untrimmed_bytes = False, 0
 
@@ -60,7 +62,7 @@ class Cache:
         for path in sorted(self.folder.glob(f"{_name(key)}-*.safetensors")):
             if not wanted.any():
                 return
-            if (stored := _peek(path, "digests")) is None:
+            if (stored := _stored_digests(path)) is None:
                 continue
             own = np.frombuffer(stored.tobytes(), digests.dtype, stored.nbytes // digests.itemsize)
             places = np.searchsorted(digests, own).clip(max=len(digests) - 1)
@@ -117,7 +119,7 @@ class Cache:
         """Return the bytes freed."""
         freed = 0
         for _, size, path in sorted(_entries(self.folder)) if wanted > 0 else []:
-            if freed < wanted and _is_entry(path):
+            if freed < wanted and not _is_someone_elses(path):
                 with suppress(OSError):  # It may be another user's, or gone already.
                     path.unlink()
                     freed += size
@@ -147,19 +149,22 @@ def _read(path: Path) -> Record | None:
     return record if record.notes.pop("entry", None) == path.stem else None
 
 
-def _peek(path: Path, name: str) -> NDArray | None:
-    """One array of a file, unchecked."""
+def _stored_digests(path: Path) -> NDArray | None:
+    """Without reading the rows, and so unchecked."""
     with suppress(OSError, SafetensorError, TypeError), safe_open(path, "numpy") as file:
-        return file.get_tensor(name)
+        return file.get_tensor("digests")
     return None
 
 
-def _is_entry(path: Path) -> bool:
-    """Other files are named by a digest too, such as the probes in a results folder."""
-    with suppress(AttributeError, KeyError, TypeError, ValueError):
-        header = _peek(path, "header")
-        return header is not None and json.loads(header.tobytes())["notes"]["entry"] == path.stem
-    return False
+def _is_someone_elses(path: Path) -> bool:
+    """Other files are named by a digest too, such as a results folder's. A damaged one may go."""
+    try:
+        with safe_open(path, "numpy") as file:
+            if "header" not in file.keys():  # noqa: SIM118
+                return True
+            return "entry" not in json.loads(file.get_tensor("header").tobytes())["notes"]
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+        return False
 
 
 def _name(key: object) -> str:

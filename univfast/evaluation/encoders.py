@@ -12,6 +12,7 @@ from univfast import ops
 from univfast.features import Outputs
 from univfast.features.encodings.concepts import sparse_concepts
 from univfast.features.encodings.vocabulary import Vocabulary
+from univfast.nn import SpatialPyramidPool
 
 ENCODERS = ("avg", "spm", "fisher", "super", "cbs", "cle")
 MIXTURE_ENCODERS = ("fisher", "super")
@@ -41,7 +42,7 @@ def encode(
     """Return `[B, dimension]` features by encoder name. The encoders share what work they can."""
     codes = {"avg": outputs.pooled}
     if "spm" in names:
-        codes["spm"] = _pyramid_maxima(_present(outputs.map))
+        codes["spm"] = SpatialPyramidPool(PYRAMID_LEVELS)(_present(outputs.map))
     if vocabulary is not None:
         codes["fisher"], codes["super"] = vocabulary.encode(_present(outputs.map))
     if "cbs" in names:
@@ -58,12 +59,6 @@ def concatenate(parts: Sequence[Tensor]) -> Tensor:
 
 def _classifier_concepts(logits: Tensor) -> Tensor:
     return sparse_concepts((logits / CONCEPT_TEMPERATURE).softmax(dim=-1), ops.content_sparsity)
-
-
-def _pyramid_maxima(maps: Tensor) -> Tensor:
-    count, _, height, width = maps.shape
-    boxes = maps.new_tensor([[image, 0, 0, width - 1, height - 1] for image in range(count)])
-    return torch.cat([ops.region_pool(maps, boxes, n).flatten(1) for n in PYRAMID_LEVELS], dim=1)
 
 
 def _present(part: Tensor | None) -> Tensor:

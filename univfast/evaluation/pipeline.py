@@ -11,7 +11,6 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from univfast.common.checks import check_number
 from univfast.common.files import prepare_folder
 from univfast.common.processes import ProcessGroup, gloo_group
 from univfast.common.progress import show_progress
@@ -168,7 +167,7 @@ def _start(
         if cache is None:  # Models that share a part still compute it once.
             cache = stack.enter_context(TemporaryDirectory(prefix="univfast-"))
         display = stack.enter_context(show_progress(progress and processes.is_main))
-        stored = Cache(cache, check_number("cache_size", cache_size, 0))
+        stored = Cache(cache, cache_size)
         stack.callback(stored.trim)
         pixels = stack.enter_context(closing(PixelStore(stored.folder)))
         try:

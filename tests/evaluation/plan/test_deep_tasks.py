@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 from torch import nn
 
+from univfast.data.images import decode
 from univfast.evaluation import load_predictor
 from univfast.features import Backbone, Preprocessing
 
@@ -46,6 +48,23 @@ def test_deep_images_score_and_predict_as_8_bits_do(evaluate, histogram, tmp_pat
     predictor = load_predictor(tmp_path / "out", "deep", network=histogram)
     for image in task.glob("test/*/0.tif"):
         assert predictor.predict([image]) == [image.parent.name]
+
+
+def test_one_image_more_or_less_leaves_the_others_cached(evaluate, histogram, images_run, tmp_path):
+    task = write_task(tmp_path / "deep", DEPTHS["kelvin"])
+    evaluate(task, histogram, cache=tmp_path / "cache")
+    for image in list(task.glob("train/*/0.tif")):
+        image.rename(task / "test" / image.parent.name / "moved.tif")
+        evaluate(task, histogram, cache=tmp_path / "cache")
+    assert len(images_run) == 36
+
+
+def test_a_deep_images_profile_is_part_of_its_digest(tmp_path):
+    pixels = np.random.default_rng(0).integers(4096, size=(8, 8, 3), dtype=np.uint16)
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    tifffile.imwrite(tmp_path / "bare.tif", pixels)
+    tifffile.imwrite(tmp_path / "profiled.tif", pixels, iccprofile=profile)
+    assert decode(tmp_path / "bare.tif").digest() != decode(tmp_path / "profiled.tif").digest()
 
 
 def test_the_range_comes_from_training_images_and_keys_the_cache(evaluate, histogram, tmp_path):

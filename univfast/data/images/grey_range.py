@@ -107,7 +107,7 @@ def fit_grey_range(
         for kinds in _by_unit(by_type):
             used = _used_span([image for kind in kinds for image in by_type[kind]])
             span = next((span for span in fitted if _same_unit(span, used)), None)
-            span = span or _usual_span(used, kinds == ["float"], least_cover) or _widened(used)
+            span = span or _usual_span(used, kinds == ["float"], least_cover) or _rounded(used)
             spans.update(dict.fromkeys(kinds, span))
     return GreyRange.from_json(spans) if spans else None
 
@@ -218,6 +218,13 @@ def _usual_span(used: Span, floats: bool, least_cover: float) -> Span | None:
             cover = max(least_cover, 1 / 2) if floats and white > 1 else least_cover
             return (0.0, float(white)) if high - low >= cover * white else None
     return None
+
+
+def _rounded(span: Span) -> Span:
+    """Outwards, by up to 1/32 of its width, so that one more image seldom moves it."""
+    low, high = _widened(span)
+    step = 2 ** np.floor(np.log2((high - low) / 32))
+    return float(np.floor(low / step) * step), float(np.ceil(high / step) * step)
 
 
 def _widened(span: Span) -> Span:

@@ -63,7 +63,7 @@ class Samples:
         return measure_levels(self.kind, values[known], pairs)
 
     def digest(self) -> str:
-        """The same for the same values, whatever their type and byte order."""
+        """The same for the same values and profile, whatever their type and byte order."""
         parts = []
         grey = all(
             np.array_equal(self.values[..., 0], band, equal_nan=True)
@@ -75,7 +75,8 @@ class Samples:
                 values = self._nominal_white - values
             parts.append(digest(np.nan_to_num(values, nan=_HUGE) + 0.0))  # -0.0 becomes 0.0
         opaque = self.alpha is None or self.alpha.min() == 255
-        return digest(parts, None if opaque else self.alpha)
+        profile = self.profile if isinstance(self.profile, bytes) else None
+        return digest(parts, None if opaque else self.alpha, profile)
 
     def shown(self, span: Span) -> Image.Image:
         """In sRGB, with `span` from black to white. Where there is no data it is black."""

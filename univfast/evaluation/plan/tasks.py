@@ -51,7 +51,8 @@ def prepare_task(task: Task, run: Run) -> PreparedTask:
         if not shots:
             return settled, rows
         train = settled.train
-        kept = first_of_each(train.labels, shots, settings.seed, train.groups)
+        own = digests and [digests[row] for row in rows[: len(train)]]
+        kept = first_of_each(train.labels, shots, settings.seed, train.groups, own)
         return replace(settled, train=train.take(kept)), np.r_[rows[kept], rows[len(train) :]]
 
     grey_range, files = GreyRange(), []
