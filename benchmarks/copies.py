@@ -22,7 +22,7 @@ from PIL import Image, ImageDraw
 from PIL.Image import Resampling
 from sklearn.datasets import load_digits, load_sample_image
 
-from univfast.data.tasks.copies import find_copies, signature
+from univfast.data.tasks.copies.search import find_copies, signature
 
 Change = Callable[[Image.Image], Image.Image]
 PLANTED = 100

@@ -39,6 +39,14 @@ LAYERS = {
         backbones proposals
         encodings descriptors
     """,
+    "univfast.data.tasks": """
+        loading
+        formats copies
+        labels
+        examples
+        groups splits
+        task cells
+    """,
     "univfast.data": """
         samples semantics
         tasks

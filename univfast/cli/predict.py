@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     from univfast.common.devices import choose_device
     from univfast.common.spreadsheets import escape
     from univfast.data.tasks.examples import clean_name
-    from univfast.data.tasks.folders import find_images
+    from univfast.data.tasks.formats.class_folders import find_images
     from univfast.evaluation import load_predictor
 
     images = [i for p in arguments.images for i in (find_images(p) if p.is_dir() else [p])]

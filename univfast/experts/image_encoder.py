@@ -18,7 +18,7 @@ from univfast.data.images.decoding import read_pixels
 from univfast.data.images.lists import in_stored_range
 from univfast.estimators.storage import Stored
 from univfast.estimators.validation import seed_from
-from univfast.features.backbones.local import LOCAL_DESCRIPTORS
+from univfast.features.backbones.descriptor_grids import LOCAL_DESCRIPTORS
 from univfast.features.descriptors.frames import as_pixels
 from univfast.features.encodings.pyramids import check_levels, join_cells
 from univfast.features.encodings.vocabulary import fit_pca_mixture

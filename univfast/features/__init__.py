@@ -5,8 +5,8 @@ timm and torchvision take seconds to import, so they load only where a network i
 
 from univfast.data.images.preprocessing import Preprocessing
 from univfast.features.backbones.backbone import Backbone, Outputs
+from univfast.features.backbones.embed_images import embed_images
 from univfast.features.backbones.embedder import Embedder
-from univfast.features.backbones.image_files import embed_images
 from univfast.features.backbones.names import load_backbone
 from univfast.features.descriptors.color import color_moments
 from univfast.features.descriptors.hog import dense_hog, hog_cells

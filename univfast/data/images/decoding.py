@@ -16,9 +16,9 @@ from univfast.common.arrays import as_tensor, is_array
 from univfast.common.records import digest
 from univfast.data.images import formats, metadata, tiff
 from univfast.data.images.colour import from_bands, to_rgb
+from univfast.data.images.deep_pixels import Samples, split_alpha
 from univfast.data.images.grey_range import GreyRange, Levels, own_span
 from univfast.data.images.limits import MAX_PIXELS, check_size
-from univfast.data.images.samples import Samples, split_alpha
 from univfast.data.images.spool import SpooledImage
 
 _DECODED_SUFFIXES = (

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from univfast.data.images import metadata, tiff
+from univfast.data.images.deep_pixels import Samples, split_alpha
 from univfast.data.images.limits import check_size
-from univfast.data.images.samples import Samples, split_alpha
 
 # Pillow picks a decoder by content, and some of its others start external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")

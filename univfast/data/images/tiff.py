@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from univfast.data.images import metadata
+from univfast.data.images.deep_pixels import Samples, is_measurement, split_alpha
 from univfast.data.images.limits import check_size
-from univfast.data.images.samples import Samples, is_measurement, split_alpha
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 

@@ -9,7 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from univfast.data.tasks.cells import NOT_A_NUMBER, as_text, bare, plain_number, plain_spellings
+from univfast.data.tasks.cells import (
+    NOT_A_NUMBER,
+    as_text,
+    bare,
+    plain_number,
+    plain_spellings,
+)
 from univfast.data.tasks.task import Split
 
 NO_GROUP = "none"

@@ -4,14 +4,14 @@ import os
 import warnings
 from pathlib import Path
 
-from univfast.data.tasks.arrays import holds_arrays, read_arrays
-from univfast.data.tasks.columns import Choices
-from univfast.data.tasks.folders import read_folders
+from univfast.data.tasks.formats.class_folders import read_folders
+from univfast.data.tasks.formats.columns import Choices
+from univfast.data.tasks.formats.ready_features import holds_arrays, read_arrays
+from univfast.data.tasks.formats.repositories import find_listing, find_tables, names_config
+from univfast.data.tasks.formats.table_files import TABLE_SUFFIXES
+from univfast.data.tasks.formats.tables import task_from_tables
+from univfast.data.tasks.formats.torchvision_sets import PREFIX, read_published
 from univfast.data.tasks.groups import NO_GROUP
-from univfast.data.tasks.published import PREFIX, read_published
-from univfast.data.tasks.repositories import find_listing, find_tables, names_config
-from univfast.data.tasks.table_files import TABLE_SUFFIXES
-from univfast.data.tasks.tables import task_from_tables
 from univfast.data.tasks.task import Task
 
 

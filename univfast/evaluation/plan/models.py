@@ -16,7 +16,7 @@ from univfast.data.images.reduced import least_side
 from univfast.evaluation.cache import Cache
 from univfast.features import Backbone, load_backbone
 from univfast.features.backbones.cost import count_multiply_adds
-from univfast.features.backbones.local import LOCAL_DESCRIPTORS
+from univfast.features.backbones.descriptor_grids import LOCAL_DESCRIPTORS
 from univfast.features.backbones.names import ModelName, check_model_name, weight_files
 from univfast.features.backbones.own_heads import check_own_head
 

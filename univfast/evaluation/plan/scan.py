@@ -18,7 +18,7 @@ from univfast.data.images import Levels, decode
 from univfast.data.images.decoding import read_bytes
 from univfast.data.images.preprocessing import decoding_threads
 from univfast.data.images.reduced import USUAL_SIDE, PixelStore
-from univfast.data.tasks.copies import SIGNATURE_LENGTH, find_copies, signature
+from univfast.data.tasks.copies.search import SIGNATURE_LENGTH, find_copies, signature
 from univfast.evaluation.plan.settings import Run
 from univfast.evaluation.rows import RowTables
 

@@ -23,7 +23,7 @@ from univfast.features.backbones.architectures import (
 )
 from univfast.features.backbones.backbone import Backbone
 from univfast.features.backbones.checkpoints import load_checkpoint
-from univfast.features.backbones.local import LOCAL_DESCRIPTORS, local_backbone
+from univfast.features.backbones.descriptor_grids import LOCAL_DESCRIPTORS, local_backbone
 
 _SAVED_MODULE = re.compile(r"(?!(timm|torchvision)/.*=).+\.safetensors")
 

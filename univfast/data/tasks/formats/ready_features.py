@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 
 from univfast.data.tasks.examples import clean_name, label_array, report_one_class
 from univfast.data.tasks.groups import NO_GROUP, guess_group, is_group_name, with_groups
-from univfast.data.tasks.labels import BLANK, Labels, read_labels, read_matrix
+from univfast.data.tasks.labels.classes import BLANK, Labels, read_labels, read_matrix
+from univfast.data.tasks.labels.unlabelled import check_whole_numbers, is_multilabel, labelled_rows
 from univfast.data.tasks.splits import task_from_splits
 from univfast.data.tasks.task import GroupColumn, Split, Task
-from univfast.data.tasks.unlabelled import check_whole_numbers, is_multilabel, labelled_rows
 
 _Arrays = dict[str, NDArray[Any]]
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from univfast.data.tasks import columns
 from univfast.data.tasks.cells import as_text
-from univfast.data.tasks.columns import Choices
 from univfast.data.tasks.examples import HUB_SPLIT_NAMES, SPLIT_NAMES
-from univfast.data.tasks.folders import find_images, holds_classes, holds_images
-from univfast.data.tasks.table_files import Table
+from univfast.data.tasks.formats import columns
+from univfast.data.tasks.formats.class_folders import find_images, holds_classes, holds_images
+from univfast.data.tasks.formats.columns import Choices
+from univfast.data.tasks.formats.table_files import Table
 
 
 def with_folder_columns(tables: Sequence[Table], root: Path, choices: Choices) -> list[Table]:

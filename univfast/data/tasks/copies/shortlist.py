@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from PIL.Image import Resampling
 
-from univfast.data.tasks.likeness import CHROMA, GREYS, SHORTEST_SIDE, Floats, dct_matrix
+from univfast.data.tasks.copies.verification import CHROMA, GREYS, SHORTEST_SIDE, Floats, dct_matrix
 from univfast.ops import knn
 
 Rows = NDArray[np.int64]

@@ -7,7 +7,7 @@ from typing import Any
 
 from univfast.data.tasks.cells import as_flag, as_text, bare
 from univfast.data.tasks.examples import HUB_SPLIT_NAMES
-from univfast.data.tasks.table_files import Table
+from univfast.data.tasks.formats.table_files import Table
 
 _NAMES = "|".join(HUB_SPLIT_NAMES)
 _SPLIT = re.compile(f"(?:public|private)?({_NAMES})(?:set)?")

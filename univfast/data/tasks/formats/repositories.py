@@ -7,21 +7,21 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from univfast.data.tasks import columns
-from univfast.data.tasks.cards import ClassNames, read_card
-from univfast.data.tasks.columns import Choices
 from univfast.data.tasks.examples import HUB_SPLIT_NAMES, SPLIT_NAMES, roles_in
-from univfast.data.tasks.folders import holds_classes, is_visible, lacks_classes
-from univfast.data.tasks.groups import NO_GROUP
-from univfast.data.tasks.image_folders import with_folder_columns
-from univfast.data.tasks.shards import (
+from univfast.data.tasks.formats import columns
+from univfast.data.tasks.formats.class_folders import holds_classes, is_visible, lacks_classes
+from univfast.data.tasks.formats.columns import Choices
+from univfast.data.tasks.formats.dataset_cards import ClassNames, read_card
+from univfast.data.tasks.formats.metadata_folders import with_folder_columns
+from univfast.data.tasks.formats.shards import (
     METADATA,
     assign_roles,
     check_complete,
     place_of,
     report_ignored,
 )
-from univfast.data.tasks.table_files import Table, open_table
+from univfast.data.tasks.formats.table_files import Table, open_table
+from univfast.data.tasks.groups import NO_GROUP
 
 _DEPTH = 3  # As in `config/data/train/0000.parquet`.
 # Of a folder with several kinds of table, the first kind is read.

@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 from PIL.Image import Resampling
 from sklearn.datasets import load_digits
 
-from univfast.data.tasks import shortlist
-from univfast.data.tasks.copies import SIGNATURE_LENGTH, find_copies, signature
+from univfast.data.tasks.copies import shortlist
+from univfast.data.tasks.copies.search import SIGNATURE_LENGTH, find_copies, signature
 
 NAMES = "astronaut", "coffee", "chelsea", "rocket", "camera", "brick"
 PHOTOS = [

@@ -12,7 +12,7 @@ from univfast.common.locations import cache_home
 from univfast.common.sampling import first_of_each
 from univfast.data.images.spool import Spool
 from univfast.data.tasks.examples import Example, task_from_examples
-from univfast.data.tasks.folders import class_examples
+from univfast.data.tasks.formats.class_folders import class_examples
 from univfast.data.tasks.task import Task
 
 PREFIX = "torchvision/"

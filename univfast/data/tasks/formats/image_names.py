@@ -9,7 +9,7 @@ from pathlib import Path
 
 from univfast.data.images.decoding import IMAGE_SUFFIXES
 from univfast.data.tasks.examples import clean_name, roles_in
-from univfast.data.tasks.folders import find_images
+from univfast.data.tasks.formats.class_folders import find_images
 
 
 class ImageFinder:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from univfast.common.spreadsheets import read_sheet
-from univfast.data.tasks.cards import class_names
+from univfast.data.tasks.formats.dataset_cards import class_names
 
 _LFS_POINTER = b"version https://git-lfs"
 _IMAGES_AT_ONCE = 64

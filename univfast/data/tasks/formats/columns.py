@@ -10,11 +10,11 @@ import numpy as np
 
 from univfast.data.images.decoding import IMAGE_SUFFIXES
 from univfast.data.tasks.cells import as_text, bare
+from univfast.data.tasks.formats.split_columns import column_roles
+from univfast.data.tasks.formats.table_files import Table
 from univfast.data.tasks.groups import NO_GROUP, guess_group, is_group_name
-from univfast.data.tasks.labels import as_flags
-from univfast.data.tasks.split_columns import column_roles
-from univfast.data.tasks.table_files import Table
-from univfast.data.tasks.tags import Arity
+from univfast.data.tasks.labels.classes import as_flags
+from univfast.data.tasks.labels.tags import Arity
 from univfast.data.tasks.task import GroupColumn
 
 IMAGE_COLUMNS = (

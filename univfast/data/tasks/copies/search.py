@@ -13,8 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from univfast.data.tasks.likeness import differ_by_noise, differ_faintly, is_copy, is_enlargement
-from univfast.data.tasks.shortlist import SIGNATURE, Rows, shortlist, signature
+from univfast.data.tasks.copies.shortlist import SIGNATURE, Rows, shortlist, signature
+from univfast.data.tasks.copies.verification import (
+    differ_by_noise,
+    differ_faintly,
+    is_copy,
+    is_enlargement,
+)
 
 __all__ = ["SIGNATURE_LENGTH", "find_copies", "signature"]
 

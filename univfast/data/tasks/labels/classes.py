@@ -19,7 +19,7 @@ from univfast.data.tasks.cells import (
     plain_spellings,
 )
 from univfast.data.tasks.examples import Label, clean_name
-from univfast.data.tasks.tags import Arity, split_tags
+from univfast.data.tasks.labels.tags import Arity, split_tags
 
 # Decimals are grades, such as 0.5 to 5 stars, only if there are few of them and they recur.
 MOST_GRADES = 20

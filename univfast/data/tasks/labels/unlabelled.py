@@ -12,7 +12,7 @@ from univfast.data.tasks.examples import (
     report_unlabelled_split,
     without_spare_split,
 )
-from univfast.data.tasks.labels import MOST_GRADES, Labels
+from univfast.data.tasks.labels.classes import MOST_GRADES, Labels
 
 _WHOLE = re.compile(r"0|-?[1-9]\d*")  # Codes have leading zeros.
 _MINUS_ONE = Label(("-1",))

@@ -8,17 +8,17 @@ from typing import Any
 
 from univfast.data.images.decoding import ImageSource
 from univfast.data.images.spool import Spool
-from univfast.data.tasks import columns
 from univfast.data.tasks.cells import as_text
-from univfast.data.tasks.columns import Choices
 from univfast.data.tasks.examples import Example, Label, roles_in, split_role, task_from_examples
+from univfast.data.tasks.formats import columns
+from univfast.data.tasks.formats.columns import Choices
+from univfast.data.tasks.formats.image_names import ImageFinder
+from univfast.data.tasks.formats.split_columns import guess_roles
+from univfast.data.tasks.formats.table_files import Table
 from univfast.data.tasks.groups import check_uncrossed, group_names, is_id_name
-from univfast.data.tasks.image_names import ImageFinder
-from univfast.data.tasks.labels import Labels, holds_lists, read_flag_columns, read_labels
-from univfast.data.tasks.split_columns import guess_roles
-from univfast.data.tasks.table_files import Table
+from univfast.data.tasks.labels.classes import Labels, holds_lists, read_flag_columns, read_labels
+from univfast.data.tasks.labels.unlabelled import check_whole_numbers, is_multilabel, labelled_rows
 from univfast.data.tasks.task import Task
-from univfast.data.tasks.unlabelled import check_whole_numbers, is_multilabel, labelled_rows
 
 
 def task_from_tables(

@@ -1,0 +1,1 @@
+"""Images that are one picture: thumbnails shortlist the pairs, and a close look verifies each."""

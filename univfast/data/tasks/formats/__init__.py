@@ -1,0 +1,1 @@
+"""The forms that a task is stored in: class folders, tables, repositories and arrays."""
