@@ -9,9 +9,9 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
+import scipy  # It loads ndimage on first use.
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import ndimage
 
 from univfast.common.checks import check_integer
 from univfast.data.images import decode
@@ -50,8 +50,8 @@ def propose_boxes(image: Image.Image, max_boxes: int = 1500) -> NDArray[np.float
 
 def _appearance_bins(pixels: NDArray[np.uint8]) -> NDArray[np.int64]:
     """Each pixel's bin [H, W, 6] in histograms of each channel's value, then of its gradient."""
-    smooth = ndimage.gaussian_filter(pixels.astype(np.float32), 1, axes=(0, 1))
-    down, across = (ndimage.correlate1d(smooth, [-1, 0, 1], axis) for axis in (0, 1))
+    smooth = scipy.ndimage.gaussian_filter(pixels.astype(np.float32), 1, axes=(0, 1))
+    down, across = (scipy.ndimage.correlate1d(smooth, [-1, 0, 1], axis) for axis in (0, 1))
     angles = np.rint(np.arctan2(down, across) * _ORIENTATIONS / (2 * np.pi)) % _ORIENTATIONS
     textures = angles + _ORIENTATIONS * np.digitize(np.hypot(down, across), _STRENGTHS)
     bins = np.dstack([pixels // (256 // _COLOR_BINS), textures]).astype(np.int64)
@@ -70,7 +70,7 @@ class _Regions:
         self.sizes = np.bincount(segments.ravel())
         votes = np.bincount((segments[..., None] * width + bins).ravel(), minlength=count * width)
         self.histograms = votes.reshape(count, width) / (3 * self.sizes[:, None])
-        spans = ndimage.find_objects(segments + 1)
+        spans = scipy.ndimage.find_objects(segments + 1)
         # With the far corner negated, the box around two boxes is their minimum.
         self.corners = np.array([(x.start, y.start, -x.stop, -y.stop) for y, x in spans])
         self.touching = np.zeros((count, count), bool)
