@@ -1,16 +1,17 @@
-"""Write the tables of the README and of docs/benchmarks.md, and the plot, from benchmarks/results.
+"""Write the tables of the README and the docs, and the plot, from benchmarks/results.
 
 A table stands between the comments `<!-- table: NAME -->` and `<!-- end -->`.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.tables import Row, markdown, read_run
 
 ROOT = Path(__file__).parents[1]
-PAGES = ROOT / "README.md", ROOT / "docs/benchmarks.md"
+PAGES = ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/guides/scale.md"
 MEAN = "geometric mean"
 PEERS = {
     "topk": "torch, NumPy, CuPy",
@@ -28,6 +29,11 @@ RUNS = {
     "One thread": "cpu-one-thread",
     "H100": "h100",
 }
+_EVALUATIONS = {
+    "300 JPEGs of 12 megapixels": "12-megapixel photographs",
+    "2,000 JPEGs of 500 x 375": "small images",
+    "The same again, from the cache": "cached",
+}
 _OWN_RACE = "both_encodings"  # Its peer is one of ours.
 _TICKS = [1, 2, 5, 10, 20, 50, 100, 200]
 
@@ -44,11 +50,15 @@ def headline() -> Iterator[Row]:
 
 def readme() -> Iterator[Row]:
     cpu, gpu = means("cpu"), means("h100")
+    columns = "Work", "Peers", "Two CPU cores", "H100"
     for op, peers in PEERS.items():
         name = "LinearSVMCV" if op == "linear_svm_cv" else op
         ratios = (_ratio(run[op]["Ratio"]) if op in run else "" for run in (cpu, gpu))
-        columns = "Work", "Peers", "Two CPU cores", "H100"
         yield dict(zip(columns, (f"`{name}`", peers, *ratios), strict=True))
+    runs = {row["Run"]: row["Ratio"] for row in read_run("evaluate")}
+    for run, work in _EVALUATIONS.items():
+        cells = f"`univfast evaluate`, {work}", "a plain timm script", _ratio(runs[run]), ""
+        yield dict(zip(columns, cells, strict=True))
 
 
 def others() -> Iterator[Row]:
@@ -62,7 +72,7 @@ def others() -> Iterator[Row]:
                     sorted({r["Fastest peer"].split(",")[0] for r in cases})
                 ),
                 "Mean ratio": _ratio(mean["Ratio"]),
-                "Range": f"{_ratio(ratios[0])} to {_ratio(ratios[-1])}",
+                "Range": " to ".join(dict.fromkeys(map(_ratio, (ratios[0], ratios[-1])))),
             }
 
 
@@ -74,11 +84,13 @@ def slow() -> Iterator[Row]:
             yield cells | {"Ratio": _ratio(row["Ratio"])}
 
 
-TABLES: dict[str, tuple[Callable[[], Iterator[Row]], int]] = {
+TABLES: dict[str, tuple[Callable[[], Iterable[Row]], int]] = {
     "headline": (headline, 1),
     "readme": (readme, 2),
     "others": (others, 2),
     "slow": (slow, 3),
+    "evaluate": (partial(read_run, "evaluate"), 1),
+    "reduced": (partial(read_run, "reduced-decoding"), 1),
 }
 
 
