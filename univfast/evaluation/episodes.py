@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from univfast.common.arrays import Array, on_host
 from univfast.common.checks import check_integer
 from univfast.common.labels import as_labels, check_disjoint
-
-_Rows = NDArray[np.int64]
+from univfast.common.sampling import Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +24,8 @@ class Episodes:
     """
 
     classes: NDArray[Any]
-    support: _Rows
-    queries: _Rows
+    support: Rows
+    queries: Rows
 
     def __len__(self) -> int:
         return len(self.classes)
@@ -49,12 +48,12 @@ class Episodes:
         return {"count": len(self), "ways": self.ways, "shots": shots, "queries": queries}
 
     @property
-    def support_labels(self) -> _Rows:
+    def support_labels(self) -> Rows:
         """`[ways * shots]`, the same in every episode."""
         return np.arange(self.ways).repeat(self.sizes["shots"])
 
     @property
-    def query_labels(self) -> _Rows:
+    def query_labels(self) -> Rows:
         """`[ways * queries]`, the same in every episode."""
         return np.arange(self.ways).repeat(self.sizes["queries"])
 
@@ -123,8 +122,8 @@ def draw_episodes(
 
 
 def _draw_items(
-    labels: NDArray[Any], classes: NDArray[Any], chosen: _Rows, chances: NDArray[Any], purpose: str
-) -> _Rows:
+    labels: NDArray[Any], classes: NDArray[Any], chosen: Rows, chances: NDArray[Any], purpose: str
+) -> Rows:
     codes = np.searchsorted(classes, labels)
     sizes, needed = np.bincount(codes, minlength=len(classes)), chances.shape[-1]
     if sizes.min() < needed:
@@ -136,7 +135,7 @@ def _draw_items(
     return codes.argsort(kind="stable")[starts[chosen, None] + _distinct(chances, sizes[chosen])]
 
 
-def _distinct(chances: NDArray[Any], sizes: _Rows) -> NDArray[Any]:
+def _distinct(chances: NDArray[Any], sizes: Rows) -> NDArray[Any]:
     """Turn uniform `chances [..., k]` into k distinct numbers below `sizes [...]`.
 
     Draw j picks among the `size - j` numbers left, and then steps over the earlier draws. Unlike a

@@ -59,15 +59,17 @@ class Extractor:
             ready = np.concatenate([task.train.features[name], task.test.features[name]])
             return {"avg": Features(F.normalize(torch.from_numpy(ready)))}
 
-        vocabulary, sample, sample_codes = None, self._sample(prepared), Record()
+        vocabulary = None
         if any(encoder in MIXTURE_ENCODERS for encoder in encoders):
+            sample = self._sample(prepared)
             vocabulary, sample_codes = self._vocabulary(prepared, sample, encoders)
         fitted = {e: vocabulary if e in MIXTURE_ENCODERS else None for e in encoders}
         keys = {
             e: ("features", self._key, e, own and own.state_dict()) for e, own in fitted.items()
         }
         tables = RowTables(keys, prepared.digests, run.cache, run.processes)
-        tables.add(sample, sample_codes)
+        if vocabulary is not None:
+            tables.add(sample, sample_codes)
 
         def compute(rows: Rows, names: list[str]) -> Record:
             return _encode_all(self._outputs(prepared, rows, names), names, vocabulary)
@@ -93,9 +95,9 @@ class Extractor:
         def fit() -> Record:
             held.extend(self._outputs(prepared, sample, encoders))
             fitted = fit_vocabulary(held, run.settings.seed, components)
-            return run.cache.put(key, Record(as_arrays("vocabulary", fitted)))
+            return Record(as_arrays("vocabulary", fitted))
 
-        record = run.processes.broadcast(lambda: run.cache.get(key) or fit())
+        record = run.cached(key, fit)
         vocabulary = Vocabulary(**record.tensors("vocabulary")).to(run.settings.device)
         return vocabulary, run.processes.broadcast(lambda: _encode_all(held, encoders, vocabulary))
 

@@ -78,7 +78,7 @@ def _key(model: Model, encoder: str, task: PreparedTask, run: Run) -> object:
     parts = [part_key(part, settings) for part in model.parts]
     drawn = episodes and (episodes.ways, episodes.support, episodes.queries)
     probe = settings.probe, settings.metric, settings.seed
-    return "trial", parts, encoder, task.digest(), drawn, probe
+    return "trial", parts, encoder, task.digest, drawn, probe
 
 
 def _as_trial(record: Record) -> Trial:

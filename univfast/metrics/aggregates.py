@@ -102,6 +102,11 @@ def rank(metrics: pd.DataFrame, by: str = "mNRG") -> pd.DataFrame:
     return metrics.loc[keys.sort_values(list(keys), ascending=False, kind="stable").index]
 
 
+def gain_metric(metrics: pd.DataFrame) -> str:
+    """mNRG, or RG if the reference is perfect on every task and so leaves no error to remove."""
+    return "RG" if metrics["mNRG"].isna().all() else "mNRG"
+
+
 def metrics_as_json(metrics: pd.DataFrame) -> dict[str, dict[str, float | None]]:
     """Return `{model: {metric: value}}`, with None for NaN, which JSON lacks."""
     return {

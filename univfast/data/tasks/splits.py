@@ -79,8 +79,12 @@ def separate_copies(
     the draw follows those, and so is repeated even if there is no copy.
     """
     rows = np.arange(len(originals))
-    before, count, groups = task, len(task.train), _join(task, originals)
-    if has_copies := len(np.unique(originals)) < len(originals):
+    before, count, groups = task, len(task.train), originals
+    has_copies = len(np.unique(originals)) < len(originals)
+    if task.train.groups is not None and task.test.groups is not None:
+        given = np.concatenate([task.train.groups, task.test.groups])
+        groups = _join(given, originals) if has_copies else given
+    if has_copies:
         train = replace(task.train, groups=groups[:count])
         task = replace(task, train=train, test=replace(task.test, groups=groups[count:]))
     if task.split_seed is not None and (has_copies or digests):
@@ -128,17 +132,11 @@ def _leave_out(task: Task, twins: Rows) -> Task:
     return replace(task, test=kept, left_out={**task.left_out, **dropped})
 
 
-def _join(task: Task, originals: Rows) -> Rows:
-    """The groups of the training and then the test rows, merged where they share a picture."""
-    if task.train.groups is None or task.test.groups is None:
-        return originals
+def _join(given: Rows, originals: Rows) -> Rows:
+    """The groups, merged where they share a picture."""
     from scipy.sparse import coo_array, csgraph
 
-    _, groups, sizes = np.unique(
-        np.concatenate([task.train.groups, task.test.groups]),
-        return_inverse=True,
-        return_counts=True,
-    )
+    _, groups, sizes = np.unique(given, return_inverse=True, return_counts=True)
     pictures = np.unique_inverse(originals)[1]
     pictures, holders = np.unique([pictures, groups], axis=1)
     telling = np.bincount(pictures, sizes[holders] > 1)[pictures] <= _MOST_GROUPS_JOINED

@@ -12,7 +12,7 @@ from univfast.evaluation.plan.settings import Settings
 from univfast.evaluation.plan.tasks import PreparedTask
 from univfast.evaluation.probe import Trials
 from univfast.metrics import Interval, Intervals, mean_interval, universality
-from univfast.metrics.aggregates import rank
+from univfast.metrics.aggregates import gain_metric, rank
 from univfast.metrics.bootstrap import Resamples, resample_episodes, resample_scores
 from univfast.metrics.classification import task_score
 from univfast.metrics.confidence import intervals
@@ -48,9 +48,7 @@ def compare(plan: Plan, trials: Trials, settings: Settings) -> Comparison:
     )
     reference = plan.reference or scores.index[0]
     metrics = universality(scores, reference, vdc_factor=VDC_FACTOR)
-    ranked_by = "Avg"
-    if plan.reference:  # One that is perfect on every task leaves no error to remove.
-        ranked_by = "RG" if metrics["mNRG"].isna().all() else "mNRG"
+    ranked_by = gain_metric(metrics) if plan.reference else "Avg"
     metrics = rank(metrics, ranked_by)
     scores = scores.loc[metrics.index]
 

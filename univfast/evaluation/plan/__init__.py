@@ -75,7 +75,7 @@ def make_plan(
         run.progress.start(f"loading {part.name}")
         part.complete_card()
     run.processes.check_agreement(
-        tasks=digest([task.digest() for task in prepared]),
+        tasks=digest([task.digest for task in prepared]),
         weights=digest([part.card.get("weights") for part in parts]),
     )
     served, skipped = _possible_pairs(made, encoders, reference)
@@ -94,10 +94,9 @@ def _precision(part: Part, run: Run) -> str:
 
     def verdict() -> Record:
         run.progress.start(f"trying {part.name} in bfloat16")
-        return run.cache.put(key, Record(notes={"kept": keeps_features(part.backbone(), device)}))
+        return Record(notes={"kept": keeps_features(part.backbone(), device)})
 
-    kept = run.processes.broadcast(lambda: run.cache.get(key) or verdict()).notes["kept"]
-    return "bfloat16" if kept else "float32"
+    return "bfloat16" if run.cached(key, verdict).notes["kept"] else "float32"
 
 
 def _possible_pairs(

@@ -84,10 +84,9 @@ def scan_images(images: Sequence[ImageSource], run: Run) -> Scan:
     def search() -> Record:
         run.progress.start("looking for copies")
         signatures = summaries["signature"][first]
-        return run.cache.put(key, Record({"originals": find_copies(signatures, read)}))
+        return Record({"originals": find_copies(signatures, read)})
 
-    key = "copies", distinct
-    originals = run.processes.broadcast(lambda: run.cache.get(key) or search()).arrays["originals"]
+    originals = run.cached(("copies", distinct), search).arrays["originals"]
     return Scan(files, pixels, levels, originals[inverse])
 
 

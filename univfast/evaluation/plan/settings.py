@@ -1,6 +1,7 @@
 """The choices that hold for a whole evaluation, and the means that all its steps share."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,6 +12,7 @@ from univfast.common.checks import check_integer
 from univfast.common.devices import choose_device, choose_precision
 from univfast.common.processes import ProcessGroup
 from univfast.common.progress import Progress
+from univfast.common.records import Record
 from univfast.data.images.reduced import PixelStore
 from univfast.evaluation.cache import Cache
 from univfast.evaluation.classifiers.few_shot import CLASSIFIERS
@@ -103,6 +105,11 @@ class Run:
     pixels: PixelStore
     processes: ProcessGroup
     progress: Progress
+
+    def cached(self, key: object, compute: Callable[[], Record]) -> Record:
+        """For all processes: the main one's entry, which it computes and stores if need be."""
+        cache = self.cache
+        return self.processes.broadcast(lambda: cache.get(key) or cache.put(key, compute()))
 
 
 def default_batch_size(device: torch.device) -> int:

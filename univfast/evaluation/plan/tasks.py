@@ -34,6 +34,7 @@ class PreparedTask:
     def images(self) -> tuple[ImageSource, ...]:
         return self.task.train.images + self.task.test.images
 
+    @cached_property
     def digest(self) -> str:
         splits = [(split.labels, split.groups) for split in (self.task.train, self.task.test)]
         return digest(self.digests, splits, len(self.task.classes))

@@ -18,7 +18,7 @@ from univfast.evaluation.predictor import Predictor
 from univfast.evaluation.predictor.restore import restore_backbone
 from univfast.evaluation.results import folder as files
 from univfast.metrics import Interval, Intervals
-from univfast.metrics.aggregates import metrics_as_json
+from univfast.metrics.aggregates import gain_metric, metrics_as_json
 from univfast.metrics.tables import format_scores
 
 Networks = PartSource | Sequence[PartSource]
@@ -165,12 +165,11 @@ def load_results(results: str | os.PathLike[str]) -> Evaluation:
     report = folder / files.REPORT
     try:
         metrics = _as_table(summary["metrics"])
-        version_1_order = "RG" if metrics["mNRG"].isna().all() else "mNRG"
         return Evaluation(
             scores=_as_table(summary["scores"]),
             metrics=metrics,
             reference=summary["reference"],
-            ranked_by=summary.get("ranked_by", version_1_order),
+            ranked_by=summary.get("ranked_by", gain_metric(metrics)),  # Version 1 had no choice.
             intervals=Intervals(**{k: _as_interval(v) for k, v in summary["intervals"].items()}),
             confusions={},
             episodes={},

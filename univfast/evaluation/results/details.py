@@ -72,6 +72,6 @@ def _describe_task(prepared: PreparedTask, settings: Settings) -> dict[str, Any]
         "tested_on": task.tested_on,
         "left_out": dict(task.left_out),
         "grey_range": prepared.grey_range.to_json(),
-        "digest": prepared.digest(),
+        "digest": prepared.digest,
         **({"episodes": episodes.sizes} if episodes else {}),
     }

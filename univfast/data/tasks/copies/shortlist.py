@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from PIL.Image import Resampling
 
+from univfast.common.sampling import Rows
 from univfast.data.tasks.copies.verification import CHROMA, GREYS, SHORTEST_SIDE, Floats, dct_matrix
 from univfast.ops import knn
 
-Rows = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _SIDE = 16
