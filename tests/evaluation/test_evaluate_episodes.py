@@ -34,7 +34,8 @@ def planted(tmp_path):
 def test_scores_and_intervals_are_those_of_a_plain_loop(evaluate, planted):
     result = evaluate(planted, episodes=30, shots=3, reference="features/noise:avg")
     task = load_task(planted, 0)
-    episodes = task_episodes(task, 30, Settings.resolve(episodes=30, shots=3))
+    settings = Settings.resolve(episodes=30, shots=3, precision="auto", metric="balanced", seed=0)
+    episodes = task_episodes(task, 30, settings)
     assert episodes.support.max() < len(task.train) <= episodes.queries.min()
     accuracy = {}
     for name in ("good", "noise"):

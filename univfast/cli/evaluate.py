@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="append",
         metavar="M",
-        help="timm/<name> or torchvision/<name>, then perhaps @LAYER and =CHECKPOINT[#KEY]; "
-        "a saved module, FILE.safetensors; sift, hog or color; features/<name> for ready features; "
-        "A+B concatenates; may be repeated",
+        help="timm/<name> or torchvision/<name>, then perhaps @LAYER, @224px and "
+        "=CHECKPOINT[#KEY]; a saved module, FILE.safetensors; sift, hog or color; features/<name> "
+        "for ready features; A+B concatenates; may be repeated",
     )
     option(
         "--encoder",
@@ -30,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="avg (default), spm, fisher, super, cbs or cle; may be repeated",
     )
     option("--out", required=True, metavar="DIR", help="folder for the report and the results")
+    option(
+        "--size",
+        type=int,
+        metavar="PIXELS",
+        help="the side of every model's input, unless its name gives one (default: its own)",
+    )
     option("--label", metavar="COLUMN", help="a table's column of labels (default: by its name)")
     option(
         "--group",
@@ -77,6 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.tasks,
         arguments.model,
         arguments.encoder or "avg",
+        size=arguments.size,
         label=arguments.label,
         group=arguments.group,
         images=arguments.images,

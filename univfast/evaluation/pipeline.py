@@ -33,6 +33,7 @@ def evaluate(
     models: Models | None = None,
     encoders: str | Iterable[str] = "avg",
     *,
+    size: int | None = None,
     label: str | None = None,
     group: str | None = None,
     images: str | os.PathLike[str] | None = None,
@@ -65,6 +66,8 @@ def evaluate(
             By default, the ready features that the tasks hold.
         encoders: Any of `avg`, `spm`, `fisher`, `super`, `cbs` and `cle`. An impossible pair, such
             as `cbs` on a model with no classifier, is skipped with a warning.
+        size: The side of every model's input in pixels, unless its name gives one, as in
+            `"timm/resnet50@160px"`. By default, each model's own.
         label: A table's column of labels, as for `load_task`.
         group: Its column that marks related images, or `"none"`.
         images: The folder of its images.
@@ -90,21 +93,7 @@ def evaluate(
             must make this call. Each gets the result, and the first saves it.
         progress: Whether to report progress on standard error.
     """
-    settings = Settings.resolve(
-        device=device,
-        precision=precision,
-        batch_size=batch_size,
-        label=label,
-        group=group,
-        images=images,
-        metric=metric,
-        probe=probe,
-        shots=shots,
-        seed=seed,
-        episodes=episodes,
-        ways=ways,
-        queries=queries,
-    )
+    settings = Settings.resolve(**locals())
     with _start(settings, cache, cache_size, distributed, progress) as run:
         folder = Path(out) if out is not None and run.processes.is_main else None
         if folder:

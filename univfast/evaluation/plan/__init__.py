@@ -56,7 +56,7 @@ def make_plan(
     named = name_models(models)
     remedy = "give each once, or in Python name them with a dict"
     _check_names("model", [name for name, _ in named], remedy)
-    made = make_models(named, run.cache)
+    made = make_models(named, run.cache, run.settings.size)
     pairs = [pair_name(model.name, encoder) for model in made for encoder in encoders]
     if reference is not None and reference not in pairs:
         raise ValueError(f"the reference {reference!r} is not one of {', '.join(pairs)}")

@@ -4,21 +4,28 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from univfast.common.records import Record, digest
 from univfast.data.images.reduced import least_side
 from univfast.evaluation.cache import Cache
 from univfast.features import Backbone, load_backbone
+from univfast.features.backbones.backbone import own_preprocessing
 from univfast.features.backbones.cost import count_multiply_adds
 from univfast.features.backbones.descriptor_grids import LOCAL_DESCRIPTORS
-from univfast.features.backbones.names import ModelName, check_model_name, weight_files
+from univfast.features.backbones.names import (
+    ModelName,
+    check_model_name,
+    sized_backbone,
+    weight_files,
+)
 from univfast.features.backbones.own_heads import check_own_head
+from univfast.features.backbones.sizes import original_state
+from univfast.features.backbones.wrappers import unwrap
 
 READY_PREFIX = "features/"
 
@@ -27,9 +34,9 @@ ModelSource = PartSource | tuple[PartSource, ...]
 Models = PartSource | Iterable[ModelSource] | Mapping[str, ModelSource]
 
 _BARE_NAMES = "|".join(LOCAL_DESCRIPTORS)
-NAME_START = re.compile(rf"timm/|torchvision/|{READY_PREFIX}|(?:{_BARE_NAMES})(?:\+|$)")
+NAME_START = re.compile(rf"timm/|torchvision/|{READY_PREFIX}|(?:{_BARE_NAMES})(?:[+@]|$)")
 # A plus sign joins only before a name or after a saved file, since a path may have one too.
-_JOIN = re.compile(rf"\+(?={NAME_START.pattern})|(?<=\.safetensors)\+")
+_JOIN = re.compile(rf"\+(?={NAME_START.pattern})|(?<=\.safetensors)\+|(?<=\dpx)\+|(?<=\d%)\+")
 # It also joins a saved file to a name that is plainly complete.
 _NAME_THEN_FILE = re.compile(
     rf"({_BARE_NAMES}|(?:timm/|torchvision/|{READY_PREFIX})[^=+]+(?:=.+?\.(?:pth?|bin|ckpt))?)"
@@ -41,11 +48,14 @@ _WEIGHT_LOCATIONS = ("HOME", "XDG_CACHE_HOME", "TORCH_HOME", "HF_HOME", "HF_HUB_
 class Part:
     """One network, which is loaded only if its card or some of its features are not cached.
 
-    The card is all that is known of it without loading it, ready for JSON.
+    The card is all that is known of it without loading it, ready for JSON. `size` is the side of
+    its input, unless its name gives one.
     """
 
-    def __init__(self, name: str, source: PartSource, cache: Cache) -> None:
-        self.name, self.source, self._cache = name, source, cache
+    def __init__(
+        self, name: str, source: PartSource, cache: Cache, size: int | None = None
+    ) -> None:
+        self.name, self.source, self._cache, self._size = name, source, cache, size
         self._loaded: Backbone | None = None
         self.card: dict[str, Any] = {}
         self.behaviour = ""
@@ -54,6 +64,10 @@ class Part:
             self.ready_features = source.removeprefix(READY_PREFIX)
             self.card = {"ready_features": self.ready_features}
         elif isinstance(source, str):
+            parsed = ModelName.parse(source)
+            if size and not parsed.size:
+                self.source = source = str(replace(parsed, size=size))
+            self._size = parsed.size or size
             self.card = self._remembered_card(source)
             if not self.card:
                 check_model_name(source)
@@ -64,7 +78,7 @@ class Part:
 
     def backbone(self) -> Backbone:
         if self._loaded is None:
-            self._loaded = as_backbone(self.name, self.source)
+            self._loaded = as_backbone(self.name, self.source, self._size)
             self._describe(self._loaded)
         return self._loaded
 
@@ -77,6 +91,8 @@ class Part:
                 raise ValueError(f"the weights of {self.name} have just changed: run it again")
             return
         self.card = json.loads(json.dumps(_card(backbone)))  # As the cache will return it.
+        if self._size:
+            self.card["size"] = self._size
         if isinstance(self.source, str):
             self.card["source"] = str(ModelName.parse(self.source))
             if files := _file_digests(weight_files(self.source, backbone.network)):
@@ -107,27 +123,34 @@ def name_models(models: Models) -> list[tuple[str, list[PartSource]]]:
     return [("+".join(map(_name, parts)), parts) for parts in map(_part_sources, sources)]
 
 
-def make_models(named: Iterable[tuple[str, list[PartSource]]], cache: Cache) -> list[Model]:
+def make_models(
+    named: Iterable[tuple[str, list[PartSource]]], cache: Cache, size: int | None
+) -> list[Model]:
     """Check every name, and load nothing yet. Models that share a source share the part."""
     parts: dict[PartSource, Part] = {}
     models = []
     for name, sources in named:
         for source in sources:
             if source not in parts:
-                parts[source] = Part(name if len(sources) == 1 else _name(source), source, cache)
+                own = name if len(sources) == 1 else _name(source)
+                parts[source] = Part(own, source, cache, size)
         models.append(Model(name, tuple(parts[source] for source in sources)))
     return models
 
 
-def as_backbone(name: str, source: PartSource) -> Backbone:
+def as_backbone(name: str, source: PartSource, size: int | None = None) -> Backbone:
+    """`size` is for a module or a `Backbone`. A name says its own."""
     if isinstance(source, str):
         return load_backbone(source)
-    return source if isinstance(source, Backbone) else Backbone(name, source)
+    if size is None:
+        return source if isinstance(source, Backbone) else Backbone(name, source)
+    if isinstance(source, Backbone):
+        return sized_backbone(source.name, source.network, source.preprocessing, source.layer, size)
+    return sized_backbone(name, unwrap(source)[0], own_preprocessing(source), None, size)
 
 
 def weights_digest(backbone: Backbone, prefix: str = "") -> str:
-    state = backbone.network.state_dict(prefix=prefix)
-    return digest({name: value for name, value in state.items() if torch.is_tensor(value)})
+    return digest({prefix + name: t for name, t in original_state(backbone.network).items()})
 
 
 def describe_map(backbone: Backbone) -> dict[str, Any] | None:

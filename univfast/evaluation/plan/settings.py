@@ -1,10 +1,10 @@
 """The choices that hold for a whole evaluation, and the means that all its steps share."""
 
-import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Self
+from types import SimpleNamespace
+from typing import Any, Self
 
 import torch
 
@@ -20,12 +20,15 @@ from univfast.evaluation.classifiers.probes import PROBES
 
 METRICS = ("balanced", "accuracy")
 
+_LEAST_COUNTS = {"batch_size": 1, "size": 1, "episodes": 2, "ways": 2, "shots": 1, "queries": 1}
+
 
 @dataclass(frozen=True)
 class Settings:
     device: torch.device
     precision: str  # It is still "auto" only where bfloat16 would be the faster.
     batch_size: int
+    size: int | None
     label: str | None
     group: str | None
     images: str | None
@@ -42,60 +45,32 @@ class Settings:
         return self.metric == "balanced"
 
     @classmethod
-    def resolve(
-        cls,
-        *,
-        device: str | torch.device | None = None,
-        precision: str = "auto",
-        batch_size: int | None = None,
-        label: str | None = None,
-        group: str | None = None,
-        images: str | os.PathLike[str] | None = None,
-        metric: str = "balanced",
-        probe: str | None = None,
-        shots: int | None = None,
-        seed: int = 0,
-        episodes: int | None = None,
-        ways: int | None = None,
-        queries: int | None = None,
-    ) -> Self:
-        """Check the arguments of `evaluate`, and fill in those that depend on the hardware."""
-        device = choose_device(device)
-        if choose_precision(precision, device) == "float32":
-            precision = "float32"
-        if metric not in METRICS:
-            raise ValueError(f"metric must be {' or '.join(METRICS)}, got {metric!r}")
-        batch_size = default_batch_size(device) if batch_size is None else batch_size
-        batch_size = check_integer("batch_size", batch_size, 1)
-        episodes, ways = _count("episodes", episodes, 2), _count("ways", ways, 2)
-        shots, queries = _count("shots", shots, 1), _count("queries", queries, 1)
-        if episodes:
-            shots = shots or 1
-        elif ways or queries:
+    def resolve(cls, **arguments: Any) -> Self:
+        """Pick and check its arguments of `evaluate`, and fill in those that were left open."""
+        own = SimpleNamespace(**{field.name: arguments.get(field.name) for field in fields(cls)})
+        own.device = choose_device(own.device)
+        if choose_precision(own.precision, own.device) == "float32":
+            own.precision = "float32"
+        if own.metric not in METRICS:
+            raise ValueError(f"metric must be {' or '.join(METRICS)}, got {own.metric!r}")
+        for name, least in _LEAST_COUNTS.items():
+            if (count := getattr(own, name)) is not None:
+                setattr(own, name, check_integer(name, count, least))
+        own.batch_size = own.batch_size or default_batch_size(own.device)
+        if own.episodes:
+            own.shots = own.shots or 1
+        elif own.ways or own.queries:
             raise ValueError("ways and queries shape episodes: give the number of episodes too")
-        known = CLASSIFIERS if episodes else tuple(PROBES)
-        probe = known[0] if probe is None else probe
-        if probe not in known:
-            use = "for episodes" if episodes else "without episodes"
-            raise ValueError(f"unknown probe {probe!r} {use}: expected one of {', '.join(known)}")
-        if not 0 <= seed < 2**32:
-            raise ValueError(f"seed must be between 0 and 2**32 - 1, got {seed}")
-        images = None if images is None else str(Path(images).absolute())
-        return cls(
-            device=device,
-            precision=precision,
-            batch_size=batch_size,
-            label=label,
-            group=group,
-            images=images,
-            metric=metric,
-            probe=probe,
-            shots=shots,
-            seed=seed,
-            episodes=episodes,
-            ways=ways,
-            queries=queries,
-        )
+        known = CLASSIFIERS if own.episodes else tuple(PROBES)
+        own.probe = known[0] if own.probe is None else own.probe
+        if own.probe not in known:
+            use = "for episodes" if own.episodes else "without episodes"
+            expected = ", ".join(known)
+            raise ValueError(f"unknown probe {own.probe!r} {use}: expected one of {expected}")
+        if not 0 <= own.seed < 2**32:
+            raise ValueError(f"seed must be between 0 and 2**32 - 1, got {own.seed}")
+        own.images = None if own.images is None else str(Path(own.images).absolute())
+        return cls(**vars(own))
 
 
 @dataclass(frozen=True)
@@ -115,7 +90,3 @@ class Run:
 def default_batch_size(device: torch.device) -> int:
     """A CPU is fastest while the activations stay small."""
     return 8 if device.type == "cpu" else 64
-
-
-def _count(name: str, value: int | None, least: int) -> int | None:
-    return None if value is None else check_integer(name, value, least)

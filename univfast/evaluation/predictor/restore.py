@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from univfast.evaluation.encoders import missing_part
 from univfast.evaluation.plan.models import PartSource, describe_map, weights_digest
 from univfast.features import Backbone, Preprocessing, load_backbone
+from univfast.features.backbones.architectures import has_own_epsilon
 from univfast.features.backbones.grids import MapLayer
-from univfast.features.backbones.names import ModelName
+from univfast.features.backbones.names import ModelName, sized_backbone
 from univfast.features.backbones.version1 import as_in_version_1
 from univfast.features.backbones.wrappers import unwrap
 
@@ -53,7 +54,7 @@ def restore_backbone(
     wrappers = next((w for w in _WRAPPERS if weights_digest(backbone, w) == card["weights"]), None)
     if early_checkpoint and getattr(backbone.network, "transform_input", False):
         raise _outdated(name, "it ran without the transform_input that its weights expect")
-    if early_checkpoint and ModelName.parse(str(source)).model.startswith("fbnetc_100"):
+    if early_checkpoint and has_own_epsilon(ModelName.parse(str(source)).model):
         raise _outdated(name, "its batch norms ran with another epsilon than its weights expect")
     if wrappers is None:
         problem = f"the weights of {backbone.name} are not the ones that were evaluated"
@@ -90,7 +91,7 @@ def _build(name: str, card: Mapping[str, Any], source: PartSource) -> Backbone:
     layer = layer and _unwrapped(layer, network)
     if isinstance(given, Backbone) and (given.preprocessing, given.layer) == (preprocessing, layer):
         return given
-    return Backbone(name, network, preprocessing, layer)
+    return sized_backbone(name, network, preprocessing, layer, card.get("size"))
 
 
 def _unwrapped(layer: str, network: nn.Module) -> str:

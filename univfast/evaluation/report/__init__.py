@@ -13,7 +13,9 @@ from univfast.evaluation.plan.models import NAME_START
 from univfast.evaluation.report.charts import Axis, scatter
 from univfast.features.encodings.concepts import REGIONS
 
-_OPTIONS = "label group images metric probe episodes ways shots queries precision batch_size seed"
+_OPTIONS = (
+    "size label group images metric probe episodes ways shots queries precision batch_size seed"
+)
 
 
 def render_report(comparison: Comparison, details: dict[str, Any]) -> str:

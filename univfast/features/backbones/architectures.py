@@ -143,6 +143,11 @@ class TorchvisionArchitecture:
 Architecture = TimmArchitecture | TorchvisionArchitecture
 
 
+def has_own_epsilon(model: str) -> bool:
+    """Whether timm gives this model's batch norms another epsilon for its published weights."""
+    return "bn_eps" in _TIMM_SETTINGS.get(model.partition(".")[0], {})
+
+
 def torchvision_weights(model: str) -> Any:
     from torchvision.models import get_model_weights
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from univfast.data.images.preprocessing import Preprocessing
-from univfast.features.backbones.backbone import Backbone
 from univfast.features.descriptors.color import color_moments
 from univfast.features.descriptors.hog import dense_hog
 from univfast.features.descriptors.sift import multiscale_sift
@@ -28,10 +27,10 @@ LOCAL_DESCRIPTORS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
 }
 
 
-def local_backbone(name: str) -> Backbone:
-    """A backbone without weights, whose map is the grid of descriptors."""
+def local_network(name: str) -> tuple[nn.Module, Preprocessing]:
+    """A network without weights, whose map is the grid of descriptors."""
     unscaled = Preprocessing(crop_pct=1, crop_mode="squash", mean=(0, 0, 0), std=(1, 1, 1))
-    return Backbone(name, DescriptorGrid(name), unscaled)
+    return DescriptorGrid(name), unscaled
 
 
 class DescriptorGrid(nn.Module):

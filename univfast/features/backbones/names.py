@@ -1,14 +1,15 @@
-"""Backbones by name: `timm/<name>` or `torchvision/<name>`, then `@<layer>`, then `=<file>#<key>`.
+"""Backbones by name: `timm/<name>` or `torchvision/<name>`, then `@<layer>`, `@<size>px` and
+`@<crop>%` in any order, then `=<file>#<key>`.
 
 The local descriptors have bare names, and no weights. A saved module goes by its file's path.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -21,58 +22,82 @@ from univfast.features.backbones.architectures import (
     torchvision_preprocessing,
     torchvision_weights,
 )
-from univfast.features.backbones.backbone import Backbone
+from univfast.features.backbones.backbone import Backbone, own_preprocessing
 from univfast.features.backbones.checkpoints import load_checkpoint
-from univfast.features.backbones.descriptor_grids import LOCAL_DESCRIPTORS, local_backbone
+from univfast.features.backbones.descriptor_grids import LOCAL_DESCRIPTORS, local_network
+from univfast.features.backbones.sizes import at_size
 
-_SAVED_MODULE = re.compile(r"(?!(timm|torchvision)/.*=).+\.safetensors")
+_SAVED_MODULE = re.compile(r"(?!(timm|torchvision)/.*=)(.+\.safetensors)((?:@\d+px|@[\d.]+%)*)")
+_SIZE, _CROP = re.compile(r"(\d+)px"), re.compile(r"(\d+(?:\.\d+)?)%")
 
 
 @dataclass(frozen=True)
 class ModelName:
-    """The parts of `<library>/<model>[@<layer>][=<checkpoint>[#<key>]]`.
+    """The parts of `<library>/<model>[@<layer>][@<size>px][@<crop>%][=<checkpoint>[#<key>]]`.
 
-    A saved module has only a checkpoint.
+    A saved module has a checkpoint and no library. `crop` is the share of the resized image's side
+    that the central crop keeps, in percent.
     """
 
     library: str
     model: str
-    layer: str | None
-    checkpoint: Path | None
+    layer: str | None = None
+    checkpoint: Path | None = None
     key: str | None = None
+    size: int | None = None
+    crop: float | None = None
 
     @classmethod
     def parse(cls, name: str) -> Self:
-        if _SAVED_MODULE.fullmatch(name):
-            return cls("", "", None, Path(name).expanduser().absolute())
-        name, _, checkpoint = name.partition("=")
-        name, _, layer = name.partition("@")
-        library, _, model = name.partition("/")
+        if saved := _SAVED_MODULE.fullmatch(name):
+            path = Path(saved[2]).expanduser().absolute()
+            return cls("", "", checkpoint=path, **_options(saved[3], name))
+        head, _, checkpoint = name.partition("=")
+        head, _, options = head.partition("@")
+        library, _, model = head.partition("/")
         key = ""
         if "#" in Path(checkpoint).name and not Path(checkpoint).expanduser().is_file():
             checkpoint, _, key = checkpoint.rpartition("#")
-        path = Path(checkpoint).expanduser().absolute() if checkpoint else None
-        return cls(library, model, layer or None, path, key or None)
+        file = Path(checkpoint).expanduser().absolute() if checkpoint else None
+        return cls(library, model, checkpoint=file, key=key or None, **_options(options, name))
 
     def __str__(self) -> str:
         """The name in a form that holds in any working directory."""
+        options = self.layer, self.size and f"{self.size}px", self.crop and f"{self.crop:g}%"
+        suffix = "".join(f"@{option}" for option in options if option)
         if self.checkpoint and not self.library:
-            return str(self.checkpoint)
-        layer = f"@{self.layer}" if self.layer else ""
+            return f"{self.checkpoint}{suffix}"
         checkpoint = f"={self.checkpoint}" if self.checkpoint else ""
         model = f"/{self.model}" if self.model else ""
         key = f"#{self.key}" if self.key else ""
-        return f"{self.library}{model}{layer}{checkpoint}{key}"
+        return f"{self.library}{model}{suffix}{checkpoint}{key}"
+
+
+def _options(text: str, name: str) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for word in filter(None, text.split("@")):
+        value: object = word
+        kind = "layer"
+        if found := _SIZE.fullmatch(word):
+            kind, value = "size", int(found[1])
+        elif found := _CROP.fullmatch(word):
+            kind, value = "crop", float(found[1])
+        if kind in options:
+            raise ValueError(f"{name} has more than one {kind}")
+        options[kind] = value
+    if options.get("size") == 0 or not 0 < options.get("crop", 100) <= 100:
+        raise ValueError(f"{name} must have a size of at least 1px, and a crop of at most 100%")
+    return options
 
 
 def check_model_name(name: str, pretrained: bool = True) -> None:
     """Raise unless `name` has published weights or a checkpoint. Nothing is downloaded."""
-    if name in LOCAL_DESCRIPTORS:
-        return
     parsed = ModelName.parse(name)
+    if str(replace(parsed, size=None, crop=None)) in LOCAL_DESCRIPTORS:
+        return
     if _SAVED_MODULE.fullmatch(name):
         if not (parsed.checkpoint and parsed.checkpoint.is_file()):
-            raise ValueError(f"the saved module {parsed} is not a file")
+            raise ValueError(f"the saved module {parsed.checkpoint} is not a file")
         return
     known = _known_names(pretrained and parsed.checkpoint is None)
     if (model := f"{parsed.library}/{parsed.model}") not in known:
@@ -89,19 +114,37 @@ def check_model_name(name: str, pretrained: bool = True) -> None:
 def load_backbone(name: str, pretrained: bool = True) -> Backbone:
     """Build the named model with its published preprocessing, and its weights or random ones."""
     storage.check_not_named_by_file(name)
-    if name in LOCAL_DESCRIPTORS:
-        return local_backbone(name)
     check_model_name(name, pretrained)
     parsed = ModelName.parse(name)
     if parsed.checkpoint and not pretrained:
         raise ValueError(f"{name} names a file of weights, so pretrained must be True")
-    if not parsed.library:
-        return Backbone(name, storage.load(str(parsed)))
-    try:
-        network, preprocessing = _build(parsed, pretrained)
-    except Exception as error:  # Hub clients and checkpoint readers share no exception type.
-        raise OSError(f"cannot load the weights of {name}: {error}") from error
-    return Backbone(name, network, preprocessing, parsed.layer)
+    preprocessing: Preprocessing | None
+    if parsed.library in LOCAL_DESCRIPTORS:
+        network, preprocessing = local_network(parsed.library)
+    elif parsed.checkpoint and not parsed.library:
+        network, preprocessing = storage.load(parsed.checkpoint), None
+    else:
+        try:
+            network, preprocessing = _build(parsed, pretrained)
+        except Exception as error:  # Hub clients and checkpoint readers share no exception type.
+            raise OSError(f"cannot load the weights of {name}: {error}") from error
+    preprocessing = preprocessing or own_preprocessing(network)
+    if parsed.crop:
+        preprocessing = replace(preprocessing, crop_pct=parsed.crop / 100)
+    return sized_backbone(name, network, preprocessing, parsed.layer, parsed.size)
+
+
+def sized_backbone(
+    name: str, network: nn.Module, preprocessing: Preprocessing, layer: str | None, size: int | None
+) -> Backbone:
+    """A `Backbone` for squares of `size` pixels, or without one for what `preprocessing` gives."""
+    if size is not None:
+        try:
+            network = at_size(network, size)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise ValueError(f"{name} cannot take images of {size} pixels: {error}") from error
+        preprocessing = replace(preprocessing, input_size=(3, size, size))
+    return Backbone(name, network, preprocessing, layer)
 
 
 def weight_files(name: str, network: nn.Module) -> list[Path]:
