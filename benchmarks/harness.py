@@ -1,5 +1,6 @@
 """What a benchmark is, and how it is timed."""
 
+import ctypes
 import functools
 import statistics
 import time
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 
 Call = Callable[[], object]
+
+_MOST_KEPT_BYTES = 1 << 30
 
 
 @dataclass
@@ -34,6 +37,30 @@ def seconds(call: Call, device: torch.device, budget: float) -> float:
     repeats = max(1, round(budget / 9 / once))
     rounds = min(9, max(3, round(budget / once)))
     return statistics.median(clock(call, repeats) for _ in range(rounds))
+
+
+def seconds_with_results_kept(call: Call, device: torch.device, budget: float, size: int) -> float:
+    """As `seconds`, but no result is freed, so each is written to memory that is fresh.
+
+    A loop that drops its results gets the same pages back, already mapped and often in the cache.
+    `size` bounds the bytes of one result.
+    """
+    clock = _cuda_clock if device.type == "cuda" else _cpu_clock
+    once = clock(call, 1)
+    calls = max(3, min(round(budget / once), _MOST_KEPT_BYTES // max(size, 1)))
+    rounds = min(9, calls)
+    release_freed_memory(device)
+    kept: list[object] = []
+    times = [clock(lambda: kept.append(call()), calls // rounds) for _ in range(rounds)]
+    return statistics.median(times)
+
+
+def release_freed_memory(device: torch.device) -> None:
+    """Hands back what the allocator holds for reuse. On a CPU, that needs glibc."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cpu_clock(call: Call, repeats: int) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import Call
+from benchmarks.harness import Call, release_freed_memory
 
 
 def return_freed_memory_at_once() -> None:
@@ -26,7 +26,7 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     def high_water_mark() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    ctypes.CDLL(None).malloc_trim(0)
+    release_freed_memory(device)
     Path("/proc/self/clear_refs").write_text("5")  # resets the mark
     before = high_water_mark()
     call()

@@ -24,7 +24,7 @@ from benchmarks import (
     utilities,
     words,
 )
-from benchmarks.harness import measure_limits, seconds
+from benchmarks.harness import Call, Case, measure_limits, seconds, seconds_with_results_kept
 from benchmarks.tables import Row, report
 from univfast import ops
 
@@ -74,6 +74,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers, or 'all'")
     parser.add_argument("--seconds", type=float, default=0.3, help="time spent on each timing")
     parser.add_argument("--fresh", type=int, metavar="SEED", help="draw new headline shapes")
+    parser.add_argument("--keep", action="store_true", help="keep results, so memory is fresh")
     parser.add_argument("--save", type=Path, metavar="FILE.csv", help="also write the table there")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
@@ -102,16 +103,22 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
         if device.type == "cuda"
         else "{instruction_set}, {threads} threads".format(**ops.runtime_info())
     )
+    machine += ", results kept" if arguments.keep else ""
     limits = f"{bandwidth / 1e9:,.0f} GB/s, {rate / 1e9:,.0f} GFLOP/s"
     yield _row("machine", f"{machine}, torch {torch.__version__}: {limits}", "", "", "", "", "")
+
+    def timed(call: Call, case: Case) -> float:
+        if arguments.keep:
+            return seconds_with_results_kept(call, device, arguments.seconds, case.bytes_moved)
+        return seconds(call, device, arguments.seconds)
 
     for name in arguments.names or BENCHMARKS:
         torch.manual_seed(0)
         headline: list[dict[str, float]] = []
         for case in BENCHMARKS[name](device):
-            ours = seconds(case.ours, device, arguments.seconds)
+            ours = timed(case.ours, case)
             ratios = {
-                peer: seconds(call, device, arguments.seconds) / case.peer_share / ours
+                peer: timed(call, case) / case.peer_share / ours
                 for peer, call in case.peers.items()
                 if not {peer, "all"} & set(arguments.skip)
             }
