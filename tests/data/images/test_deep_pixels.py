@@ -14,7 +14,7 @@ from PIL import Image
 
 from univfast.data import GreyRange, grey_range_of, in_grey_range, read_image
 from univfast.data.images import decode, fit_grey_range, with_grey_range
-from univfast.data.images.decoding import as_sources, read_bytes
+from univfast.data.images.decoding import read_bytes
 from univfast.data.images.grey_range import measure_levels
 
 PHOTO = skimage.data.astronaut()[:384:6, :480:6]
@@ -338,7 +338,7 @@ def test_a_source_with_a_range_stands_for_its_file(tmp_path):
     (file,) = written(tmp_path, png, [bits(GREY, 12)])
     source = with_grey_range(file, grey_range_of([file]))
     assert (str(source), read_bytes(source)) == (str(file), file.read_bytes())
-    assert set(as_sources([source])) == {with_grey_range(str(file), grey_range_of([file]))}
+    assert {source} == {with_grey_range(str(file), grey_range_of([file]))}
     with Image.open(file) as opened:
         for image in (opened, bits(GREY, 12)):
             assert read_image(with_grey_range(image, source.grey_range)) == read_image(source)

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +57,6 @@ class LazyImage(ABC):
 
 ImageSource = Path | SpooledImage | RangedImage
 """An image of a task, which `read_image` opens: a file, or bytes that came from a table."""
-ImageFiles = Iterable[str | os.PathLike[str] | SpooledImage | RangedImage]
 AnyImage = Any  # A file, a PIL image, or an array [H, W] or [H, W, 1 to 4].
 
 
@@ -66,17 +65,6 @@ def with_grey_range(image: AnyImage, grey_range: GreyRange | None) -> Any:
     source = image.source if isinstance(image, RangedImage) else image
     source = Path(source) if isinstance(source, str | os.PathLike) else source
     return source if grey_range is None else RangedImage(source, grey_range)
-
-
-def as_sources(images: ImageFiles) -> list[ImageSource]:
-    """Check what a caller gives as a list of image files."""
-    if isinstance(images, str | os.PathLike):
-        raise TypeError(f"images must be a list of files, got a single one: {str(images)!r}")
-    files = list(images)
-    for file in files:
-        if not isinstance(file, str | os.PathLike | ImageSource):
-            raise TypeError(f"images must be a list of files, got a {type(file).__name__} in it")
-    return [file if isinstance(file, ImageSource) else Path(file) for file in files]
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from univfast.data.images.decoding import AnyImage, RangedImage, measure, with_g
 from univfast.data.images.grey_range import GreyRange, fit_grey_range, nominal_grey_range
 
 
-def list_images(images: Any) -> list[AnyImage]:
+def list_images(images: Any, allow_empty: bool = False) -> list[AnyImage]:
     """Check what a caller gives as one or more files, PIL images or arrays."""
     if isinstance(images, str | os.PathLike | Image.Image) or not isinstance(images, Iterable):
         raise TypeError(
@@ -19,9 +19,9 @@ def list_images(images: Any) -> list[AnyImage]:
             f"got a single {type(images).__name__}"
         )
     given: Any = images
-    if is_array(given) and given.ndim == 3 and given.shape[2] == 3:
+    if is_array(given) and given.ndim == 3 and given.shape[2] in (1, 3, 4):
         raise ValueError(f"images has the shape of one image, {list(given.shape)}: pass [image]")
-    if not (listed := list(given)):
+    if not (listed := list(given)) and not allow_empty:
         raise ValueError("images must hold at least one image, got none")
     return listed
 

@@ -1,29 +1,47 @@
 """A model, its fitted encoder and its probe for one task, as one module."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from tempfile import gettempdir
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from univfast.common.records import Record
-from univfast.data import ImageSource
-from univfast.data.images import GreyRange, with_grey_range
-from univfast.data.images.decoding import AnyImage, ImageFiles, as_sources
-from univfast.data.images.reduced import ReducedImage
+from univfast.data.images import GreyRange, list_images, with_grey_range
+from univfast.data.images.decoding import AnyImage
+from univfast.data.images.reduced import PixelStore
+from univfast.data.images.unreadable import Attempt
 from univfast.evaluation.classifiers.heads import load_head
-from univfast.evaluation.encoders import REGION_ENCODER, concatenate, encode
+from univfast.evaluation.encoders import concatenate
 from univfast.evaluation.extract import CHUNK_IMAGES
 from univfast.evaluation.plan.settings import default_batch_size
-from univfast.features import Backbone, Outputs
-from univfast.features.encodings.vocabulary import Vocabulary
+from univfast.evaluation.predictor.parts import ImagePart, ReadyPart
+from univfast.features import Backbone
+
+
+class Prediction(NamedTuple):
+    """What a predictor makes of one image.
+
+    Attributes:
+        label: Its class, or its list of labels in a multi-label task.
+        confidence: The probability of that class, or a list with that of each label.
+    """
+
+    label: Any
+    confidence: Any
 
 
 class Predictor(nn.Module):
     """Labels images as the evaluation did. It is frozen, and `.to(device)` moves it.
 
+    An image is a file, a PIL image, or an array `[H, W]` or `[H, W, channels]`.
+
     Attributes:
-        classes: The name of each column of the decisions.
+        classes: The name of each column of the decisions and the probabilities.
         multilabel: Whether each positive decision names a label, and not just the highest.
         grey_range: Black and white in images of more than 8 bits.
     """
@@ -41,9 +59,9 @@ class Predictor(nn.Module):
         super().__init__()
         self.classes, self.multilabel, self.grey_range = tuple(classes), multilabel, grey_range
         self.parts = nn.ModuleList(
-            _UnitLength()
+            ReadyPart()
             if backbone is None
-            else _Encoded(
+            else ImagePart(
                 backbone, least_sides[index], encoder, fitted.tensors(f"vocabulary{index}")
             )
             for index, backbone in enumerate(backbones)
@@ -57,77 +75,86 @@ class Predictor(nn.Module):
         """
         if len(batches) != len(self.parts):
             raise ValueError(f"expected {len(self.parts)} batch(es), one per part: {len(batches)}")
-        features = [part(batch) for part, batch in zip(self.parts, batches, strict=True)]
-        return self.head(concatenate(features))
+        return self._decide([part(batch) for part, batch in zip(self.parts, batches, strict=True)])
+
+    def probabilities(self, decisions: Tensor) -> Tensor:
+        """Turn what `forward` gives into what `predict_proba` does."""
+        return self.head.probabilities(decisions)
 
     def batches(
-        self, images: ImageFiles, batch_size: int | None = None
+        self, images: Iterable[AnyImage], batch_size: int | None = None
     ) -> Iterator[tuple[Tensor, ...]]:
-        """Decode and preprocess image files, and yield the arguments of `forward`."""
-        sources, device = self._sources(images), next(self.head.buffers()).device
-        batch_size = batch_size or default_batch_size(device)
+        """Decode and preprocess images, and yield the arguments of `forward`."""
+        sources, batch_size = self._sources(images), batch_size or default_batch_size(self._device)
         streams = [
-            part.backbone.preprocessing.batches(part.reduced(sources), batch_size, device)
+            part.backbone.preprocessing.batches(part.reduced(sources), batch_size, self._device)
             for part in self._image_parts()
         ]
         return zip(*streams, strict=True)
 
-    def predict(self, images: ImageFiles) -> list[str] | list[list[str]]:
-        """Return each file's class, or its list of labels in a multi-label task."""
-        sources, device = self._sources(images), next(self.head.buffers()).device
-        rows: list[Tensor] = []
+    def predict(self, images: Iterable[AnyImage]) -> list[str] | list[list[str]]:
+        """Return each image's class, or its list of labels in a multi-label task."""
+        rows = (row for decisions in self._decisions(images) for row in decisions.numpy(force=True))
+        return [self._label(row) for row in rows]
+
+    def predict_proba(self, images: Iterable[AnyImage]) -> NDArray[np.float32]:
+        """Return calibrated probabilities `[images, classes]`.
+
+        A row sums to 1, except in a multi-label task, where each label has its own.
+        """
+        chunks = [self.probabilities(own).numpy(force=True) for own in self._decisions(images)]
+        return np.concatenate([np.empty((0, len(self.classes)), np.float32), *chunks])
+
+    def classify(self, images: Iterable[AnyImage]) -> Iterator[Prediction | ValueError]:
+        """Yield each image's `Prediction`, or for an unreadable one what `predict` would raise."""
+        for decisions, errors in self._chunks(images):
+            tables = decisions.numpy(force=True), self.probabilities(decisions).numpy(force=True)
+            for error, row, probabilities in zip(errors, *tables, strict=True):
+                chosen = row > 0 if self.multilabel else row.argmax()
+                yield error or Prediction(self._label(row), probabilities[chosen].tolist())
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.head.buffers()).device
+
+    def _decide(self, features: Sequence[Tensor]) -> Tensor:
+        """From the features of each part."""
+        return self.head(concatenate(features))
+
+    def _label(self, decisions: NDArray) -> Any:
+        if self.multilabel:
+            return [self.classes[index] for index in np.flatnonzero(decisions > 0)]
+        return self.classes[decisions.argmax()]
+
+    def _decisions(self, images: Iterable[AnyImage]) -> Iterator[Tensor]:
+        for decisions, errors in self._chunks(images):
+            if error := next(filter(None, errors), None):
+                raise error
+            yield decisions
+
+    def _chunks(
+        self, images: Iterable[AnyImage]
+    ) -> Iterator[tuple[Tensor, list[ValueError | None]]]:
+        """Decisions for some images at a time, with what kept any of them from being read."""
+        sources, parts = self._sources(images), self._image_parts()
         for start in range(0, len(sources), CHUNK_IMAGES):
             chunk = sources[start : start + CHUNK_IMAGES]
-            features = [part.read(chunk, device) for part in self._image_parts()]
-            rows += self.head(concatenate(features)).cpu()
-        if self.multilabel:
-            return [[self.classes[label] for label in (row > 0).nonzero()] for row in rows]
-        return [self.classes[row.argmax()] for row in rows]
+            features = []
+            errors: list[ValueError | None] = [None] * len(chunk)
+            with ExitStack() as stack:  # Several parts share one decode of a large image.
+                shared = len(parts) > 1
+                store = stack.enter_context(closing(PixelStore(gettempdir()))) if shared else None
+                for part in parts:
+                    attempts = list(map(Attempt, part.reduced(chunk, store)))
+                    features.append(part.read(attempts, self._device))
+                    errors = [old or new.error for old, new in zip(errors, attempts, strict=True)]
+            yield self._decide(features), errors
 
-    def _sources(self, images: ImageFiles) -> list[ImageSource]:
-        return [with_grey_range(image, self.grey_range) for image in as_sources(images)]
+    def _sources(self, images: Iterable[AnyImage]) -> list[AnyImage]:
+        return [with_grey_range(i, self.grey_range) for i in list_images(images, allow_empty=True)]
 
-    def _image_parts(self) -> list["_Encoded"]:
-        parts = [part for part in self.parts if isinstance(part, _Encoded)]
+    def _image_parts(self) -> list[ImagePart]:
+        parts = [part for part in self.parts if isinstance(part, ImagePart)]
         if not parts:
             raise ValueError("this model was fitted to ready features, and cannot read images")
         return parts
-
-
-class _Encoded(nn.Module):
-    def __init__(
-        self,
-        backbone: Backbone,
-        least_side: int | None,
-        encoder: str,
-        vocabulary: dict[str, Tensor],
-    ) -> None:
-        super().__init__()
-        self.backbone, self.least_side, self.encoder = backbone, least_side, encoder
-        self.network = backbone.network  # As a submodule, it moves with the rest.
-        self.vocabulary = Vocabulary(**vocabulary) if vocabulary else None
-
-    def forward(self, images: Tensor) -> Tensor:
-        images = images.contiguous(memory_format=torch.channels_last)
-        with self.backbone.frozen_on(images.device):
-            return self._encode(self.backbone(images, self.encoder == REGION_ENCODER))
-
-    def read(self, images: Sequence[ImageSource], device: torch.device) -> Tensor:
-        """Encode image files by the path that the evaluation took."""
-        regions = self.encoder == REGION_ENCODER
-        with self.backbone.frozen_on(device):
-            batches = self.backbone.stream(
-                self.reduced(images), default_batch_size(device), device, regions
-            )
-            return torch.cat([self._encode(outputs) for outputs in batches])
-
-    def reduced(self, images: Sequence[ImageSource]) -> Sequence[AnyImage]:
-        return [ReducedImage(i, self.least_side) for i in images] if self.least_side else images
-
-    def _encode(self, outputs: Outputs) -> Tensor:
-        return encode(outputs, [self.encoder], self.vocabulary)[self.encoder]
-
-
-class _UnitLength(nn.Module):
-    def forward(self, features: Tensor) -> Tensor:
-        return F.normalize(features.float())

@@ -129,11 +129,15 @@ class Backbone:
     def frozen_on(self, device: torch.device) -> Iterator[None]:
         """Hold the network on `device`, in eval mode and without gradients, then put it back."""
         home = self._weight().device
+        moves = not torch.compiler.is_exporting()  # The tensors of a trace cannot be swapped.
         try:
-            with eval_mode(self.network.to(device)), uncompiled(self.network):
+            if moves:
+                self.network.to(device)
+            with eval_mode(self.network), uncompiled(self.network):
                 yield
         finally:
-            self.network.to(home)
+            if moves:
+                self.network.to(home)
 
     def stream(
         self,
@@ -145,7 +149,7 @@ class Backbone:
         """Yield the outputs for image files, batch by batch. Call it inside `frozen_on(device)`."""
         if self.owns_network and device.type == "cpu":
             return stream_side_by_side(
-                lambda: partial(self._replica(), regions=regions),
+                lambda: partial(self.replica(), regions=regions),
                 self.preprocessing,
                 images,
                 batch_size,
@@ -177,7 +181,7 @@ class Backbone:
             images = images.contiguous()  # Unknown code may `view` what it takes to be contiguous.
         return images.to(self._weight().dtype) if self._weight().is_floating_point() else images
 
-    def _replica(self) -> Self:
+    def replica(self) -> Self:
         """The same tensors in modules of their own, since a forward pass hangs hooks on them."""
         tensors = chain(self.network.parameters(), self.network.buffers())
         replica = copy.copy(self)
