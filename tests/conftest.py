@@ -14,6 +14,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or ONNX Runtime would report to its makers.
 
 SLOW_TEST_SECONDS = 1800
 STDERR = pytest.StashKey[int]()
