@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,6 +56,15 @@ def read_sheet(path: str | os.PathLike[str], header_words: Collection[str]) -> S
 
     body = {line: cells(row) for line, row in rows.items() if row != header}
     return Sheet(cells(header), body, delimiter)
+
+
+def format_sheet(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    """Return CSV text in which no text is a formula."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(escape, header))
+    writer.writerows([escape(c) if isinstance(c, str) else c for c in row] for row in rows)
+    return text.getvalue()
 
 
 def escape(name: str) -> str:

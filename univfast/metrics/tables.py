@@ -1,23 +1,17 @@
 """Score tables as CSV: a column of model names, then one column per task."""
 
-import csv
-import io
 import os
 
 import pandas as pd
 
-from univfast.common.spreadsheets import escape, read_sheet, unescape
+from univfast.common.spreadsheets import format_sheet, read_sheet, unescape
 
 _NAME_COLUMNS = ("model", "method")
 
 
 def format_scores(scores: pd.DataFrame) -> str:
     """Return CSV text that `read_scores` restores exactly, and in which no name is a formula."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["model", *map(escape, scores.columns)])
-    writer.writerows([escape(model), *row] for model, *row in scores.itertuples(name=None))
-    return text.getvalue()
+    return format_sheet(["model", *scores.columns], scores.itertuples(name=None))
 
 
 def read_scores(path: str | os.PathLike[str]) -> pd.DataFrame:

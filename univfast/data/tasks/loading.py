@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from univfast.data.tasks.formats.class_folders import read_folders
@@ -32,10 +33,20 @@ def load_task(
         group: The column that marks related images, or "none" to use no such column.
         images: The folder that holds a table's images, at any depth.
     """
-    path = _absolute(source)
     choices = Choices(label, group, None if images is None else _absolute(images))
     if choices.images and not choices.images.is_dir():
         raise ValueError(f"--images must be a folder, got {images}")
+    try:
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            task = _read(source, choices, seed)
+    finally:
+        for warning in caught:
+            warnings.warn(warning.message, stacklevel=2)
+    return replace(task, notes=tuple(str(w.message) for w in caught if w.category is UserWarning))
+
+
+def _read(source: str | os.PathLike[str], choices: Choices, seed: int) -> Task:
+    path, label, group = _absolute(source), choices.label, choices.group
     if not path.exists() and not names_config(path):
         if not str(source).startswith(PREFIX):
             raise ValueError(f"the task {source} does not exist")

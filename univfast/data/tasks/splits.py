@@ -103,6 +103,22 @@ def separate_copies(
     return task, np.delete(rows, count + np.flatnonzero(twins >= 0))
 
 
+def settle_groups(task: Task, originals: Rows) -> Task:
+    """The groups as a manifest of these rows would give them, since folds follow their numbers."""
+    if task.train.groups is None or task.test.groups is None:
+        return task
+    groups, count = np.concatenate([task.train.groups, task.test.groups]), len(task.train)
+    # With some of its copies left out, a picture may be rare enough to join the groups that remain.
+    while task.group_column and len(np.unique(originals)) < len(originals):
+        before, groups = groups, _join(groups, originals)
+        if len(np.unique(groups)) == len(np.unique(before)):
+            break
+    _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
+    groups = first.argsort().argsort()[inverse]
+    train = replace(task.train, groups=groups[:count])
+    return replace(task, train=train, test=replace(task.test, groups=groups[count:]))
+
+
 def _split(task: Task, every: Split, held: NDArray[np.bool_], seed: int) -> Task:
     share = f"{TEST_SHARE:.0%}" if every.groups is None else f"{held.mean():.0%} in whole groups"
     return replace(

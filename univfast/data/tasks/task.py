@@ -68,6 +68,7 @@ class Task:
         split_seed: The seed that drew the splits, or None if they were given.
         left_out: The test images that were dropped, each with a training image that it is
             related to.
+        notes: What its reader warned of, such as images without a label.
     """
 
     name: str
@@ -79,6 +80,7 @@ class Task:
     split_seed: int | None = None
     group_column: GroupColumn | None = None
     left_out: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     @property
     def multilabel(self) -> bool:

@@ -9,7 +9,7 @@ from univfast.common.records import digest
 from univfast.common.sampling import Rows, first_of_each
 from univfast.data import ImageSource, Split, Task
 from univfast.data.images import GreyRange, fit_grey_range, with_grey_range
-from univfast.data.tasks.splits import separate_copies
+from univfast.data.tasks.splits import separate_copies, settle_groups
 from univfast.evaluation.episodes import Episodes
 from univfast.evaluation.plan.episodes import task_episodes
 from univfast.evaluation.plan.scan import scan_images
@@ -61,6 +61,7 @@ def prepare_task(task: Task, run: Run) -> PreparedTask:
         run.progress.start(f"checking {task.name}", len(images))
         scan = scan_images(images, run)
         task, rows = settle(scan.originals, scan.pixel_digests)
+        task = settle_groups(task, scan.originals[rows])
         levels, count = [scan.levels[row] for row in rows], len(task.train)
         grey_range = fit_grey_range(levels[:count], levels[count:]) or grey_range
         train, test = _shown(task.train, grey_range), _shown(task.test, grey_range)
