@@ -11,6 +11,7 @@ Rows = NDArray[np.int64]
 Labels = NDArray[np.int64]  # A class for each row, or a matrix in which 1 marks a label.
 
 NEVER_HELD_OUT = -1
+_LEAST_GROUPS = 16  # in a sample
 
 
 def memberships(labels: Labels) -> tuple[Rows, ...]:
@@ -75,6 +76,30 @@ def stratified_folds(labels: Labels, count: int, seed: int, groups: Rows | None 
     folds[np.lexsort((chances, -grouped.sizes, grouped.strata))] = np.arange(len(folds)) % count
     folds[grouped.holders[np.bincount(grouped.classes)[grouped.classes] == 1]] = NEVER_HELD_OUT
     return folds[grouped.of_row]
+
+
+def validation_folds(labels: Labels, count: int, seed: int, groups: Rows | None = None) -> Rows:
+    """`stratified_folds` for choosing a setting. Nothing is held out unless most classes are.
+
+    Validating on the few larger classes alone would reward a setting that ignores all the others.
+    """
+    strata = np.zeros(len(labels), np.int64) if labels.ndim == 2 else labels
+    folds = stratified_folds(strata, count, seed, groups)
+    enough = 2 * len(np.unique(strata[folds != NEVER_HELD_OUT])) > len(np.unique(strata))
+    return folds if enough else np.full_like(folds, NEVER_HELD_OUT)
+
+
+def some_groups(rows: Rows, most: int, seed: int, groups: Rows | None = None) -> Rows:
+    """At most `most` of the rows, ascending: whole groups, but for parts of very large ones."""
+    if len(rows) <= most:
+        return rows
+    generator = np.random.default_rng(seed)
+    rows = generator.permutation(rows)
+    if groups is not None:
+        own = np.unique_inverse(groups[rows]).inverse_indices
+        own = generator.permutation(own.max() + 1)[own]
+        rows = rows[np.lexsort((own, _places(own) // -(-most // _LEAST_GROUPS)))]
+    return np.sort(rows[:most])
 
 
 def balancing_weights(labels: Rows) -> NDArray[np.float64]:

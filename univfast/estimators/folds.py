@@ -9,7 +9,7 @@ from sklearn.utils import check_array
 
 from univfast.common.arrays import Array, on_host
 from univfast.common.checks import check_integer
-from univfast.common.sampling import NEVER_HELD_OUT, Rows, stratified_folds
+from univfast.common.sampling import NEVER_HELD_OUT, Rows, validation_folds
 from univfast.estimators.targets import Targets
 
 
@@ -55,12 +55,8 @@ def _numbered(groups: Array) -> Rows:
 def _stratified_folds(count: int, targets: Targets, seed: int, groups: Rows) -> list[Fold]:
     weights = targets.row_weights
     used = weights > 0
-    strata = np.zeros(used.sum(), int) if targets.multilabel else targets.labels[used]
     fold_of_row = np.full(len(weights), NEVER_HELD_OUT)
-    fold_of_row[used] = stratified_folds(strata, count, seed, groups[used])
-    # Validating on the few larger classes alone would reward a C that ignores all the others.
-    if 2 * len(np.unique(strata[fold_of_row[used] != NEVER_HELD_OUT])) <= len(np.unique(strata)):
-        return []
+    fold_of_row[used] = validation_folds(targets.labels[used], count, seed, groups[used])
     held_out = [fold_of_row == fold for fold in np.setdiff1d(fold_of_row, NEVER_HELD_OUT)]
     return [Fold(weights * ~rows, weights * rows) for rows in held_out]
 

@@ -215,8 +215,11 @@ class LinearSVMCV(_LinearClassifier):
             self.C_ = float(Cs[np.abs(np.log(Cs)).argmin()])
         return self._fit_exactly(rows, targets, self.C_, seed)
 
+    def _fold_accuracy(self, targets: Targets, fold: Fold) -> FoldAccuracy:
+        return FoldAccuracy(targets, fold, len(self.Cs_))
+
     def _cross_validate(self, rows: Rows, targets: Targets, folds: list[Fold], seed: int) -> Array:
-        accuracies = [FoldAccuracy(targets, fold, len(self.Cs_)) for fold in folds]
+        accuracies = [self._fold_accuracy(targets, fold) for fold in folds]
         unfinished = set()
         for problems in batches(rows, targets.problems, len(folds)):
             costs = np.concatenate([targets.costs(problems, fold.train) for fold in folds])

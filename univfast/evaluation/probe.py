@@ -20,6 +20,10 @@ from univfast.evaluation.plan.tasks import PreparedTask
 class Trial:
     outcome: NDArray  # The decisions [test images, classes], or the queries that were right.
     fitted: Record  # The head and each part's vocabulary; the probe's setting and dimension.
+    # As in `FittedProbe`: decisions about training images by probes that saw neither them nor their
+    # groups, NaN for those that could not be held out. None for episodes.
+    held_out: NDArray | None = None  # [len(held_out_rows), classes]
+    held_out_rows: NDArray | None = None  # All the training rows, or in a huge task a sample.
 
 
 Trials = dict[str, dict[str, Trial]]  # By pair, then by task.
@@ -55,14 +59,19 @@ def probe_features(
             right = predictions == episodes.query_labels
             return Record({"outcome": right}, {"dimension": rows.shape[1]})
         trained_on, tested_on = rows.to(settings.device).tensor_split([len(train)])
-        head, setting = fit_probe(
+        probe = fit_probe(
             settings.probe, trained_on, train.labels, settings.seed, train.groups, settings.balanced
         )
-        arrays = {"outcome": head(tested_on).numpy(force=True), **as_arrays("head", head)}
+        arrays = {
+            "outcome": probe.head(tested_on).numpy(force=True),
+            "held_out": probe.held_out,
+            "held_out_rows": probe.held_out_rows,
+            **as_arrays("head", probe.head),
+        }
         for index, part in enumerate(parts):
             if part.vocabulary is not None:
                 arrays |= as_arrays(f"vocabulary{index}", part.vocabulary)
-        return Record(arrays, {**setting, "dimension": rows.shape[1]})
+        return Record(arrays, {**probe.setting, "dimension": rows.shape[1]})
 
     trials = {}
     for encoder, record in zip(encoders, run.processes.map(fit, encoders), strict=True):
@@ -82,4 +91,5 @@ def _key(model: Model, encoder: str, task: PreparedTask, run: Run) -> object:
 
 
 def _as_trial(record: Record) -> Trial:
-    return Trial(record.arrays.pop("outcome"), record)
+    held_out = [record.arrays.pop(name, None) for name in ("held_out", "held_out_rows")]
+    return Trial(record.arrays.pop("outcome"), record, *held_out)

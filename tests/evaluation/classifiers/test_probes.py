@@ -22,8 +22,8 @@ def clusters(class_sizes, dimension, noise):
 
 def fit(name, rows, labels):
     """Return the decisions on the training rows, the head and its setting."""
-    head, setting = fit_probe(name, torch.from_numpy(rows), labels, seed=0)
-    return head(torch.from_numpy(rows)).numpy(), head, setting
+    probe = fit_probe(name, torch.from_numpy(rows), labels, seed=0)
+    return probe.head(torch.from_numpy(rows)).numpy(), probe.head, probe.setting
 
 
 def grid_search(estimator, grid, rows, labels):
@@ -51,16 +51,16 @@ def test_the_svm_matches_a_grid_search(class_sizes, dimension):
 )
 def test_a_balanced_probe_is_fitted_with_scikit_learns_weights(name, estimator):
     rows, labels = clusters([60, 12, 6], 10, noise=2)
-    head, setting = fit_probe(name, torch.from_numpy(rows), labels, seed=0, balanced=True)
+    probe = fit_probe(name, torch.from_numpy(rows), labels, seed=0, balanced=True)
     weights = compute_sample_weight("balanced", labels)
-    expected = estimator(**setting, tol=1e-8).fit(rows.astype(float), labels, weights)
-    np.testing.assert_allclose(head.weight, expected.coef_, atol=2e-2)
+    expected = estimator(**probe.setting, tol=1e-8).fit(rows.astype(float), labels, weights)
+    np.testing.assert_allclose(probe.head.weight, expected.coef_, atol=2e-2)
 
 
 @pytest.mark.parametrize("name", PROBES)
 def test_balance_changes_nothing_on_even_classes(name):
     rows, labels = clusters([9, 9, 9], 10, noise=2)
-    head, _ = fit_probe(name, torch.from_numpy(rows), labels, seed=0, balanced=True)
+    head = fit_probe(name, torch.from_numpy(rows), labels, seed=0, balanced=True).head
     np.testing.assert_array_equal(head(torch.from_numpy(rows)), fit(name, rows, labels)[0])
 
 
@@ -70,7 +70,7 @@ def test_siblings_in_other_folds_do_not_reward_learning_by_heart(name):
     photos = generator.normal(size=(240, 120))
     photos[:, :10] += 0.5 * (np.arange(240)[:, None] % 2 - 0.5)
     rows = torch.from_numpy(normalize(generator.normal(photos[groups], 0.05))).float()
-    settings = (fit_probe(name, rows, groups % 2, 0, given)[1] for given in (groups, None))
+    settings = (fit_probe(name, rows, groups % 2, 0, given).setting for given in (groups, None))
     sound, leaky = (PROBES[name].values.index(*setting.values()) for setting in settings)
     assert sound < leaky  # The values run from the smoothest probe to the closest fit.
 

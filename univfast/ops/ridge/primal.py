@@ -1,0 +1,167 @@
+"""Ridge regression from the covariance of many rows, which stream past a block at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from univfast.ops.ridge.problem import (
+    BLOCK_ELEMENTS,
+    Problem,
+    Ridge,
+    add_gram,
+    check_rounding,
+    groups_by_size,
+    mirrored,
+)
+
+_ORIGIN_ROWS = 256
+_LEAST_BLOCK_ROWS = 512
+
+
+class _Moments(NamedTuple):
+    """Weighted float64 sums over rows, each taken from an origin and followed by a 1."""
+
+    products: Tensor  # [D + 1, D + 1]
+    with_targets: Tensor  # [D + 1, classes]
+
+    @classmethod
+    def of(cls, problem: Problem, rows: Tensor | None, origin: Tensor) -> Self:
+        """Each block's products are in the type of `origin`."""
+        count, width = len(problem.weights if rows is None else rows), len(origin) + 1
+        products = origin.new_zeros(width, width, dtype=torch.float64)
+        by_class = products.new_zeros(problem.classes, width)
+        step = max(BLOCK_ELEMENTS // width, width)
+        buffer, part = origin.new_empty(min(step, count), width), origin.new_empty(width, width)
+        for start in range(0, count, step):
+            own = slice(start, start + step) if rows is None else rows[start : start + step]
+            roots, labels = problem.weights[own, None].sqrt().to(origin), problem.labels[own]
+            block = buffer[: len(roots)]
+            torch.sub(problem.read(own), origin, out=block[:, :-1])
+            block[:, -1] = 1
+            add_gram(part.zero_(), block.mul_(roots).T)
+            products += part
+            if labels.ndim == 2:
+                by_class += (labels * roots).T @ block
+            else:
+                by_class += _class_sums(block.mul_(roots), labels, problem.classes)
+        products = mirrored(products)
+        return cls(products, 2 * by_class.T - products[:, -1:])
+
+    def centered(self, intercept: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The mean row and target, and the rows' products with rows and targets about those."""
+        share = intercept / self.products[-1, -1]
+        sums, target_mean = self.products[:-1, -1], self.with_targets[-1] * share
+        covariance = self.products[:-1, :-1].addr(sums, -sums * share)
+        return (
+            sums * share,
+            target_mean,
+            covariance,
+            self.with_targets[:-1].addr(sums, -target_mean),
+        )
+
+
+def _class_sums(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Unlike `index_add_` on a GPU, this sums in a fixed order."""
+    sizes = labels.bincount(minlength=classes)
+    order, starts = labels.argsort(stable=True), sizes.cumsum(0) - sizes
+    return torch.nn.functional.embedding_bag(order, rows, starts, mode="sum")
+
+
+class _Spectrum:
+    """The solution for every penalty, along the principal axes."""
+
+    def __init__(self, moments: _Moments, origin: Tensor, intercept: bool) -> None:
+        mean, self.target_mean, covariance, cross = (
+            part.to(origin) for part in moments.centered(intercept)
+        )
+        self.mean = origin + mean
+        self.mean_leverage = float(intercept / moments.products[-1, -1])
+        variances, self.axes = torch.linalg.eigh(covariance)
+        self.variances, self.cross = variances.clamp(min=0), self.axes.T @ cross
+
+    def project(self, features: Tensor) -> Tensor:
+        return (features - self.mean) @ self.axes
+
+    def inverses(self, alphas: Sequence[float]) -> Tensor:
+        """[D, alphas]"""
+        return 1 / (self.variances[:, None] + self.variances.new_tensor(alphas))
+
+    def weights(self, alphas: Sequence[float]) -> Tensor:
+        """[D, alphas, classes], for projected rows."""
+        return self.inverses(alphas)[:, :, None] * self.cross[:, None]
+
+
+class PrimalRidge(Ridge):
+    """One pass over the rows fits all penalties. Its memory does not grow with their number."""
+
+    def __init__(self, problem: Problem, least_alpha: float, dtype: torch.dtype) -> None:
+        self.problem, self.dtype = problem, dtype
+        rows = problem.weights.nonzero()[:, 0]
+        sample = problem.read(rows[:: -(-len(rows) // _ORIGIN_ROWS)]).to(dtype)
+        self.origin = sample.mean(0) * problem.intercept  # Far from it, the products would cancel.
+        with torch.autocast(rows.device.type, enabled=False):
+            self.moments = _Moments.of(problem, None, self.origin)
+            check_rounding(self.moments.centered(problem.intercept)[2], least_alpha, dtype)
+            self.spectrum = _Spectrum(self.moments, self.origin, problem.intercept)
+
+    def solve(self, alpha: float) -> tuple[Tensor, Tensor]:
+        spectrum = self.spectrum
+        with torch.autocast(self.origin.device.type, enabled=False):
+            weight = spectrum.weights([alpha])[:, 0].T @ spectrum.axes.T
+            return weight, spectrum.target_mean - weight @ spectrum.mean
+
+    def residuals(self, alphas: Sequence[float], rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        problem, width = self.problem, len(self.origin)
+        weights, inverses = self.spectrum.weights(alphas), self.spectrum.inverses(alphas)
+        step = max(BLOCK_ELEMENTS // max(width, weights[0].numel()), _LEAST_BLOCK_ROWS)
+        if problem.groups is None:
+            for own in rows.split(step):
+                yield own, self._without_small_groups(own[:, None], weights, inverses)[:, 0]
+            return
+        wanted = torch.zeros_like(problem.groups, dtype=torch.bool).index_fill_(0, rows, True)
+        related = torch.isin(problem.groups, problem.groups[rows]).nonzero()[:, 0]
+        for places in groups_by_size(problem.groups[related]):
+            size = places.shape[1]
+            if size > width:
+                for members in related[places]:
+                    yield from self._without_large_group(members, wanted, alphas, step)
+                continue
+            for members in related[places].split(max(step // size, 1)):
+                residuals = self._without_small_groups(members, weights, inverses)
+                yield members[wanted[members]], residuals[wanted[members]]
+
+    def _without_small_groups(self, members: Tensor, weights: Tensor, inverses: Tensor) -> Tensor:
+        """[groups, size, alphas, classes]: `(I - H)^-1 e`, with a group's own block of the hat."""
+        projected, residuals = self._fitted(self.spectrum, members.flatten(), weights)
+        projected, residuals = (x.unflatten(0, members.shape) for x in (projected, residuals))
+        own, least = self.problem.weights[members].to(self.dtype), self.spectrum.mean_leverage
+        if members.shape[1] == 1:
+            leverages = own[..., None] * (projected.square_() @ inverses + least)
+            return residuals.div_(
+                (1 - leverages).clamp_(min=torch.finfo(self.dtype).eps)[..., None]
+            )
+        identity = torch.eye(members.shape[1], dtype=self.dtype, device=members.device)
+        for index, inverse in enumerate(inverses.T):
+            hat = ((projected * inverse) @ projected.mT + least) * own[:, None]
+            residuals[:, :, index] = torch.linalg.solve(identity - hat, residuals[:, :, index])
+        return residuals
+
+    def _without_large_group(
+        self, members: Tensor, wanted: Tensor, alphas: Sequence[float], step: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Fits again, to the moments less the group's."""
+        own = _Moments.of(self.problem, members, self.origin)
+        others = _Moments(*(whole - part for whole, part in zip(self.moments, own, strict=True)))
+        spectrum = _Spectrum(others, self.origin, self.problem.intercept)
+        weights = spectrum.weights(alphas)
+        for rows in members[wanted[members]].split(step):
+            yield rows, self._fitted(spectrum, rows, weights)[1]
+
+    def _fitted(self, spectrum: _Spectrum, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The projected rows, and their plain residuals [rows, alphas, classes]."""
+        projected = spectrum.project(self.problem.read(rows))
+        targets = self.problem.targets(rows, self.dtype).sub_(spectrum.target_mean)
+        decisions = (projected @ weights.flatten(1)).unflatten(1, weights.shape[1:])
+        return projected, torch.sub(targets[:, None], decisions, out=decisions)
