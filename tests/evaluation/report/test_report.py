@@ -61,6 +61,8 @@ def test_the_reports_command_repeats_the_run(
     first, again = (
         json.loads((tmp_path / o / "results.json").read_bytes()) for o in ("first", "results")
     )
+    for summary in first, again:
+        del summary["models"][checkpoint_model][0]["seconds_per_image"]  # Each run measured it.
     assert first == again
 
 

@@ -5,8 +5,11 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from importlib import import_module
 
+import torch
+
+from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, digest
 from univfast.data import Task, load_task
 from univfast.evaluation.encoders import ENCODERS, missing_part
@@ -18,8 +21,10 @@ from univfast.evaluation.plan.models import (
     make_models,
     name_models,
 )
-from univfast.evaluation.plan.settings import Run, Settings
-from univfast.evaluation.plan.tasks import PreparedTask, prepare_task
+from univfast.evaluation.plan.scan import Scanner
+from univfast.evaluation.plan.settings import Run, Settings, default_batch_size
+from univfast.evaluation.plan.tasks import PreparedTask, prepare_task, surely_read
+from univfast.features.backbones.cost import time_per_image
 from univfast.features.backbones.precision import keeps_features
 
 TaskSource = str | os.PathLike[str] | Task
@@ -56,20 +61,25 @@ def make_plan(
     named = name_models(models)
     remedy = "give each once, or in Python name them with a dict"
     _check_names("model", [name for name, _ in named], remedy)
-    made = make_models(named, run.cache, run.settings.size)
-    pairs = [pair_name(model.name, encoder) for model in made for encoder in encoders]
-    if reference is not None and reference not in pairs:
-        raise ValueError(f"the reference {reference!r} is not one of {', '.join(pairs)}")
-    for model in made:
-        for task in loaded:
-            _check_inputs(model, task)
+    scanner = Scanner(run)
+    images = (image for task in loaded for image in surely_read(task, run.settings))
+    with scanner.head_start(images) as has_new_images:
+        made = make_models(named, run.cache, run.settings.size)
+        pairs = [pair_name(model.name, encoder) for model in made for encoder in encoders]
+        if reference is not None and reference not in pairs:
+            raise ValueError(f"the reference {reference!r} is not one of {', '.join(pairs)}")
+        for model in made:
+            for task in loaded:
+                _check_inputs(model, task)
+        if has_new_images():
+            _import_libraries(run.settings)
 
     settings = vars(run.settings) | {"device": run.settings.device.type, "images": None}
     names = [task.name for task in loaded]
     run.processes.check_agreement(
         arguments=digest(names, pairs, reference), settings=digest(settings)
     )
-    prepared = [prepare_task(task, run) for task in loaded]
+    prepared = [prepare_task(task, run, scanner) for task in loaded]
     parts = [part for model in made for part in model.parts]
     for part in parts:
         run.progress.start(f"loading {part.name}")
@@ -82,7 +92,16 @@ def make_plan(
     for part in dict.fromkeys(part for model in served for part in model.parts):
         if part.card.get("parameters"):
             part.card["precision"] = _precision(part, run)
+        if part.ready_features is None:
+            part.seconds_per_image = _seconds_per_image(part, run)
     return Plan(prepared, served, skipped, reference)
+
+
+def _import_libraries(settings: Settings) -> None:
+    """Those that new images will need. It takes seconds, and only one core."""
+    import_module("timm")
+    if not settings.episodes:
+        import_module("univfast.estimators")
 
 
 def _precision(part: Part, run: Run) -> str:
@@ -97,6 +116,20 @@ def _precision(part: Part, run: Run) -> str:
         return Record(notes={"kept": keeps_features(part.backbone(), device)})
 
     return "bfloat16" if run.cached(key, verdict).notes["kept"] else "float32"
+
+
+def _seconds_per_image(part: Part, run: Run) -> float:
+    device = run.settings.device
+    batch_size = min(run.settings.batch_size, default_batch_size(device))
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    key = "time", part.card, part.behaviour, hardware, torch.get_num_threads()
+
+    def measure() -> Record:
+        run.progress.start(f"timing {part.name}")
+        tuned = part.backbone().for_inference(PRECISIONS[part.card.get("precision", "float32")])
+        return Record(notes={"seconds": time_per_image(tuned, device, batch_size)})
+
+    return run.cached(key, measure).notes["seconds"]
 
 
 def _possible_pairs(
@@ -122,16 +155,17 @@ def _possible_pairs(
     return served, skipped
 
 
+def read_task(source: TaskSource, settings: Settings) -> Task:
+    if isinstance(source, Task):
+        return source
+    return load_task(
+        source, settings.seed, label=settings.label, group=settings.group, images=settings.images
+    )
+
+
 def _load_tasks(tasks: Tasks, settings: Settings) -> list[Task]:
     sources = [tasks] if isinstance(tasks, str | os.PathLike | Task) else tasks
-    read = partial(
-        load_task,
-        seed=settings.seed,
-        label=settings.label,
-        group=settings.group,
-        images=settings.images,
-    )
-    loaded = [source if isinstance(source, Task) else read(source) for source in sources]
+    loaded = [read_task(source, settings) for source in sources]
     _check_names("task", [task.name for task in loaded], "rename one, or link to it")
     return loaded
 

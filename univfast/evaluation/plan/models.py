@@ -59,6 +59,7 @@ class Part:
         self._loaded: Backbone | None = None
         self.card: dict[str, Any] = {}
         self.behaviour = ""
+        self.seconds_per_image: float | None = None  # Not on the card, which is in cache keys.
         self.ready_features: str | None = None
         if isinstance(source, str) and source.startswith(READY_PREFIX):
             self.ready_features = source.removeprefix(READY_PREFIX)
