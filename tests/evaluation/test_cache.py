@@ -19,6 +19,7 @@ from torch import nn
 
 from univfast.common import records
 from univfast.common.records import Record
+from univfast.data import Split, Task
 from univfast.evaluation import cache as caching
 from univfast.evaluation import extract
 from univfast.evaluation.results import load_results
@@ -129,6 +130,60 @@ def test_renaming_moves_neither_a_drawn_split_nor_its_shots(
     assert not images_run
 
 
+def test_an_edit_moves_few_shots_of_a_given_split(cached, hard_task, tiny_backbone, images_run):
+    for seed in range(3):
+        cached(tiny_backbone, shots=2, seed=seed)
+    shutil.move(hard_task / "train/blue/0.png", hard_task / "train/green/!.png")
+    for seed in range(3):
+        images_run.clear()
+        cached(tiny_backbone, shots=2, seed=seed)
+        assert len(images_run) <= 1
+
+
+def test_shots_of_a_given_split_leave_the_other_files_unread(
+    cached, hard_task, tiny_backbone, monkeypatch
+):
+    read, read_bytes = set(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or read_bytes(path))
+    cached(tiny_backbone, shots=2)
+    assert len(read.intersection(hard_task.glob("train/*/*"))) == 6
+
+
+def test_shots_of_ready_features_do_not_follow_their_order(evaluate):
+    generator = np.random.default_rng(0)
+    labels = np.arange(300) % 3
+    features = generator.normal(labels[:, None], 2, (300, 4)).astype(np.float32)
+    train, test = (Split((), labels[rows], {"x": features[rows]}) for rows in np.s_[:90, 90:])
+    tasks = [
+        Task(name, name, ("a", "b", "c"), own, test)
+        for name, own in {"forth": train, "back": train.take(np.arange(90)[::-1])}.items()
+    ]
+    (scores,) = evaluate(tasks, shots=1).scores.to_numpy()
+    assert scores[0] == scores[1]
+
+
+def test_a_read_only_cache_is_read(
+    cached, cache, hard_task, tiny_backbone, images_run, monkeypatch
+):
+    def refusing(call):
+        def guarded(path, *arguments, **options):
+            if Path(path).is_relative_to(cache):
+                raise OSError(errno.EROFS, "Read-only file system")
+            return call(path, *arguments, **options)
+
+        return guarded
+
+    cached(tiny_backbone)
+    new, entries = add_two(hard_task), set(cache.iterdir())
+    with monkeypatch.context() as patch:  # Permissions would not stop root.
+        for name in ("open", "utime", "unlink", "replace"):
+            patch.setattr(os, name, refusing(getattr(os, name)))
+        with pytest.warns(UserWarning, match="Read-only file system; it is only read") as notes:
+            warm = cached(tiny_backbone, cache_size=0)
+    assert (len(notes), len(images_run), set(cache.iterdir())) == (1, IMAGES + new, entries)
+    assert outcome(warm) == outcome(cached(tiny_backbone, cache=None))
+
+
 def test_info_shows_the_cache(univfast, hard_task, tmp_path):
     univfast("evaluate", hard_task, "--model=sift", "--encoder=fisher", "--out", tmp_path / "out")
     facts = json.loads(univfast("info", "--json")[1])
@@ -197,10 +252,12 @@ def test_a_named_model_is_known_by_its_weights(cached, checkpoint_model, images_
 
 
 def test_an_interrupted_run_resumes(cached, tiny_backbone, images_run):
-    def interrupt(*_):
-        if len(images_run) > 36:
+    def interrupt(_, inputs):
+        done.append(len(inputs[0]) if images_run else 0)
+        if sum(done) > 40:
             raise KeyboardInterrupt
 
+    done, cached = [], partial(cached, batch_size=4)
     hook = tiny_backbone.network.register_forward_pre_hook(interrupt)
     with hook, pytest.raises(KeyboardInterrupt):
         cached(tiny_backbone, "fisher")
@@ -283,13 +340,14 @@ def test_runs_share_a_cache_at_the_same_time(cached, tiny_backbone):
     assert together == [run(0)] * 3
 
 
-def test_an_image_edited_during_the_run_is_not_cached(cached, hard_task, tiny_backbone, images_run):
-    def edit(*_):
-        if images_run:
-            edited = shutil.copy(hard_task / "test/red/0.png", hard_task / "edited")
-            edited.replace(hard_task / "test/red/1.png")
+def test_an_image_edited_during_the_run_is_not_cached(
+    cached, hard_task, tiny_backbone, monkeypatch
+):
+    def edit_then_stream(*arguments, stream=Backbone.stream):
+        shutil.copy(hard_task / "test/red/0.png", hard_task / "test/red/1.png")
+        return stream(*arguments)
 
-    tiny_backbone.network.register_forward_pre_hook(edit)
+    monkeypatch.setattr(Backbone, "stream", edit_then_stream)
     with pytest.raises(ValueError, match=r"1\.png changed during the run"):
         cached(tiny_backbone)
 

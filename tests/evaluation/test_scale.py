@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.numpy import load_file
 
 from univfast.evaluation import load_predictor
@@ -59,6 +60,31 @@ def test_two_processes_share_the_work_and_give_the_scores_of_one(
     assert len(list((tmp_path / "cache1").iterdir())) == 1  # The model's card.
     shares = (tmp_path / "cache0").glob("*-*")
     assert {len(load_file(share)["values"]) for share in shares} == {12, 24}
+
+
+COUNTING_DECODES = """
+import sys, univfast
+from univfast.data.images import reduced
+from univfast.evaluation.plan import scan
+
+def counted(image, *arguments, decode=scan.decode):
+    decoded.append(image)
+    return decode(image, *arguments)
+
+decoded, scan.decode, reduced.decode = [], counted, counted
+univfast.evaluate(sys.argv[1], "color", device="cpu", distributed=True, progress=False)
+print(len(decoded))
+"""
+
+
+def test_two_processes_decode_each_large_image_once(tmp_path):
+    generator = np.random.default_rng(0)
+    for number in range(20):
+        (folder := tmp_path / str(number % 2)).mkdir(exist_ok=True)
+        pixels = generator.integers(50, size=(8, 8, 3), dtype=np.uint8) + 200 * (number % 2)
+        Image.fromarray(pixels).resize((640, 640)).save(folder / f"{number}.jpg")
+    program = "-Wignore", "-c", COUNTING_DECODES
+    assert run_two_processes(lambda _: [tmp_path], program) == [("10\n", 0)] * 2
 
 
 KILLED_WHILE_WRITING = """

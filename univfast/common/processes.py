@@ -4,11 +4,13 @@ import atexit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from univfast.common import torchrun
 from univfast.common.records import Record
@@ -62,6 +64,25 @@ class ProcessGroup:
             dealt = items[start : start + self.size]
             mine = work(dealt[self.rank]) if self.rank < len(dealt) else Record()
             yield from self.all_gather(mine)[: len(dealt)]
+
+    def deal(self, at_hand: Sequence[bool]) -> NDArray[np.bool_]:
+        """Mark this process's share of some items: those that it has at hand, and enough others."""
+        if self.size == 1:
+            return np.ones(len(at_hand), bool)
+        marks = self.all_gather(Record({"marks": np.array(at_hand, bool)}))
+        held = np.stack([own.arrays["marks"] for own in marks])
+        sole = held.sum(axis=0) == 1
+        owners = np.where(sole, held.argmax(axis=0), -1)
+        loads = [(np.count_nonzero(owners == rank), rank) for rank in range(self.size)]
+        for item in np.flatnonzero(~sole):
+            load, rank = min(compress(loads, held[:, item]), default=min(loads))
+            owners[item], loads[rank] = rank, (load + 1, rank)
+        return owners == self.rank
+
+    def interleave(self, records: Iterator[Record]) -> Iterator[Record]:
+        """Yield every process's records to all, in rounds. None may be without arrays."""
+        while found := [own for own in self.all_gather(next(records, Record())) if own.arrays]:
+            yield from found
 
     def check_agreement(self, **digests: str) -> None:
         """Raise in every process unless all were given the same digests."""

@@ -58,7 +58,7 @@ def hold_out(
     holders = grouped.of_row[rows]
     own = np.bincount(holders[classes == grouped.strata[holders]], minlength=len(held))
     weights = np.where((own == 0) | (grouped.sizes > share * len(labels)), grouped.sizes, own)
-    for members in _runs(grouped.strata):
+    for members in runs(grouped.strata):
         members = members if digests else generator.permutation(members)
         held[members] = _about(share, weights[members])
     _give_each_class_both_sides(held, grouped)
@@ -156,7 +156,7 @@ def _give_each_class_both_sides(held: NDArray[np.bool_], grouped: _Groups) -> No
     """Groups of several classes can leave one of them all on one side. Training comes first."""
     holders, classes = grouped.holders, grouped.classes
     for side in (False, True):
-        for pairs in _runs(classes):
+        for pairs in runs(classes):
             own = holders[pairs]
             if (held[own] == side).any() or (side and len(own) == 1):
                 continue
@@ -168,7 +168,7 @@ def _give_each_class_both_sides(held: NDArray[np.bool_], grouped: _Groups) -> No
                 held[movable[grouped.sizes[movable].argmin()]] = side
 
 
-def _runs(keys: Rows) -> list[Rows]:
+def runs(keys: Rows) -> list[Rows]:
     """The positions of each distinct key, in ascending order of both."""
     order = keys.argsort(kind="stable")
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []

@@ -1,7 +1,7 @@
 """Keep threads busy ahead of a consumer, with a bounded amount of finished work in memory."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from typing import TypeVar
@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 def map_ahead(
     pool: Executor, work: Callable[[_Item], _Result], items: Iterable[_Item], ahead: int
-) -> Iterator[_Result]:
+) -> Generator[_Result, None, None]:
     """As `pool.map`, but with at most `ahead` items started beyond those already yielded."""
     pending: deque[Future[_Result]] = deque()
     try:

@@ -17,6 +17,7 @@ from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import gettempdir
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ from univfast.common.files import prepare_folder, write_atomically
 from univfast.common.records import Record, digest
 
 DEFAULT_GIGABYTES = 20
+DIGEST = np.dtype("S32")
 
 _LIBRARIES = "univfast torch torchvision timm scikit-learn numpy pillow tifffile imagecodecs"
 _ENTRY = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.safetensors")
@@ -35,15 +37,30 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Cache:
-    """A key is anything that `digest` takes. The code and library versions are added to it."""
+    """A key is anything that `digest` takes. The code and library versions are added to it.
+
+    A folder that cannot be written to is only read.
+    """
 
     def __init__(
         self, folder: str | os.PathLike[str], gigabytes: float = DEFAULT_GIGABYTES
     ) -> None:
         if not gigabytes >= 0:
             raise ValueError(f"the cache's size must be at least 0, got {gigabytes}")
-        self.folder, self._limit = prepare_folder(folder, "the cache"), gigabytes * 1e9
+        self.folder, self._limit = Path(folder), gigabytes * 1e9
         self._warned, self._untrimmed_bytes = False, 0
+        self._refusal: OSError | None = None
+        try:
+            prepare_folder(folder, "the cache")
+        except OSError as error:
+            if not (self.folder.is_dir() and os.access(folder, os.R_OK | os.X_OK)):
+                raise
+            self._refusal = error
+
+    @property
+    def scratch_folder(self) -> Path:
+        """For large unnamed files. The folder for temporary ones is often in memory."""
+        return Path(gettempdir()) if self._refusal else self.folder
 
     def get(self, key: object) -> Record | None:
         """Return the entry, or None if it is absent or damaged."""
@@ -55,25 +72,31 @@ class Cache:
         return record
 
     def get_rows(
-        self, key: object, digests: NDArray, wanted: NDArray[np.bool_]
+        self, key: object, digests: NDArray, wanted: NDArray[np.bool_] | None = None
     ) -> Iterator[Record]:
-        """Yield `values` for the `wanted` ones of the sorted `digests`, and their `places`."""
-        wanted = wanted.copy()
-        for path in sorted(self.folder.glob(f"{_name(key)}-*.safetensors")):
-            if not wanted.any():
-                return
-            if (stored := _stored_digests(path)) is None:
-                continue
-            own = np.frombuffer(stored.tobytes(), digests.dtype, stored.nbytes // digests.itemsize)
+        """Yield `values` for the sorted `digests`, and their `places`.
+
+        That is one row for each that is `wanted`, or else all the rows that they have.
+        """
+        left = np.ones(len(digests), bool) if wanted is None else wanted.copy()
+        for path, own in self._row_entries(key) if left.any() else ():
             places = np.searchsorted(digests, own).clip(max=len(digests) - 1)
-            hits = (digests[places] == own) & wanted[places]
+            hits = (digests[places] == own) & left[places]
             if hits.any() and (record := _read(path)):
-                wanted[places[hits]] = False
+                left[places[hits]] = wanted is None
                 yield Record({"places": places[hits], "values": record.arrays["values"][hits]})
+                if not left.any():
+                    return
+
+    def row_digests(self, key: object) -> NDArray:
+        """Those that have a row, unless it turns out damaged. They are sorted."""
+        return np.sort(
+            np.concatenate([np.empty(0, DIGEST), *dict(self._row_entries(key)).values()])
+        )
 
     def put_rows(self, key: object, digests: NDArray, values: NDArray) -> None:
         record = Record({"digests": digests.view(np.uint8), "values": values})
-        self._write(f"{_name(key)}-{digest(digests)}", record)
+        self._write(f"{_name(key)}-{record.checksum()}", record)
 
     def trim(self) -> None:
         """Delete what was used longest ago, until the rest is within the limit."""
@@ -95,7 +118,15 @@ class Cache:
             else:
                 return
 
+    def _row_entries(self, key: object) -> Iterator[tuple[Path, NDArray]]:
+        for path in sorted(self.folder.glob(f"{_name(key)}-*.safetensors")):
+            if (own := _stored_digests(path)) is not None:
+                yield path, np.frombuffer(own.tobytes(), DIGEST, own.nbytes // DIGEST.itemsize)
+
     def _write(self, name: str, record: Record) -> None:
+        if self._refusal:
+            self._warn(f"{self._refusal}; it is only read")
+            return
         entry = Record(record.arrays, {**record.notes, "entry": name}).to_bytes()
         try:
             if shutil.disk_usage(self.folder).free < len(entry) + _SPARE_BYTES:
@@ -103,13 +134,15 @@ class Cache:
             # No need to wait for the disk: after a power cut, the checksum tells.
             write_atomically({self.folder / f"{name}.safetensors": entry}, sync=False)
         except OSError as error:
-            if not self._warned:
-                message = f"cannot add to the cache {self.folder}, and going on without: {error}"
-                warnings.warn(message, stacklevel=3)
-            self._warned = True
+            self._warn(f"cannot add to the cache {self.folder}, and going on without: {error}")
         self._untrimmed_bytes += len(entry)
         if self._untrimmed_bytes > self._limit / 16:
             self.trim()
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            warnings.warn(message, stacklevel=4)
+        self._warned = True
 
     def _shares_disk(self, folder: Path) -> bool:
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -118,7 +151,9 @@ class Cache:
     def _evict(self, wanted: float) -> int:
         """Return the bytes freed."""
         freed = 0
-        for _, size, path in sorted(_entries(self.folder)) if wanted > 0 else []:
+        for _, size, path in (
+            sorted(_entries(self.folder)) if wanted > 0 and not self._refusal else []
+        ):
             if freed < wanted and not _is_someone_elses(path):
                 with suppress(OSError):  # It may be another user's, or gone already.
                     path.unlink()

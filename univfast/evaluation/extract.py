@@ -5,7 +5,7 @@ files are called, which few edits change. Only its maps wait in memory.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -20,7 +20,6 @@ from univfast.common.sampling import Rows
 from univfast.data.images.reduced import ReducedImage
 from univfast.evaluation.encoders import MIXTURE_ENCODERS, REGION_ENCODER, encode, fit_vocabulary
 from univfast.evaluation.plan.models import Part
-from univfast.evaluation.plan.scan import check_unchanged
 from univfast.evaluation.plan.settings import Run, Settings
 from univfast.evaluation.plan.tasks import PreparedTask
 from univfast.evaluation.rows import RowTables
@@ -71,10 +70,11 @@ class Extractor:
         if vocabulary is not None:
             tables.add(sample, sample_codes)
 
-        def compute(rows: Rows, names: list[str]) -> Record:
-            return _encode_all(self._outputs(prepared, rows, names), names, vocabulary)
+        def compute(rows: Rows, names: list[str]) -> Generator[Record, None, None]:
+            with closing(self._outputs(prepared, rows, names)) as batches:
+                yield from (_encode_all([batch], names, vocabulary) for batch in batches)
 
-        tables.fill(compute, CHUNK_IMAGES, run.progress)
+        tables.fill(compute, CHUNK_IMAGES, run.progress, lambda r: self._image(prepared, r).is_kept)
         return {e: Features(torch.from_numpy(tables[e]), own) for e, own in fitted.items()}
 
     def _sample(self, prepared: PreparedTask) -> Rows:
@@ -101,9 +101,13 @@ class Extractor:
         vocabulary = Vocabulary(**record.tensors("vocabulary")).to(run.settings.device)
         return vocabulary, run.processes.broadcast(lambda: _encode_all(held, encoders, vocabulary))
 
+    def _image(self, prepared: PreparedTask, row: int) -> ReducedImage:
+        side = self.part.card["preprocessing"]["least_side"]
+        return prepared.reduced(row, side, self.run.pixels)
+
     def _outputs(
         self, prepared: PreparedTask, rows: Rows, encoders: Sequence[str]
-    ) -> Iterator[Outputs]:
+    ) -> Generator[Outputs, None, None]:
         run, card = self.run, self.part.card
         device, regions = run.settings.device, REGION_ENCODER in encoders
         if self._tuned is None:
@@ -112,10 +116,7 @@ class Extractor:
             if self._tuned.owns_network:  # Then it need not travel back after each chunk.
                 self._tuned.network.to(device)
             self.part.release()
-        side = card["preprocessing"]["least_side"]
-        images = [
-            ReducedImage(prepared.images[r], side, run.pixels, prepared.digests[r]) for r in rows
-        ]
+        images = [self._image(prepared, row) for row in rows]
         batches = self._tuned.stream(images, run.settings.batch_size, device, regions)
         with self._tuned.frozen_on(device), closing(batches):
             for batch in batches:
@@ -124,8 +125,6 @@ class Extractor:
                     raise ValueError(f"{name} gives NaN or infinite features on {prepared.name}")
                 run.progress.advance(len(batch.pooled) * run.processes.size)
                 yield batch
-        for row in rows:
-            check_unchanged(prepared.images[row], prepared.file_digests[row])
 
 
 def _encode_all(

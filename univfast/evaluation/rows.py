@@ -1,7 +1,9 @@
 """Arrays with a row for each image, of which only those that the cache lacks are computed."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +11,11 @@ from numpy.typing import NDArray
 from univfast.common.processes import ProcessGroup
 from univfast.common.progress import Progress
 from univfast.common.records import Record
-from univfast.common.sampling import Rows
-from univfast.evaluation.cache import Cache
+from univfast.common.sampling import Rows, runs
+from univfast.evaluation.cache import DIGEST, Cache
+
+Compute = Callable[[Rows, list[str]], Generator[Record, None, None]]
+_ROWS = "computed rows"
 
 
 class RowTables:
@@ -30,7 +35,7 @@ class RowTables:
     ) -> None:
         self._keys, self._cache, self._processes = keys, cache, processes
         self._digests, self._first, self._inverse = np.unique(
-            np.array(digests, "S32"), return_index=True, return_inverse=True
+            np.array(digests, DIGEST), return_index=True, return_inverse=True
         )
         self._tables: dict[str, NDArray] = {}
         self._known = {name: np.zeros(len(self._digests), bool) for name in keys}
@@ -44,27 +49,34 @@ class RowTables:
                 self._cache.put_rows(self._keys[name], self._digests[places], values)
 
     def fill(
-        self, compute: Callable[[Rows, list[str]], Record], chunk_size: int, progress: Progress
-    ) -> list[Any]:
-        """Call `compute(rows, names)` on what is missing, in chunks that follow the digests.
+        self,
+        compute: Compute,
+        chunk_size: int,
+        progress: Progress,
+        at_hand: Callable[[int], bool] | None = None,
+    ) -> list[tuple[int, str]]:
+        """Compute what is missing, and share and store it in chunks. Return the rows' problems.
 
-        It may give `problems` in its notes, in place of arrays. Those of all chunks are returned.
+        `compute(rows, names)` yields records of consecutive rows, or for one row only a note of
+        its `problem`. It gets a process's whole share, and so can work ahead of a chunk's end.
+        A row goes to a process for which it is `at_hand`, if there is one.
         """
         for name in self._keys:
             self._load(name)
-        missing = np.flatnonzero(~np.all(list(self._known.values()), axis=0))
+        lacking = ~np.stack(list(self._known.values()), axis=1)
+        missing = np.flatnonzero(lacking.any(axis=1))
         progress.advance(len(self._inverse) - len(missing))
-        size = min(chunk_size, -(-len(missing) // self._processes.size)) or 1
-        chunks = [missing[start : start + size] for start in range(0, len(missing), size)]
-
-        def work(places: Rows) -> Record:
-            names = [name for name, known in self._known.items() if not known[places].all()]
-            return compute(self._first[places], names)
 
         problems = []
-        for places, record in zip(chunks, self._processes.map(work, chunks), strict=True):
-            self.add(self._first[places], record)
-            problems += record.notes.get("problems", [])
+        kinds = np.unique(lacking[missing], axis=0, return_inverse=True)[1]
+        for places in (missing[own] for own in runs(kinds.ravel())):
+            names = list(compress(self._keys, lacking[places[0]]))
+            rows = self._first[places]
+            rows = rows[self._processes.deal([bool(at_hand and at_hand(row)) for row in rows])]
+            with closing(compute(rows, names)) as records:
+                for chunk in self._processes.interleave(_chunks(rows, records, chunk_size)):
+                    self.add(chunk.arrays.pop(_ROWS), chunk)
+                    problems += chunk.notes["problems"]
         return problems
 
     def __getitem__(self, name: str) -> NDArray:
@@ -83,3 +95,22 @@ class RowTables:
             self._tables[name] = np.empty((len(self._inverse), values.shape[1]), values.dtype)
         self._tables[name][self._first[places]] = values
         self._known[name][places] = True
+
+
+def _chunks(rows: Rows, records: Iterator[Record], size: int) -> Iterator[Record]:
+    """Join the records until they cover at least `size` rows, which the arrays then name."""
+    done = 0
+    while done < len(rows):
+        end, problems = min(done + size, len(rows)), []
+        arrays: dict[str, list[NDArray]] = defaultdict(list, {_ROWS: [rows[:0]]})
+        while done < end:
+            record = next(records)
+            if "problem" in record.notes:
+                problems.append((int(rows[done]), record.notes["problem"]))
+                done += 1
+                continue
+            count = len(next(iter(record.arrays.values())))
+            for name, values in {_ROWS: rows[done : done + count], **record.arrays}.items():
+                arrays[name].append(values)
+            done += count
+        yield Record({n: np.concatenate(own) for n, own in arrays.items()}, {"problems": problems})

@@ -21,6 +21,14 @@ def read_all(images):
     return list(map(SpooledImage.read_bytes, images))
 
 
+def test_a_spool_takes_no_more_than_its_room():
+    spool = Spool(room=10)
+    first = spool.add("first", b"123456")
+    with pytest.raises(OSError, match="No space"):
+        spool.add("second", b"12345")
+    assert read_all([first, spool.add("third", b"7890")]) == [b"123456", b"7890"]
+
+
 def test_forked_workers_read_the_right_images():
     loader = DataLoader(
         spooled(), 50, num_workers=2, collate_fn=read_all, multiprocessing_context="fork"

@@ -45,6 +45,18 @@ class RangedImage:
         return _name(self.source)
 
 
+class UnreadableImageError(ValueError):
+    """Its message names the image. `cause` does not, and so holds for any equal file."""
+
+    cause: str
+
+
+def unreadable(image: Any, cause: str) -> UnreadableImageError:
+    error = UnreadableImageError(f"cannot read the image {_name(image)}: {cause}")
+    error.cause = cause
+    return error
+
+
 class LazyImage(ABC):
     """An image that knows how to read itself."""
 
@@ -111,13 +123,18 @@ class Decoded:
         return samples.shown(span)
 
 
-def decode(image: AnyImage, least_side: int | None = None) -> Decoded:
+def decode(
+    image: AnyImage, least_side: int | None = None, file_digest: str | None = None
+) -> Decoded:
     """Decode the first frame, once for all that is asked of it. Raises as `read_image` does.
 
     With a `least_side`, it is shown halved for as long as its short side stays at least that.
+    With a `file_digest`, a file that no longer has it is refused, lest it pass for what it was.
     """
     source, full = with_grey_range(image, None), None
     content = read_bytes(source) if isinstance(source, ImageSource) else None
+    if file_digest and digest(content) != file_digest:
+        raise ValueError(f"the image {source} changed during the run: run it again")
     if content is None and not isinstance(source, Image.Image):
         pixels = _from_array(source)
     else:
@@ -294,7 +311,7 @@ def _naming(image: AnyImage) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Decoders report damage with many unrelated exception types.
-        raise ValueError(f"cannot read the image {_name(image)}: {_cause(error)}") from error
+        raise unreadable(image, _cause(error)) from error
 
 
 def _cause(error: Exception) -> str:

@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-import threading
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from PIL import Image
 from univfast.data.images.decoding import AnyImage, LazyImage, RangedImage, decode
 from univfast.data.images.grey_range import GreyRange
 from univfast.data.images.preprocessing import Preprocessing
+from univfast.data.images.spool import Spool, SpooledImage
 
 USUAL_SIDE = 320  # Serves inputs of up to 288 pixels. A 12-megapixel JPEG gets there at 1/8.
 _MARGIN = 1.1
@@ -28,35 +28,28 @@ def least_side(preprocessing: Preprocessing) -> int:
 
 
 class PixelStore:
-    """Decoded images in an unnamed file. Once that reaches its bound, more are not kept."""
+    """Decoded images by key, in a spool in `folder`. Once that is full, more are not kept."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._room = min(_MAX_KEPT_BYTES, int(shutil.disk_usage(folder).free * _MAX_SHARE_OF_DISK))
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._places: dict[object, tuple[int, tuple[int, int]]] = {}
-        self._end, self._lock = 0, threading.Lock()
+        room = min(_MAX_KEPT_BYTES, shutil.disk_usage(folder).free * _MAX_SHARE_OF_DISK)
+        self._spool: Spool | None = Spool(tempfile.TemporaryFile(dir=folder), room)  # noqa: SIM115
+        self._kept: dict[object, tuple[tuple[int, int], SpooledImage]] = {}
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._kept
 
     def get(self, key: object) -> Image.Image | None:
-        if key not in self._places:
-            return None
-        offset, (width, height) = self._places[key]
-        content = os.pread(self._file.fileno(), 3 * width * height, offset)
-        return Image.frombytes("RGB", (width, height), content)
+        kept = self._kept.get(key)
+        return None if kept is None else Image.frombytes("RGB", kept[0], kept[1].read_bytes())
 
     def put(self, key: object, image: Image.Image) -> None:
-        content = image.tobytes()
-        with self._lock:
-            if (offset := self._end) + len(content) > self._room:
-                return
-            self._end += len(content)
-        with suppress(OSError):  # Something else has filled the disk.
-            if os.pwrite(self._file.fileno(), content, offset) == len(content):
-                self._places[key] = offset, image.size
+        if spool := self._spool:
+            with suppress(OSError):
+                self._kept[key] = image.size, spool.add("pixels", image.tobytes())
 
     def close(self) -> None:
         """Give the room back. Images are decoded afresh from then on."""
-        self._room, self._places = 0, {}
-        self._file.close()
+        self._spool, self._kept = None, {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,17 +57,23 @@ class ReducedImage(LazyImage):
     """An image, halved for as long as its short side stays at least `side`.
 
     With a `store`, that is done once for each `key`, which must stand for the pixels as shown.
+    `file_digest` is as for `decode`.
     """
 
     image: AnyImage
     side: int
     store: PixelStore | None = None
     key: str = ""
+    file_digest: str | None = None
+
+    @property
+    def is_kept(self) -> bool:
+        return self.store is not None and (self.key, self.side) in self.store
 
     def read(self) -> Image.Image:
         if self.store and (kept := self.store.get((self.key, self.side))):
             return kept
-        decoded = decode(self.image, self.side)
+        decoded = decode(self.image, self.side, self.file_digest)
         grey_range = self.image.grey_range if isinstance(self.image, RangedImage) else GreyRange()
         shown = decoded.shown(grey_range)
         if self.store and decoded.factor > 1:

@@ -1,6 +1,7 @@
 """Images that have no file of their own wait in one temporary file, and so take no memory."""
 
-import io
+import errno
+import math
 import os
 import tempfile
 import threading
@@ -11,19 +12,27 @@ from typing import IO, Any
 
 
 class Spool:
-    """An unnamed file that lasts as long as any of its images. Child processes can read it."""
+    """An unnamed file that lasts as long as any of its images. Child processes can read it.
 
-    def __init__(self, file: IO[bytes] | None = None) -> None:
+    Args:
+        file: By default a new one, in the folder for temporary files.
+        room: The most bytes that it takes.
+    """
+
+    def __init__(self, file: IO[bytes] | None = None, room: float = math.inf) -> None:
         self._file = file or tempfile.TemporaryFile()  # noqa: SIM115
-        self._lock = threading.Lock()
+        self._room, self._end, self._lock = room, 0, threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def add(self, name: str, content: bytes) -> "SpooledImage":
-        """Keep an encoded image, which messages will call `name`."""
+        """Keep an image, which messages will call `name`. Raises OSError if there is no room."""
         with self._lock:
-            offset = self._file.seek(0, io.SEEK_END)
-            self._file.write(content)
-            self._file.flush()
+            if (offset := self._end) + len(content) > self._room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._end += len(content)
+        done = 0
+        while done < len(content):
+            done += os.pwrite(self._file.fileno(), content[done:], offset + done)
         return SpooledImage(name, self, offset, len(content))
 
     def read(self, offset: int, size: int) -> bytes:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -9,11 +10,13 @@ from univfast.common.records import digest
 from univfast.common.sampling import Rows, first_of_each
 from univfast.data import ImageSource, Split, Task
 from univfast.data.images import GreyRange, fit_grey_range, with_grey_range
+from univfast.data.images.decoding import read_bytes
+from univfast.data.images.reduced import PixelStore, ReducedImage
 from univfast.data.tasks.splits import separate_copies, settle_groups
 from univfast.evaluation.episodes import Episodes
 from univfast.evaluation.plan.episodes import task_episodes
-from univfast.evaluation.plan.scan import scan_images
-from univfast.evaluation.plan.settings import Run
+from univfast.evaluation.plan.scan import Scanner
+from univfast.evaluation.plan.settings import Run, Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +42,29 @@ class PreparedTask:
         splits = [(split.labels, split.groups) for split in (self.task.train, self.task.test)]
         return digest(self.digests, splits, len(self.task.classes))
 
+    def reduced(self, row: int, side: int, store: PixelStore | None = None) -> ReducedImage:
+        """A row's image, which refuses to be read if its file has changed since the scan."""
+        image = self.images[row]
+        return ReducedImage(image, side, store, self.digests[row], self.file_digests[row])
 
-def prepare_task(task: Task, run: Run) -> PreparedTask:
+
+def surely_read(task: Task, settings: Settings) -> tuple[ImageSource, ...]:
+    """The images that `prepare_task` reads, whichever shots it draws."""
+    return (
+        task.test.images
+        if _reads_only_shots(task, settings)
+        else task.train.images + task.test.images
+    )
+
+
+def prepare_task(task: Task, run: Run, scanner: Scanner | None = None) -> PreparedTask:
     """Raises ValueError naming the unreadable images, if there are any."""
     settings = run.settings
     shots = None if settings.episodes else settings.shots
-    if shots and task.split_seed is None:  # Copies cannot move a given split: read only the shots.
-        task, shots = task.with_shots(shots, settings.seed), None
+    if shots and _reads_only_shots(task, settings):
+        train = task.train
+        kept = first_of_each(train.labels, shots, settings.seed, train.groups, _identities(train))
+        task, shots = replace(task, train=train.take(kept)), None
 
     def settle(originals: Rows, digests: list[str] | None = None) -> tuple[Task, Rows]:
         settled, rows = separate_copies(task, originals, digests)
@@ -59,7 +78,7 @@ def prepare_task(task: Task, run: Run) -> PreparedTask:
     grey_range, files = GreyRange(), []
     if images := task.train.images + task.test.images:
         run.progress.start(f"checking {task.name}", len(images))
-        scan = scan_images(images, run)
+        scan = (scanner or Scanner(run)).scan(images)
         task, rows = settle(scan.originals, scan.pixel_digests)
         task = settle_groups(task, scan.originals[rows])
         levels, count = [scan.levels[row] for row in rows], len(task.train)
@@ -81,6 +100,20 @@ def prepare_task(task: Task, run: Run) -> PreparedTask:
 
 def _shown(split: Split, grey_range: GreyRange) -> Split:
     return replace(split, images=tuple(with_grey_range(i, grey_range) for i in split.images))
+
+
+def _reads_only_shots(task: Task, settings: Settings) -> bool:
+    """Copies cannot move a given split, so its other training images do not matter."""
+    return bool(settings.shots) and not settings.episodes and task.split_seed is None
+
+
+def _identities(split: Split) -> list[str]:
+    """Digests that need no file read: of its folder and name, or else of what a table held."""
+    sources = (with_grey_range(image, None) for image in split.images)
+    return [
+        digest(source.parts[-2:] if isinstance(source, Path) else read_bytes(source))
+        for source in sources
+    ] or _feature_digests(split)
 
 
 def _feature_digests(split: Split) -> list[str]:

@@ -225,6 +225,25 @@ def test_a_copy_does_not_chain_images_that_differ_by_noise(change):
     assert search([*images, change(images[2])]) == [*range(8), 2]
 
 
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(st.sampled_from(["margin", "banner"]), st.permutations(range(14)), st.integers(2, 13))
+def test_earlier_verdicts_save_reads_and_change_nothing(frame, order, first):
+    def remembering(rows):
+        signatures = np.stack([signature(images[row]) for row in rows])
+        read = lambda place: reads.append(place) or images[rows[place]]  # noqa: E731
+        return find_copies(signatures, read, [*map(str, rows)], verdicts).tolist()
+
+    images = [framed(tile(n, 60, 0.5 + n / 2), frame) for n in range(7)]
+    images += map(CHANGES["smaller JPEG"], images.copy())
+    reads, verdicts, expected = [], {}, search(images)
+    remembering(sorted(order[:first]))
+    assert remembering(range(14)) == expected
+    assert reads
+    reads.clear()
+    assert remembering(range(14)) == expected
+    assert not reads
+
+
 def test_different_photos_are_not_read():
     reads = []
     assert search(PHOTOS, reads) == list(range(len(PHOTOS)))

@@ -5,15 +5,16 @@ docs/guides/copies.md has the method.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from univfast.data.tasks.copies.shortlist import SIGNATURE, Rows, shortlist, signature
+from univfast.common.sampling import Rows, runs
+from univfast.data.tasks.copies.shortlist import SIGNATURE, shortlist, signature
+from univfast.data.tasks.copies.verdicts import Judge, Verdicts
 from univfast.data.tasks.copies.verification import (
     differ_by_noise,
     differ_faintly,
@@ -31,12 +32,16 @@ _PATIENCE, _PATIENCE_PER_IMAGE, _PATIENCE_PER_COPY = 10, 0.1, 4
 
 
 def find_copies(
-    signatures: NDArray[np.uint8], read: Callable[[int], Image.Image]
+    signatures: NDArray[np.uint8],
+    read: Callable[[int], Image.Image],
+    digests: Sequence[str] | None = None,
+    verdicts: Verdicts | None = None,
 ) -> NDArray[np.int64]:
     """For each row of signatures [N, SIGNATURE_LENGTH], the lowest row of the same picture.
 
     `read` decodes a row's RGB image, for the few pairs that are compared closely. Pass only one
-    of each set of images with identical pixels.
+    of each set of images with identical pixels. With their `digests`, the `verdicts` of earlier
+    searches spare comparisons, and new ones are added to them.
     """
     if not len(signatures):
         return np.empty(0, np.int64)
@@ -48,8 +53,11 @@ def find_copies(
     images = np.ascontiguousarray(signatures).view(SIGNATURE)[:, 0]
     best = np.arange(len(images))
     listed, look_alikes = shortlist(images)
+    if digests is None or verdicts is None:
+        digests, verdicts = [*map(str, best)], {}
+    judge = Judge(read, digests, verdicts)
     for pairs in _clusters(listed, len(images)):
-        for row, members in _Cluster(images, pairs, look_alikes, read).groups().items():
+        for row, members in _Cluster(images, pairs, look_alikes, judge).groups().items():
             best[members] = row
     _, lowest, groups = np.unique(best, return_index=True, return_inverse=True)
     return lowest[groups]
@@ -63,21 +71,16 @@ def _clusters(pairs: Rows, count: int) -> list[Rows]:
 
     graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
     labels = csgraph.connected_components(graph, directed=False)[1][pairs[:, 0]]
-    order = np.argsort(labels, kind="stable")
-    return np.split(pairs[order], np.flatnonzero(np.diff(labels[order])) + 1)
+    return [pairs[own] for own in runs(labels)]
 
 
 class _Cluster:
     """Images that the shortlist connects, to be parted into pictures."""
 
     def __init__(
-        self,
-        images: NDArray[np.void],
-        pairs: Rows,
-        look_alikes: Rows,
-        read: Callable[[int], Image.Image],
+        self, images: NDArray[np.void], pairs: Rows, look_alikes: Rows, judge: Judge
     ) -> None:
-        self.images, self.look_alikes, self.read = images, look_alikes, lru_cache(8)(read)
+        self.images, self.look_alikes, self.judge = images, look_alikes, judge
         self.pairs = dict.fromkeys((a, b) for a, b in np.sort(pairs).tolist())
         self.best = {row: row for row in np.unique(pairs).tolist()}  # Of each row's group.
         self.members = {row: [row] for row in self.best}  # Of each group, under its best row.
@@ -113,24 +116,23 @@ class _Cluster:
     def _copies(self, a: int, b: int) -> bool:
         pair = min(a, b), max(a, b)
         if pair not in self.verdicts:
-            self.verdicts[pair] = is_copy(self.read(a), self.read(b), self._others(a, b))
+            self.verdicts[pair] = self.judge.is_copy(a, b, self._others(a, b))
             if not self.verdicts[pair]:
                 self.refusals.update(pair)
                 self.patience -= 1
         return self.verdicts[pair]
 
-    def _others(self, a: int, b: int) -> Iterator[Image.Image]:
+    def _others(self, a: int, b: int) -> Iterator[int]:
         """Other pictures that look like the pair, and so have its frame if it has one."""
         for other in set(self.look_alikes[[a, b]].ravel().tolist()):
             if self.best.get(other) in (self.best[a], self.best[b]):
                 continue
-            image = self.read(other)
-            near = [self.read(row) for row in (a, b) if tuple(sorted((row, other))) in self.pairs]
+            near = [row for row in (a, b) if tuple(sorted((row, other))) in self.pairs]
             # It may be a third copy, unless only its strong edges say so.
-            if any(differ_faintly(each, image) for each in near) or not any(
-                is_copy(each, image) for each in near
+            if any(self.judge(differ_faintly, row, other) for row in near) or not any(
+                self.judge(is_copy, row, other) for row in near
             ):
-                yield image
+                yield other
 
     def _chains(self, a: int, b: int, worse: int, better: int) -> bool:
         """Whether copies `a` and `b` would link groups whose best rows are different pictures."""
@@ -142,11 +144,11 @@ class _Cluster:
         )
         if not (direct or self._copies(worse, better)):
             only_larger = low[0] == high[0] and low < high and self.best[b] == b
-            if not (only_larger and is_enlargement(self.read(b), self.read(a))):
+            if not (only_larger and self.judge(is_enlargement, b, a)):
                 return True
         # An enlarged or compressed image can match two that only their noise tells apart.
         alike = (row for row in self.members[better] if self._size(row) == self._size(worse))
         return any(
-            not self._copies(worse, row) and differ_by_noise(self.read(worse), self.read(row))
+            not self._copies(worse, row) and self.judge(differ_by_noise, worse, row)
             for row in islice(alike, 2)
         )
