@@ -54,6 +54,8 @@ LAYERS = {
     "Rectification-keys": (_rectification, lambda batch: [*_scores(batch), *_scores(batch)]),
     "FisherVector": (lambda: _overlapping(nn.FisherVector(CHANNELS, 3)), _maps),
     "SuperCoding": (lambda: _overlapping(nn.SuperCoding(CHANNELS, 3)), _padded_descriptors),
+    "CovariancePool": (lambda: nn.CovariancePool(CHANNELS, 4), _maps),
+    "Covariances-padded": (lambda: nn.CovariancePool(center=True), _padded_descriptors),
     "RegionPool": (lambda: nn.RegionPool((2, 3), 0.9), _maps_and_boxes),
     "RegionPool-avg": (lambda: nn.RegionPool(2, mode="avg"), _maps),
     "SpatialPyramidPool": (nn.SpatialPyramidPool, _maps),

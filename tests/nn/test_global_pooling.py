@@ -49,6 +49,7 @@ MODELS = {
 POOLS = {
     "FisherVector": lambda channels: nn.FisherVector(channels, 2),
     "SuperCoding": lambda channels: nn.SuperCoding(channels, 2),
+    "CovariancePool": lambda channels: nn.CovariancePool(channels, 4),
     "RegionPool": nn.RegionPool(2),
     "SpatialPyramidPool": nn.SpatialPyramidPool(),
     "ObjectCentricPool": nn.ObjectCentricPool(),

@@ -95,7 +95,7 @@ def test_exports_saves_and_still_trains(device, name):
     torch.export.save(torch.export.export(layer, tuple(inputs), dynamic_shapes=shapes), file)
     file.seek(0)
     program = torch.export.load(file)
-    assert "univfast" in str(program.graph)
+    assert ("univfast" in str(program.graph)) != isinstance(layer, nn.CovariancePool)
     inputs = make_inputs(name, device, 7)
     assert_near(both_passes(program.module(), inputs), both_passes(layer, inputs))
 

@@ -1,5 +1,6 @@
 """The ops as torch layers, and one call that puts a pooling layer on an existing network."""
 
+from univfast.nn.covariance import CovariancePool
 from univfast.nn.global_pooling import replace_pooling
 from univfast.nn.mixtures import FisherVector, SuperCoding
 from univfast.nn.neighbors import Rectification
@@ -10,6 +11,7 @@ from univfast.nn.sparsity import ContentSparsity, TopK
 __all__ = [
     "AdaptiveRectification",
     "ContentSparsity",
+    "CovariancePool",
     "FisherVector",
     "ObjectCentricPool",
     "Rectification",

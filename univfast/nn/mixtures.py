@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from univfast import ops
-from univfast.common.arrays import as_floats, as_integers
+from univfast.common.arrays import as_floats
 from univfast.common.checks import check_integer, check_number, check_shape, check_values
+from univfast.nn.descriptors import as_descriptors, unpadded
 from univfast.ops.clustering.em import (
     VOCABULARY_ITERATIONS,
     VOCABULARY_VARIANCE_FLOOR,
@@ -70,13 +71,8 @@ class _MixturePool(nn.Module):
     @torch.no_grad()
     def fit(self, x: Tensor, lengths: Tensor | None = None, seed: int = 0) -> Self:
         """Overwrites the parameters with a mixture fitted by EM to a sample of the input."""
-        x = self._descriptors(x, lengths)
-        rows = x.flatten(0, 1)
-        if lengths is not None:
-            lengths = as_integers("lengths", lengths, x)
-            check_shape("lengths", lengths, len(x))
-            check_values("lengths", lengths, 0, x.shape[1])
-            rows = x[torch.arange(x.shape[1], device=x.device) < lengths[:, None]]
+        x = as_descriptors(x, self.dim, lengths)
+        rows = x.flatten(0, 1) if lengths is None else x[unpadded(x, lengths)]
         if len(rows) < self.n_components:
             raise ValueError(
                 f"x must hold at least {self.n_components} descriptors, got {len(rows)}"
@@ -99,26 +95,13 @@ class _MixturePool(nn.Module):
         self.log_variances.copy_(variances.double().log())
         return self
 
-    def _descriptors(self, x: Tensor, lengths: Tensor | None) -> Tensor:
-        x = as_floats("x", x)
-        if x.ndim == 3 and x.shape[2] == self.dim:
-            return x
-        if x.ndim != 4 or x.shape[1] != self.dim:
-            raise ValueError(
-                f"x must have shape [B, {self.dim}, H, W] or [B, N, {self.dim}], "
-                f"got {list(x.shape)}"
-            )
-        if lengths is not None:
-            raise ValueError(f"lengths need x of shape [B, N, {self.dim}], got {list(x.shape)}")
-        return x.flatten(2).mT.contiguous()  # one copy for both passes, and none if channels-last
-
 
 class FisherVector(_MixturePool):
     """`ops.fisher_vector`: maps [B, dim, H, W] or descriptors [B, N, dim] to [B, 2 K dim]."""
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The codes [B, 2 K dim]. `lengths` [B] counts the descriptors that are not padding."""
-        x = self._descriptors(x, lengths)
+        x = as_descriptors(x, self.dim, lengths)
         return ops.fisher_vector(
             x, self.weights, self.means, self.variances, lengths, self.normalize
         )
@@ -135,7 +118,7 @@ class SuperCoding(_MixturePool):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The codes [B, 2 K dim]. `lengths` [B] counts the descriptors that are not padding."""
-        x = self._descriptors(x, lengths)
+        x = as_descriptors(x, self.dim, lengths)
         return ops.super_coding(
             x, self.weights, self.means, self.variances, lengths, self.normalize, self.relevance
         )
