@@ -19,6 +19,7 @@ from .estimators import (
     LinearSVMCV,
     MixtureEncoder,
     Rectifier,
+    RidgeClassifierCV,
     WeightedFusion,
 )
 from .evaluation import evaluate
@@ -34,6 +35,7 @@ __all__ = [
     "LinearSVMCV",
     "MixtureEncoder",
     "Rectifier",
+    "RidgeClassifierCV",
     "ShallowExpert",
     "WeightedFusion",
     "data",

@@ -28,6 +28,8 @@ def path(tmp_path):
         (uf.LinearSVM(), pd.DataFrame(X, columns=list("abcd")), NAMES.astype(object), "predict"),
         (uf.LinearSVMCV(np.logspace(-1, 1, 3)), X.astype(np.float32), NAMES, "predict"),
         (uf.AveragedLinearSVM(), X, np.eye(3)[y], "predict"),
+        (uf.RidgeClassifierCV(store_cv_results=True), X, NAMES, "decision_function"),
+        (uf.RidgeClassifierCV(scoring="f1"), X.astype(np.float32), y == 1, "predict"),
         (uf.GaussianMixture(2, means_init=X[[0, 99]]), X, None, "score_samples"),
         (uf.MixtureEncoder(2, "super"), X.reshape(5, 30, 4), None, "transform"),
     ],

@@ -14,6 +14,7 @@ HOMES = {
     "LinearSVMCV": "univfast.estimators",
     "MixtureEncoder": "univfast.estimators",
     "Rectifier": "univfast.estimators",
+    "RidgeClassifierCV": "univfast.estimators",
     "WeightedFusion": "univfast.estimators",
     "ImageEncoder": "univfast.experts",
     "ObjectCentricClassifier": "univfast.experts",

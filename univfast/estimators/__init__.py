@@ -6,6 +6,7 @@ from univfast.estimators.latent_svm import LatentSVM
 from univfast.estimators.mixture import GaussianMixture
 from univfast.estimators.mixture_encoder import MixtureEncoder
 from univfast.estimators.rectifier import Explanation, Rectifier
+from univfast.estimators.ridge import RidgeClassifierCV
 from univfast.estimators.storage import load
 from univfast.estimators.svm import AveragedLinearSVM, LinearSVM, LinearSVMCV
 
@@ -18,6 +19,7 @@ __all__ = [
     "LinearSVMCV",
     "MixtureEncoder",
     "Rectifier",
+    "RidgeClassifierCV",
     "Scene",
     "WeightedFusion",
     "load",

@@ -24,14 +24,9 @@ def make_folds(
     cv: Any, X: Array, targets: Targets, seed: int, groups: Array | None = None
 ) -> list[Fold]:
     """The folds that `cv` describes, or none if the classes are too small to validate on."""
-    if groups is not None:
-        groups = check_array(on_host(groups), dtype=None, ensure_2d=False, input_name="groups")
-        if groups.shape != targets.row_weights.shape:
-            raise ValueError(
-                f"groups must have shape {targets.row_weights.shape}, got {groups.shape}"
-            )
+    groups = None if groups is None else _checked_groups(groups, targets)
     if isinstance(cv, numbers.Integral):
-        own = np.arange(len(targets.labels)) if groups is None else _numbered(groups)
+        own = np.arange(len(targets.labels)) if groups is None else numbered_groups(groups, targets)
         return _stratified_folds(check_integer("cv", cv, 2), targets, seed, own)
     y = targets.labels if targets.multilabel else targets.classes[targets.labels]
 
@@ -45,7 +40,15 @@ def make_folds(
     return folds
 
 
-def _numbered(groups: Array) -> Rows:
+def _checked_groups(groups: Array, targets: Targets) -> Array:
+    groups = check_array(on_host(groups), dtype=None, ensure_2d=False, input_name="groups")
+    if groups.shape != targets.row_weights.shape:
+        raise ValueError(f"groups must have shape {targets.row_weights.shape}, got {groups.shape}")
+    return groups
+
+
+def numbered_groups(groups: Array, targets: Targets) -> Rows:
+    groups = _checked_groups(groups, targets)
     try:
         return np.unique_inverse(groups).inverse_indices
     except TypeError as error:

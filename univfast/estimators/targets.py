@@ -35,6 +35,12 @@ class Targets:
             raise ValueError(f"y must have at least two classes, got one class: {present[0]}")
         self.problems = len(self.classes) if len(self.classes) > 2 else 1
 
+    def weigh(self, factors: Array) -> None:
+        """Multiplies the rows' weights by those of their classes."""
+        if not (np.isfinite(factors) & (factors >= 0)).all():
+            raise ValueError("class_weight must be finite and not negative")
+        self.row_weights = _checked_weights(self.row_weights * factors, len(factors))
+
     def costs(self, problems: slice, row_weights: Array | None = None) -> Array:
         """[problems, rows]: +1 or -1 times each row's weight.
 

@@ -21,7 +21,7 @@ def prepare_ridge(problem: Problem, least_alpha: float) -> Ridge:
     """
     wide = problem.weights.count_nonzero() <= problem.features.shape[1] + 1
     form = DualRidge if wide else PrimalRidge
-    if problem.features.dtype != torch.float64:
+    if not problem.needs_float64:
         try:
             return form(problem, least_alpha, torch.float32)
         except RoundingError:

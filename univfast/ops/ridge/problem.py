@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from univfast.common.arrays import Array
+
 BLOCK_ELEMENTS = 1 << 21
 _MAX_FLOAT32_CONDITION = 3e4
 _PANELS, _LEAST_PANEL = 8, 128
@@ -20,15 +22,21 @@ class RoundingError(ArithmeticError):
 class Problem:
     """All tensors are on one device. The features are only ever read a block at a time."""
 
-    features: Tensor  # [rows, D]
+    features: Array  # [rows, D]
     labels: Tensor  # A class for each row, or [rows, classes] of bool.
     classes: int
     weights: Tensor  # [rows], none negative
     groups: Tensor | None = None  # [rows] of integers: those that are left out together.
     intercept: bool = True
 
-    def read(self, rows: Tensor | slice, columns: slice = slice(None)) -> Tensor:
-        return self.features[:, columns][rows]
+    @property
+    def needs_float64(self) -> bool:
+        return self.features.dtype == torch.float64
+
+    def read(self, rows: Tensor | slice) -> Tensor:
+        return (
+            self.features[rows] if isinstance(rows, slice) else self.features.index_select(0, rows)
+        )
 
     def targets(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         labels = self.labels[rows]
@@ -52,7 +60,7 @@ class Problem:
     def _column_blocks(self, rows: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
         step = max(BLOCK_ELEMENTS // len(rows), 1024)
         for start in range(0, self.features.shape[1], step):
-            block = self.read(rows, slice(start, start + step)).to(dtype)
+            block = self.features[:, start : start + step].index_select(0, rows).to(dtype)
             origin = block.mean(0) * self.intercept  # Far from it, the products would cancel.
             yield block.sub_(origin), origin
 
