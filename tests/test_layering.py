@@ -26,7 +26,7 @@ LAYERS = {
     "univfast.evaluation": """
         pipeline
         results
-        report predictor
+        report predictor embedding
         compare
         probe
         extract

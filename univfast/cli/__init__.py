@@ -6,16 +6,16 @@ Each imports what it needs when it runs, so that `--help` answers at once.
 import argparse
 import atexit
 import gc
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import univfast
-from univfast.cli import demo, evaluate, info, predict, score
+from univfast.cli import demo, embed, evaluate, export, info, predict, score
+from univfast.cli.messages import tell
 from univfast.common import torchrun
 
-_COMMANDS = {"evaluate": evaluate, "predict": predict, "score": score, "info": info, "demo": demo}
+_COMMANDS = (evaluate, predict, export, embed, score, info, demo)
 _FAILED = 1
 _INTERRUPTED = 130
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.filterwarnings("ignore", "Image size .* exceeds limit")
             arguments.run(arguments)
     except (ValueError, OSError, MemoryError) as error:
-        _tell("error", _describe(error))
+        tell("error", _describe(error))
         return _FAILED
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -54,7 +54,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
@@ -64,14 +65,10 @@ def make_parser() -> argparse.ArgumentParser:
 def _note(message: object) -> None:
     """Of several processes, only the first prints anything but errors."""
     if torchrun.is_main():
-        _tell("note", message)
+        tell("note", message)
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename2 or error.filename}: {error.strerror}"
     return str(error) or type(error).__name__
-
-
-def _tell(kind: str, message: object) -> None:
-    print(f"univfast: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)

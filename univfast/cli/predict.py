@@ -5,37 +5,83 @@ import csv
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
-from univfast.cli.options import DEVICE_HELP
+from univfast.cli.images import add_images, image_files, report_unreadable
+from univfast.cli.options import DEVICE_HELP, add_results
+
+_COLUMNS = ("image", "label", "confidence")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
-    option("results", metavar="RESULTS", help="the --out folder of evaluate")
-    option("task", metavar="TASK_NAME", help="the task whose classes to use")
-    option("images", nargs="+", type=Path, metavar="IMAGE", help="a file, or a folder of them")
-    option("--model", metavar="M:E", help="default: the first in the ranking")
-    option("--device", help=DEVICE_HELP)
+    add_results(parser)
+    add_images(parser)
+    option("--csv", type=Path, metavar="FILE", help="also write image, label and confidence there")
     option("--json", action="store_true", help="print {image: label}")
+    option("--device", help=DEVICE_HELP)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from univfast.common.devices import choose_device
-    from univfast.common.spreadsheets import escape
-    from univfast.data.tasks.examples import clean_name
-    from univfast.data.tasks.formats.class_folders import find_images
+    from univfast.common.progress import show_progress
     from univfast.evaluation import load_predictor
 
-    images = [i for p in arguments.images for i in (find_images(p) if p.is_dir() else [p])]
-    if not images:
-        raise ValueError(f"there is no image in {', '.join(map(str, arguments.images))}")
+    images = image_files(arguments.images)
+    if arguments.csv:
+        _prepare_table(arguments.csv)
     device = choose_device(arguments.device)
     predictor = load_predictor(arguments.results, arguments.task, arguments.model).to(device)
-    rows = zip(map(str, images), predictor.predict(images), strict=True)
-    if arguments.json:
-        print(json.dumps(dict(rows), indent=2))
+    rows, errors = [], []
+    with show_progress(True) as progress:
+        progress.start("labelling", len(images))
+        for image, prediction in zip(images, predictor.classify(images), strict=True):
+            if isinstance(prediction, ValueError):
+                errors.append(prediction)
+            else:
+                rows.append((str(image), *prediction))
+            progress.advance(1)
+    if rows:
+        if arguments.csv:
+            _write_table(arguments.csv, rows)
+        _print(rows, arguments.json)
+    report_unreadable(errors, len(images))
+
+
+def _prepare_table(path: Path) -> None:
+    """A manifest has nearly these columns, and a slip of the shell may name an image."""
+    from univfast.common.files import check_overwritable
+
+    header = ",".join(_COLUMNS).encode()
+    check_overwritable(path, "a table of predictions", lambda own: _starts(own, header))
+
+
+def _starts(path: Path, header: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.readline(len(header) + 2).rstrip() == header
+
+
+def _write_table(path: Path, rows: list[tuple[str, Any, Any]]) -> None:
+    from univfast.common.files import write_atomically
+    from univfast.common.spreadsheets import format_sheet
+    from univfast.data.tasks.examples import clean_name
+
+    cells = ((clean_name(image), _cell(label), _cell(sure)) for image, label, sure in rows)
+    write_atomically({path: format_sheet(_COLUMNS, cells).encode()})
+
+
+def _print(rows: list[tuple[str, Any, Any]], as_json: bool) -> None:
+    from univfast.common.spreadsheets import escape
+    from univfast.data.tasks.examples import clean_name
+
+    if as_json:
+        print(json.dumps({image: label for image, label, _ in rows}, indent=2))
         return
     writer = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
-    for image, label in rows:
-        text = label if isinstance(label, str) else ";".join(label)
-        writer.writerow([escape(clean_name(image)), escape(text)])
+    writer.writerows([escape(clean_name(image)), escape(_cell(label))] for image, label, _ in rows)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return ";".join(map(_cell, value))
+    return value if isinstance(value, str) else f"{value:.4f}"

@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +32,15 @@ def prepare_folder(folder: str | os.PathLike[str], purpose: str) -> Path:
             if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 leftover.unlink()
     return folder
+
+
+def check_overwritable(path: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
+    """Raise unless the file can be written, and is new, empty or of that `kind` already."""
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or is_ours(path))):
+        raise FileExistsError(
+            f"{path} is not {kind}, and would be overwritten: choose another name"
+        )
+    prepare_folder(path.parent, path.name)
 
 
 def write_atomically(contents: Mapping[Path, bytes], sync: bool = True) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from univfast import ops
 from univfast.common.checks import check_integer
-from univfast.ops import spatial_pyramid
+from univfast.ops import backends, spatial_pyramid
 from univfast.ops.reference import real_type
 from univfast.ops.region_pooling import as_scale, pool_inside
 from univfast.ops.regions import Mode, Size, as_grid, as_maps, is_average
@@ -54,6 +54,8 @@ class SpatialPyramidPool(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Pools maps [B, C, H, W]."""
         features = as_maps(features)
+        if backends.standalone:
+            return spatial_pyramid.by_slices(features, self.levels, is_average(self.mode))
         # An exported program may move to a GPU, so it must not hold the CPU's own kernel.
         if (
             self.mode == "max"

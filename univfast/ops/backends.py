@@ -3,6 +3,8 @@
 import functools
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +22,7 @@ if instruction_set not in CPU_BACKENDS:
 cpu = CPU_BACKENDS[instruction_set]
 
 MAX_CUDA_SELECTION = _C.max_cuda_selection
+standalone = False
 
 
 class Call:
@@ -53,13 +56,24 @@ def run_on_cpu(kernel: str, anchor: Tensor, *arguments: object) -> Any:
 def serves(tensor: Tensor, k: int = 0) -> bool:
     """Whether there are kernels for this tensor, and for selecting k; if not, the twin serves."""
     if tensor.is_cpu:
-        return cpu is not None
+        return cpu is not None and not standalone
     if not tensor.is_cuda:
         return False
     if _C.cuda is None:
         _say_cuda_is_missing()
         return False
     return tensor.dtype != torch.float64 and k <= MAX_CUDA_SELECTION
+
+
+@contextmanager
+def twins_only() -> Iterator[None]:
+    """Let the twins serve the CPU, so that what is traced there runs without univfast."""
+    global standalone
+    before, standalone = standalone, True
+    try:
+        yield
+    finally:
+        standalone = before
 
 
 @functools.cache

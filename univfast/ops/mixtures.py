@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from univfast.common.arrays import Array, as_floats, as_integers, cast, keeps_array_kind
-from univfast.common.checks import check_number, check_shape, check_values
+from univfast.common.checks import can_read, check_number, check_shape, check_values
 from univfast.ops import backends
 from univfast.ops.reference import mixtures as reference
 from univfast.ops.reference import real_type
@@ -123,7 +123,7 @@ class _Inputs(NamedTuple):
 
     def check_mixture(self) -> None:
         # On a GPU a bad mixture gives NaN instead: waiting for it would stall every call.
-        if self.x.is_cpu:
+        if self.x.is_cpu and can_read(self.weights):
             limits = torch.finfo(self.means.dtype)
             check_values("weights", self.weights, 0)
             check_values("means", self.means, limits.min)

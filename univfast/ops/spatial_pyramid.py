@@ -21,6 +21,19 @@ def maxima(features: Tensor, levels: Sequence[int]) -> Tensor:
     return _pyramid_maxima(features, list(levels), is_channels_last(features))[0]
 
 
+def by_slices(features: Tensor, levels: Sequence[int], average: bool) -> Tensor:
+    """For a standalone trace: ONNX has no adaptive pooling, and the boxes' twin reads values."""
+    pool, pyramid = torch.mean if average else torch.amax, []
+    for side in levels:
+        rows, columns = (
+            [slice(i * size // side, -(-(i + 1) * size // side)) for i in range(side)]
+            for size in features.shape[2:]
+        )
+        bins = [pool(features[:, :, row, column], (2, 3)) for row in rows for column in columns]
+        pyramid.append(torch.stack(bins, 2).flatten(1))
+    return torch.cat(pyramid, 1)
+
+
 def bins_as_boxes(features: Tensor, levels: Sequence[int]) -> Tensor:
     """One box for each bin: image by image, level by level, then in row-major order."""
     return _pyramid_bins(features.detach(), list(levels))

@@ -1,10 +1,14 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
+from univfast.data import read_image
 from univfast.evaluation import load_predictor
 from univfast.evaluation.encoders import ENCODERS
 from univfast.features import Backbone, Preprocessing
@@ -96,3 +100,76 @@ def test_local_descriptors_are_models_by_name(evaluate, make_task, tmp_path):
     for pair, score in result.scores["colours"].items():
         predictor = load_predictor(tmp_path / "out", "colours", pair)
         assert accuracy(predictor, task) == pytest.approx(score)
+
+
+def test_files_pil_images_and_arrays_get_the_same_probabilities(evaluate, hard_task, tiny_backbone):
+    predictor = evaluate(hard_task, tiny_backbone, precision="float32").predictor("hard")
+    files = sorted(hard_task.glob("test/*/*"))
+    expected, pixels = predictor.predict_proba(files), np.stack(list(map(read_image, files)))
+    assert (expected.shape, expected.dtype) == ((24, 3), np.float32)
+    np.testing.assert_allclose(expected.sum(axis=1), 1, rtol=1e-5)
+    labels = [predictor.classes[best] for best in expected.argmax(axis=1)]
+    assert len(set(labels)) == 3
+    mixed = [str(files[0]), read_image(files[1]), *pixels[2:]]
+    for images in (mixed, pixels, pixels / 255, torch.tensor(pixels), pixels.astype(int)):
+        np.testing.assert_allclose(predictor.predict_proba(images), expected, atol=1e-5)
+        assert predictor.predict(iter(images)) == labels
+    assert list(predictor.classify(files)) == list(zip(labels, expected.max(axis=1), strict=True))
+    assert (predictor.predict([]), predictor.predict_proba([]).shape) == ([], (0, 3))
+    for single in (files[0], read_image(files[0]), pixels[0], np.zeros((8, 8, 4), np.uint8)):
+        with pytest.raises((TypeError, ValueError), match=r"single|one image"):
+            predictor.predict(single)
+
+
+def test_an_unreadable_image_spoils_no_other(evaluate, hard_task, tiny_backbone, monkeypatch):
+    monkeypatch.setattr("univfast.evaluation.predictor.CHUNK_IMAGES", 3)
+    other = Backbone("other", nn.Conv2d(3, 4, 2), Preprocessing(input_size=(3, 6, 6)))
+    predictor = evaluate(hard_task, [(tiny_backbone, other)], precision="float32").predictor("hard")
+    files = sorted(hard_task.glob("test/*/[01].png"))
+    for file in files:  # Large enough for the parts to share a reduced copy.
+        read_image(file).resize((700, 650)).save(file, compress_level=0)
+    expected = torch.cat([predictor.probabilities(predictor(*b)) for b in predictor.batches(files)])
+
+    @settings(max_examples=6)
+    @given(st.lists(st.none() | st.integers(0, len(files) - 1), max_size=7))
+    def check(rows):
+        images = [hard_task / "absent.png" if row is None else files[row] for row in rows]
+        for row, found in zip(rows, predictor.classify(images), strict=True):
+            if row is None:
+                assert "absent.png: there is no such file" in str(found)
+            else:
+                assert found.confidence == pytest.approx(expected[row].max().item(), abs=1e-4)
+
+    check()
+    for method in (predictor.predict, predictor.predict_proba):
+        with pytest.raises(ValueError, match=r"absent\.png"):
+            method([*files, hard_task / "absent.png"])
+
+
+def test_the_command_labels_the_rest_and_writes_a_table(univfast, hard_task, moods, tmp_path):
+    out, table = tmp_path / "out", tmp_path / "tables" / "labels.csv"
+    univfast("evaluate", hard_task, moods, "--model", "color@24px", "--out", out)
+    files = sorted(hard_task.glob("test/*/*"))
+    files[0] = files[0].rename(files[0].with_name('0, "é".png'))
+    (hard_task / "test/green/cut.png").write_bytes(files[0].read_bytes()[:200])
+    status, text, errors = univfast("predict", out, "hard", hard_task / "test", "--csv", table)
+    assert (status, len(text.splitlines())) == (1, 24)
+    assert "cut.png" in errors
+    assert "1 of 25 images could not be read" in errors
+    found, predictor = pd.read_csv(table), load_predictor(out, "hard")
+    assert list(found) == ["image", "label", "confidence"]
+    assert list(found.image) == list(map(str, files))
+    assert list(found.label) == predictor.predict(files)
+    np.testing.assert_allclose(found.confidence, predictor.predict_proba(files).max(1), atol=1e-4)
+
+    assert univfast("predict", out, "moods", files[-1], "--csv", table)[0] == 0
+    ((_, labels, confidences),) = pd.read_csv(table, dtype=str).to_numpy()
+    ((label, confidence),) = load_predictor(out, "moods").classify(files[-1:])
+    assert labels.split(";") == label
+    assert list(map(float, confidences.split(";"))) == pytest.approx(confidence, abs=1e-4)
+
+    for precious in (moods, files[1]):
+        before = precious.read_bytes()
+        status, _, errors = univfast("predict", out, "hard", files[2], "--csv", precious)
+        assert (status, precious.read_bytes()) == (1, before)
+        assert "would be overwritten" in errors

@@ -3,7 +3,9 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,6 +27,7 @@ HUB_SPLIT_NAMES = {**SPLIT_NAMES, "dev": "val", "eval": "test", "evaluation": "t
 PLACEHOLDERS = frozenset(("-1", "?", "-", "none", "unknown", "unlabeled", "unlabelled", "test"))
 
 _T = TypeVar("_T")
+_EVERY_SPLIT = ContextVar("every_split", default=False)
 
 
 class Label(NamedTuple):
@@ -82,9 +85,19 @@ def label_array(
     return matrix
 
 
+@contextmanager
+def every_split() -> Iterator[None]:
+    """Let the tasks that are read meanwhile keep `val` beside `test`, as a part of it."""
+    token = _EVERY_SPLIT.set(True)
+    try:
+        yield
+    finally:
+        _EVERY_SPLIT.reset(token)
+
+
 def without_spare_split(source: str, splits: Mapping[str, _T]) -> Mapping[str, _T]:
     """Drop `val` where there is a `test`, and say so."""
-    if not {"val", "test"} <= splits.keys():
+    if _EVERY_SPLIT.get() or not {"val", "test"} <= splits.keys():
         return splits
     message = f"ignoring the val split of {source}: probes cross-validate on the train split"
     warnings.warn(message, stacklevel=2)

@@ -33,6 +33,8 @@ def task_from_splits(
     train = splits["train"]
     role = next((role for role in ("test", "val") if role in splits), None)
     test = splits[role] if role else train.take(np.arange(0))
+    if role == "test" and "val" in splits:  # Only under `every_split`.
+        test = join_splits(test, splits["val"])
     task = Task(name, source, tuple(classes), train, test, group_column=group_column)
 
     trained = _present(train, task)
@@ -88,7 +90,7 @@ def separate_copies(
         train = replace(task.train, groups=groups[:count])
         task = replace(task, train=train, test=replace(task.test, groups=groups[count:]))
     if task.split_seed is not None and (has_copies or digests):
-        every = _concatenate(task.train, task.test)
+        every = join_splits(task.train, task.test)
         held = hold_out(every.labels, TEST_SHARE, task.split_seed, groups, digests)
         task = _split(task, every, held, task.split_seed)
         rows, count = held.argsort(kind="stable"), len(task.train)
@@ -161,7 +163,7 @@ def _join(given: Rows, originals: Rows) -> Rows:
     return csgraph.connected_components(graph, directed=False)[1][groups].astype(np.int64)
 
 
-def _concatenate(first: Split, second: Split) -> Split:
+def join_splits(first: Split, second: Split) -> Split:
     def join(one: NDArray | None, other: NDArray | None) -> NDArray | None:
         return None if one is None or other is None else np.concatenate([one, other])
 

@@ -1,7 +1,9 @@
 """A model, its fitted encoder and its probe for one task, as one module."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from tempfile import gettempdir
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from univfast.evaluation.classifiers.heads import load_head
 from univfast.evaluation.encoders import concatenate
 from univfast.evaluation.extract import CHUNK_IMAGES
 from univfast.evaluation.plan.settings import default_batch_size
+from univfast.evaluation.predictor.export import export_predictor
 from univfast.evaluation.predictor.parts import ImagePart, ReadyPart
 from univfast.features import Backbone
 
@@ -48,7 +51,7 @@ class Predictor(nn.Module):
 
     def __init__(
         self,
-        backbones: Sequence[Backbone | None],
+        backbones: Sequence[Backbone | str],
         least_sides: Sequence[int | None],
         encoder: str,
         fitted: Record,
@@ -59,14 +62,14 @@ class Predictor(nn.Module):
         super().__init__()
         self.classes, self.multilabel, self.grey_range = tuple(classes), multilabel, grey_range
         self.parts = nn.ModuleList(
-            ReadyPart()
-            if backbone is None
+            ReadyPart(backbone)
+            if isinstance(backbone, str)
             else ImagePart(
                 backbone, least_sides[index], encoder, fitted.tensors(f"vocabulary{index}")
             )
             for index, backbone in enumerate(backbones)
         )
-        self.head = load_head(fitted.tensors("head"))
+        self.head = load_head(fitted.tensors("head"), multilabel)
 
     def forward(self, *batches: Tensor) -> Tensor:
         """Return decisions `[B, classes]` for preprocessed images, or for ready features.
@@ -112,6 +115,18 @@ class Predictor(nn.Module):
             for error, row, probabilities in zip(errors, *tables, strict=True):
                 chosen = row > 0 if self.multilabel else row.argmax()
                 yield error or Prediction(self._label(row), probabilities[chosen].tolist())
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the networks, the encoder and the probe as one file that runs without univfast.
+
+        It takes float32 `[B, 3, H, W]` in [0, 1], resized and cropped as its metadata says, and
+        gives what `predict_proba` does. It is run and compared with this predictor before it is
+        written.
+
+        Args:
+            path: Ends in `.onnx`, or in `.pt2` for `torch.export.load`.
+        """
+        export_predictor(self, Path(path))
 
     @property
     def _device(self) -> torch.device:

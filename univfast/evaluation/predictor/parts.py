@@ -56,5 +56,9 @@ class ImagePart(nn.Module):
 class ReadyPart(nn.Module):
     """Stands for features that the task held."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
     def forward(self, features: Tensor) -> Tensor:
         return F.normalize(features.float())

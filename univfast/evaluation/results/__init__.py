@@ -13,8 +13,10 @@ from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record
 from univfast.data.images import GreyRange
 from univfast.evaluation.compare import Comparison
-from univfast.evaluation.plan.models import PartSource
+from univfast.evaluation.plan import TaskSource
+from univfast.evaluation.plan.models import READY_PREFIX, PartSource
 from univfast.evaluation.predictor import Predictor
+from univfast.evaluation.predictor.refit import refit_pair
 from univfast.evaluation.predictor.restore import restore_backbone
 from univfast.evaluation.results import folder as files
 from univfast.metrics import Interval, Intervals
@@ -50,7 +52,13 @@ class Evaluation(Comparison):
     _format_version: int = field(default=files.FORMAT_VERSION, repr=False)
 
     def predictor(
-        self, task: str, model: str | None = None, *, network: Networks | None = None
+        self,
+        task: str,
+        model: str | None = None,
+        *,
+        network: Networks | None = None,
+        refit: bool | TaskSource = False,
+        cache: str | os.PathLike[str] | None = None,
     ) -> Predictor:
         """Return the module that a row fitted to a task.
 
@@ -59,8 +67,17 @@ class Evaluation(Comparison):
             model: A row, `model:encoder`; by default the best.
             network: The module or name of each part, if it cannot be loaded by its recorded name.
                 Its weights must be the ones that were evaluated.
+            refit: Whether to fit the probe again, to all of the task's labelled images. The task is
+                read from where it was, unless this is the task or its new place. It must not have
+                changed. The results stay as they are.
+            cache: The evaluation's, whose features spare a refit most of its work.
         """
         pair = self._choose_pair(task, model)
+        if refit and self._format_version == 1:
+            raise ValueError(
+                "cannot refit results of the first release, which do not record enough to tell "
+                "whether the task has changed: evaluate it again"
+            )
         name, _, encoder = pair.rpartition(":")
         fitted = self._read_fitted(self._fitted_files[pair][task])
         cards, facts = self.details["models"][name], self.details["tasks"][task]
@@ -74,8 +91,8 @@ class Evaluation(Comparison):
 
         def restore(card: dict[str, Any], source: PartSource | None) -> Any:
             if "ready_features" in card:
-                return None
-            backbone = restore_backbone(
+                return READY_PREFIX + card["ready_features"]
+            return restore_backbone(
                 name,
                 card,
                 source,
@@ -83,6 +100,10 @@ class Evaluation(Comparison):
                 dimension=fitted.notes["dimension"] if len(cards) == 1 else None,
                 format_version=self._format_version,
             )
+
+        def tune(card: dict[str, Any], backbone: Any) -> Any:
+            if isinstance(backbone, str):
+                return backbone
             precision = card.get("precision", self.details["settings"]["precision"])
             return backbone.for_inference(PRECISIONS[precision])
 
@@ -90,7 +111,13 @@ class Evaluation(Comparison):
         # Version 1 decoded every image in full, and scaled a deep one by its type's whole range.
         sides = [card.get("preprocessing", {}).get("least_side") for card in cards]
         grey_range = GreyRange.from_json(facts["grey_range"]) if "grey_range" in facts else None
-        multilabel = facts["metric"] == "mAP"
+        if refit:
+            named = [isinstance(source, str) for source in sources]
+            moved = None if refit is True else refit
+            fitted, grey_range = refit_pair(
+                self.details, task, pair, backbones, named, moved, cache
+            )
+        backbones, multilabel = list(map(tune, cards, backbones)), facts["metric"] == "mAP"
         return Predictor(
             backbones, sides, encoder, fitted, facts["classes"], multilabel, grey_range
         )
@@ -190,9 +217,11 @@ def load_predictor(
     model: str | None = None,
     *,
     network: Networks | None = None,
+    refit: bool | TaskSource = False,
+    cache: str | os.PathLike[str] | None = None,
 ) -> Predictor:
     """Rebuild a fitted pair from saved results: short for `load_results(...).predictor(...)`."""
-    return load_results(results).predictor(task, model, network=network)
+    return load_results(results).predictor(task, model, network=network, refit=refit, cache=cache)
 
 
 def _as_json(interval: Interval) -> dict[str, dict[str, list[float | None]]]:

@@ -25,10 +25,14 @@ _PHOTOGRAPHS = (
 )
 
 
+def sample_photographs() -> list[Path]:
+    """A few real images, to try a network on."""
+    return [Path(str(files("skimage") / "data" / name)) for name in _PHOTOGRAPHS]
+
+
 def keeps_features(backbone: Backbone, device: torch.device) -> bool:
     """Whether its pooled output, map and logits all stay in place when it runs in bfloat16."""
-    folder = Path(str(files("skimage") / "data"))
-    photographs = [folder / name for name in _PHOTOGRAPHS]
+    photographs = sample_photographs()
     (images,) = backbone.preprocessing.batches(photographs, len(photographs), device)
     exact = _outputs(backbone, images)
     try:

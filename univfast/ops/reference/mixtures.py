@@ -6,6 +6,7 @@ from torch import Tensor
 from univfast.ops.reference import rows_per_chunk
 
 MIN_WEIGHT = 1e-6
+_USUAL_BATCH = 32  # An exported program has the same chunks for every batch size.
 
 
 def gmm_statistics(
@@ -19,7 +20,9 @@ def gmm_statistics(
 
     n = means.new_zeros((images, len(means)))
     z1 = z2 = means.new_zeros((images, *means.shape))
-    step = rows_per_chunk(images * means.numel())
+    step = rows_per_chunk(
+        (_USUAL_BATCH if torch.compiler.is_exporting() else images) * means.numel()
+    )
     for chunk, mask in zip(x.split(step, 1), present[..., None].split(step, 1), strict=True):
         z = (torch.where(mask, chunk.to(means.dtype), 0)[:, :, None] - means) * variances.rsqrt()
         # What all components share in a dimension may be so large that it would drown the rest.

@@ -4,13 +4,14 @@ The arrays are `train_labels`, `test_labels` and, for each representation, `trai
 `test_<name>`. Without a split they are `labels` and `<name>`. `groups` mark related rows.
 """
 
+import json
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from univfast.data.tasks.examples import clean_name, label_array, report_one_class
 from univfast.data.tasks.groups import NO_GROUP, guess_group, is_group_name, with_groups
@@ -18,6 +19,8 @@ from univfast.data.tasks.labels.classes import BLANK, Labels, read_labels, read_
 from univfast.data.tasks.labels.unlabelled import check_whole_numbers, is_multilabel, labelled_rows
 from univfast.data.tasks.splits import task_from_splits
 from univfast.data.tasks.task import GroupColumn, Split, Task
+
+EMBEDDED = "univfast-features"  # The format of what `univfast embed` writes.
 
 _Arrays = dict[str, NDArray[Any]]
 
@@ -89,7 +92,14 @@ def _load(path: Path) -> _Arrays:
         raise ValueError(f"{path} is not a readable safetensors file: {error}") from error
     # float64 stays, since groups may be numbered beyond float32's whole numbers.
     narrow = {k for k, t in tensors.items() if t.is_floating_point() and t.itemsize < 4}
-    return {k: (t.float() if k in narrow else t).numpy() for k, t in tensors.items()}
+    arrays = {k: (t.float() if k in narrow else t).numpy() for k, t in tensors.items()}
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+    if metadata.get("format") == EMBEDDED and "classes" in metadata and "labels" in arrays:
+        classes = np.array(json.loads(metadata["classes"]))
+        if np.isin(arrays["labels"], range(len(classes))).all():
+            arrays["labels"] = classes[arrays["labels"].astype(int)]
+    return arrays
 
 
 def _load_npy(file: Path) -> NDArray[Any]:
