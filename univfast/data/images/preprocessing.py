@@ -27,7 +27,8 @@ class Preprocessing:
 
     The image is resized to `input_size / crop_pct`, then cropped to `input_size` at its centre.
     `crop_mode` says what is resized to that: the short side ("center"), both ("squash") or the
-    long side ("border"). `mean` and `std` apply to pixels in [0, 1].
+    long side ("border"). "center_floor" is "center" as in transformers, which rounds the crop's
+    corner down. `mean` and `std` apply to pixels in [0, 1].
     """
 
     input_size: tuple[int, int, int] = (3, 224, 224)
@@ -87,6 +88,8 @@ class Preprocessing:
         mean, std = self._statistics(pixels)
         if pixels.is_floating_point():
             return (pixels - mean) / std
+        if pixels.stride(-3) == 1:  # Whole rows of statistics let channels-last be vectorised.
+            mean, std = (s.view(3).repeat(pixels.shape[-1], 1).T[:, None] for s in (mean, std))
         return pixels.float().div_(255).sub_(mean).div_(std)
 
     def as_pixels(self, inputs: Tensor) -> Tensor:
@@ -108,7 +111,10 @@ class Preprocessing:
         """The window whose centre is timm's crop. Cropping twice at the centre may be one off."""
         window, padding = [], []
         for length, outer, inner in zip(resized.shape, size, self.input_size[1:], strict=False):
-            start = _margin(length, inner) - _margin(outer, inner)
+            corner = _margin(length, inner)
+            if self.crop_mode == "center_floor":
+                corner = (length - inner) // 2
+            start = corner - _margin(outer, inner)
             window.append(slice(max(0, start), start + outer))
             padding.append(max(0, -start))
         kept = resized[tuple(window)]

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from univfast.features import Backbone, load_backbone
 from univfast.features.backbones.backbone import own_preprocessing
 from univfast.features.backbones.cost import count_multiply_adds
 from univfast.features.backbones.descriptor_grids import LOCAL_DESCRIPTORS
+from univfast.features.backbones.hf.loading import build_digest
 from univfast.features.backbones.names import (
+    SHORT_NAMES,
     ModelName,
     check_model_name,
     sized_backbone,
@@ -33,13 +36,14 @@ PartSource = str | nn.Module | Backbone
 ModelSource = PartSource | tuple[PartSource, ...]
 Models = PartSource | Iterable[ModelSource] | Mapping[str, ModelSource]
 
-_BARE_NAMES = "|".join(LOCAL_DESCRIPTORS)
-NAME_START = re.compile(rf"timm/|torchvision/|{READY_PREFIX}|(?:{_BARE_NAMES})(?:[+@]|$)")
+_BARE_NAMES = "|".join([*LOCAL_DESCRIPTORS, *SHORT_NAMES])
+_PREFIXES = f"timm/|torchvision/|hf/|{READY_PREFIX}"
+NAME_START = re.compile(rf"{_PREFIXES}|(?:{_BARE_NAMES})(?:[+@=]|$)")
 # A plus sign joins only before a name or after a saved file, since a path may have one too.
 _JOIN = re.compile(rf"\+(?={NAME_START.pattern})|(?<=\.safetensors)\+|(?<=\dpx)\+|(?<=\d%)\+")
 # It also joins a saved file to a name that is plainly complete.
 _NAME_THEN_FILE = re.compile(
-    rf"({_BARE_NAMES}|(?:timm/|torchvision/|{READY_PREFIX})[^=+]+(?:=.+?\.(?:pth?|bin|ckpt))?)"
+    rf"({_BARE_NAMES}|(?:{_PREFIXES})[^=+]+(?:=.+?\.(?:pth?|bin|ckpt))?)"
     r"\+(.+\.safetensors)"
 )
 _WEIGHT_LOCATIONS = ("HOME", "XDG_CACHE_HOME", "TORCH_HOME", "HF_HOME", "HF_HUB_CACHE")
@@ -95,8 +99,11 @@ class Part:
         if self._size:
             self.card["size"] = self._size
         if isinstance(self.source, str):
-            self.card["source"] = str(ModelName.parse(self.source))
-            if files := _file_digests(weight_files(self.source, backbone.network)):
+            parsed = ModelName.parse(self.source)
+            self.card["source"] = str(parsed)
+            if parsed.library == "hf":
+                self.card["build"] = build_digest(parsed.model)
+            if files := _file_digests(weight_files(self.source)):
                 self._cache.put(_card_key(self.source), Record({}, {"files": files, **self.card}))
         else:
             check_own_head(backbone)
@@ -192,6 +199,7 @@ def _card(backbone: Backbone) -> dict[str, Any]:
         | {"least_side": least_side(backbone.preprocessing)},
         "layer": backbone.layer,
         "map_layer": describe_map(backbone),
+        "stages": list(map(asdict, backbone.stages)),
         "has_classifier": backbone.has_classifier,
     }
 
@@ -204,7 +212,8 @@ def _behaviour(backbone: Backbone) -> str:
 
 
 def _card_key(name: str) -> object:
-    return "card", str(ModelName.parse(name)), [os.environ.get(v) for v in _WEIGHT_LOCATIONS]
+    parsed, places = ModelName.parse(name), [os.environ.get(v) for v in _WEIGHT_LOCATIONS]
+    return "card", str(parsed), places, parsed.library == "hf" and version("transformers")
 
 
 def _file_digests(files: Iterable[Path]) -> dict[str, str]:

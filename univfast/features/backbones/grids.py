@@ -112,7 +112,7 @@ class GridReader:
                     layers.append(MapLayer(name, "NCHW", first, second, third))
                 if self._fits(first, second):
                     layers.append(MapLayer(name, "NHWC", third, first, second))
-            case (tokens, channels):
+            case (tokens, channels) if channels > 1:  # With one, it is a pooled vector.
                 if found := self._token_grid(tokens):
                     size, cells = found[0], order or found[1]
                     if cells == list(range(tokens - len(cells), tokens)):

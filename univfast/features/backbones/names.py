@@ -1,5 +1,5 @@
 """Backbones by name: `timm/<name>` or `torchvision/<name>`, then `@<layer>`, `@<size>px` and
-`@<crop>%` in any order, then `=<file>#<key>`.
+`@<crop>%` in any order, then `=<file>#<key>`. `hf/<hub id or folder>` takes no file.
 
 The local descriptors have bare names, and no weights. A saved module goes by its file's path.
 """
@@ -8,10 +8,10 @@ import re
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from univfast.data.images.preprocessing import Preprocessing
@@ -25,8 +25,18 @@ from univfast.features.backbones.architectures import (
 from univfast.features.backbones.backbone import Backbone, own_preprocessing
 from univfast.features.backbones.checkpoints import load_checkpoint
 from univfast.features.backbones.descriptor_grids import LOCAL_DESCRIPTORS, local_network
+from univfast.features.backbones.hf.loading import load_network
+from univfast.features.backbones.published import local_files, timm_weights
 from univfast.features.backbones.sizes import at_size
 
+# From fast to accurate. With one resize and crop, their fusion takes one input.
+SHORT_NAMES = {
+    "mobilenetv3-small": "timm/mobilenetv3_small_100.lamb_in1k@100%",
+    "resnet-50": "timm/resnet50.a1_in1k@100%",
+    "dinov2-small": "timm/vit_small_patch14_dinov2.lvd142m@224px",
+}
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SAVED_MODULE = re.compile(r"(?!(timm|torchvision)/.*=)(.+\.safetensors)((?:@\d+px|@[\d.]+%)*)")
 _SIZE, _CROP = re.compile(r"(\d+)px"), re.compile(r"(\d+(?:\.\d+)?)%")
 
@@ -52,14 +62,19 @@ class ModelName:
         if saved := _SAVED_MODULE.fullmatch(name):
             path = Path(saved[2]).expanduser().absolute()
             return cls("", "", checkpoint=path, **_options(saved[3], name))
+        if name.startswith("hf/"):
+            source, options = _hub_id_or_folder(name.removeprefix("hf/"))
+            return cls("hf", source, **_options(options, name))
         head, _, checkpoint = name.partition("=")
         head, _, options = head.partition("@")
+        head, _, preset = SHORT_NAMES.get(head, head).partition("@")
         library, _, model = head.partition("/")
         key = ""
         if "#" in Path(checkpoint).name and not Path(checkpoint).expanduser().is_file():
             checkpoint, _, key = checkpoint.rpartition("#")
         file = Path(checkpoint).expanduser().absolute() if checkpoint else None
-        return cls(library, model, checkpoint=file, key=key or None, **_options(options, name))
+        given = _options(preset, name) | _options(options, name)
+        return cls(library, model, checkpoint=file, key=key or None, **given)
 
     def __str__(self) -> str:
         """The name in a form that holds in any working directory."""
@@ -71,6 +86,16 @@ class ModelName:
         model = f"/{self.model}" if self.model else ""
         key = f"#{self.key}" if self.key else ""
         return f"{self.library}{model}{suffix}{checkpoint}{key}"
+
+
+def _hub_id_or_folder(text: str) -> tuple[str, str]:
+    """And the options after it. A folder comes first, and its name may have an `@` too."""
+    words = text.split("@")
+    for count in range(len(words), 0, -1):
+        folder = "@".join(words[:count])
+        if folder and Path(folder).expanduser().is_dir():
+            return str(Path(folder).expanduser().absolute()), "@".join(words[count:])
+    return words[0], "@".join(words[1:])
 
 
 def _options(text: str, name: str) -> dict[str, Any]:
@@ -99,13 +124,23 @@ def check_model_name(name: str, pretrained: bool = True) -> None:
         if not (parsed.checkpoint and parsed.checkpoint.is_file()):
             raise ValueError(f"the saved module {parsed.checkpoint} is not a file")
         return
+    if parsed.library == "hf":
+        if not ((parsed.model and Path(parsed.model).is_dir()) or _HUB_ID.fullmatch(parsed.model)):
+            raise ValueError(f"{name} names neither a folder nor a model on the Hub")
+        if not find_spec("transformers"):
+            raise ValueError(f"{name} needs transformers: pip install 'univfast[hf]'")
+        return
     known = _known_names(pretrained and parsed.checkpoint is None)
     if (model := f"{parsed.library}/{parsed.model}") not in known:
-        guesses = get_close_matches(model, known, n=3)
+        guesses = get_close_matches(model, [*known, *SHORT_NAMES], n=3)
+        of_another_owner = parsed.library not in ("timm", "torchvision") and parsed.model
+        if (of_another_owner and _HUB_ID.fullmatch(model)) or Path(name, "config.json").is_file():
+            guesses = [f"hf/{name}", *get_close_matches(model, known, n=1, cutoff=0.85)]
         hint = f"; did you mean {' or '.join(guesses)}?" if guesses else ""
         raise ValueError(
             f"unknown model {name!r}: expected a pretrained timm/<name> or torchvision/<name>, "
-            f"a saved <file>.safetensors, or one of {', '.join(LOCAL_DESCRIPTORS)}{hint}"
+            "hf/<hub id or folder>, a saved <file>.safetensors, or one of "
+            f"{', '.join([*SHORT_NAMES, *LOCAL_DESCRIPTORS])}{hint}"
         )
     if parsed.checkpoint and not parsed.checkpoint.is_file():
         raise ValueError(f"the checkpoint {parsed.checkpoint} is not a file")
@@ -147,22 +182,10 @@ def sized_backbone(
     return Backbone(name, network, preprocessing, layer)
 
 
-def weight_files(name: str, network: nn.Module) -> list[Path]:
-    """The files that decided which weights `load_backbone(name)` got; none if that is unknown."""
+def weight_files(name: str) -> list[Path]:
+    """The files that decided what `load_backbone(name)` got; none if that is unknown."""
     parsed = ModelName.parse(name)
-    if parsed.checkpoint:
-        return [parsed.checkpoint]
-    if parsed.library == "torchvision":
-        url = torchvision_weights(parsed.model).url
-        return [Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])]
-
-    from huggingface_hub import try_to_load_from_cache
-
-    repository = getattr(network, "pretrained_cfg", {}).get("hf_hub_id")
-    found = repository and try_to_load_from_cache(repository, "model.safetensors")
-    if not isinstance(found, str):
-        return []
-    return [Path(found), Path(found).parents[2] / "refs" / "main"]
+    return [parsed.checkpoint] if parsed.checkpoint else local_files(parsed.library, parsed.model)
 
 
 def _build(name: ModelName, pretrained: bool) -> tuple[nn.Module, Preprocessing | None]:
@@ -170,10 +193,14 @@ def _build(name: ModelName, pretrained: bool) -> tuple[nn.Module, Preprocessing 
         architecture = TimmArchitecture if name.library == "timm" else TorchvisionArchitecture
         built = load_checkpoint(architecture(name.model), name.checkpoint, name.key)
         return built.network, built.preprocessing
+    if name.library == "hf":
+        return load_network(name.model, pretrained)
     if name.library == "timm":
         import timm
 
-        return timm.create_model(name.model, pretrained=pretrained), None
+        file = timm_weights(name.model) if pretrained else None
+        overlay = {"file": str(file), "custom_load": False} if file else None
+        return timm.create_model(name.model, pretrained, pretrained_cfg_overlay=overlay), None
     from torchvision.models import get_model
 
     weights = torchvision_weights(name.model)

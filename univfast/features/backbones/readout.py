@@ -1,6 +1,7 @@
 """Find where a network's representation ends and its class scores begin."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from univfast.common.modules import is_quantized_linear
+from univfast.features.backbones.named_outputs import (
+    LOGITS,
+    representation_key,
+    starts_with_class_token,
+)
 from univfast.features.backbones.storage import StoredModule
 
 _TORCHVISION_HEADS = ("fc", "classifier", "head", "heads")
@@ -25,11 +31,15 @@ class Readout:
     Attributes:
         pre_logits: Whether timm's `forward_head` gives them.
         classifier: The layer that gives the logits. Outside timm, it takes the representation.
+        key: The representation's entry, if the network returns a mapping.
+        class_token: Whether it is only the first token of that entry.
     """
 
     pre_logits: bool = False
     classifier: str | None = None
     has_logits: bool = False
+    key: str | None = None
+    class_token: bool = False
 
     def run(self, network: Any, images: Tensor) -> tuple[Any, Any]:
         calls: list[tuple[Tensor, Tensor]] = []
@@ -47,6 +57,9 @@ class Readout:
                 representation = network.forward_head(features, pre_logits=True)
             else:
                 representation, logits = network(images), None
+        if self.key is not None:
+            representation, logits = representation[self.key], representation.get(LOGITS)
+            representation = representation[:, 0] if self.class_token else representation
         if self.classifier is not None:
             if not calls:
                 raise ValueError(f"the classifier {self.classifier!r} did not run, or ran compiled")
@@ -63,6 +76,8 @@ def find_readout(network: nn.Module, images: Tensor) -> Readout:
         return Readout(classifier="classifier", has_logits=bool(_head_layers(network)))
 
     output, called = _watch_weight_layers(network, images)
+    if isinstance(output, Mapping) and not _gives_pre_logits(network, images):
+        return _readout_of_mapping(network, output, called)
     last = next(reversed(called), None)
     squashed = last is not None and _is_squashed(output, called[last])
     if _gives_pre_logits(network, images):
@@ -82,6 +97,18 @@ def find_readout(network: nn.Module, images: Tensor) -> Readout:
     if replaced and isinstance(output, Tensor | tuple) and not _is_unit_length(output):
         return Readout(classifier=in_heads[-1], has_logits=getattr(output, "ndim", 2) <= 2)
     return Readout()
+
+
+def _readout_of_mapping(
+    network: nn.Module, output: Mapping[Any, Any], called: Mapping[str, Tensor]
+) -> Readout:
+    logits = output.get(LOGITS)
+    has_logits = isinstance(logits, Tensor) and logits.ndim == 2
+    if (key := representation_key(network, output)) is not None:
+        class_token = starts_with_class_token(network, output, key)
+        return Readout(has_logits=has_logits, key=key, class_token=class_token)
+    classifier = next((name for name in reversed(called) if _same(logits, called[name])), None)
+    return Readout(classifier=classifier, has_logits=classifier is not None)
 
 
 def final_linear(network: nn.Module, images: Tensor) -> str | None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from univfast.features.backbones.hf import networks as hf
+
 _ORIGINALS = "_before_resampling"
 
 
@@ -18,6 +20,8 @@ def at_size(network: nn.Module, size: int) -> nn.Module:
             continue
         if _is_torchvision_vit(module):
             _resample_torchvision_vit(module, size)
+        elif hf.is_from_transformers(module):
+            hf.resample_positions(module)
         else:
             module.set_input_size(img_size=(size, size))
     after = resized.state_dict()
@@ -35,6 +39,8 @@ def original_state(network: nn.Module) -> dict[str, Tensor]:
 def _is_for_another_size(module: Any, size: int) -> bool:
     if _is_torchvision_vit(module):
         return module.image_size != size
+    if hf.is_from_transformers(module):
+        return hf.needs_resampling(module, size)
     config = getattr(module, "pretrained_cfg", {})
     if not (config.get("fixed_input_size") and hasattr(module, "set_input_size")):
         return False
