@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from univfast.evaluation.encoders import ENCODERS
-from univfast.evaluation.plan import models
+from univfast.evaluation.plan import downloads, models
 from univfast.features import Backbone
 
 
@@ -62,7 +62,8 @@ def test_score_takes_tasks_on_which_lower_is_better(univfast, tmp_path):
         ("evaluate nowhere --model timm/resnet18 --out out", "nowhere"),
         ("evaluate colours --model timm/resnet19 --out out", "timm/resnet19"),
         ("evaluate colours --model timm/resnet18 --encoder max --out out", "max"),
-        ("evaluate colours --out out", "at least one model"),
+        ("evaluate colours --model facebook/dinov2-small", "hf/facebook/dinov2-small"),
+        ("evaluate ready.safetensors", "--out"),
         ("evaluate colours --model timm/resnet18=gone.pth --out out", "gone.pth"),
         ("predict colours colours colours", "results.json"),
         ("score absent.csv --reference a", "error: absent.csv: No such file"),
@@ -85,6 +86,7 @@ def test_demo_learns_its_tasks(univfast, tiny_backbone, monkeypatch, tmp_path):
     pixels = Backbone("pixels", torch.nn.Flatten(), tiny_backbone.preprocessing)
     monkeypatch.setattr(models, "load_backbone", lambda _: pixels)
     monkeypatch.setattr(models, "weight_files", lambda *_: [])
+    monkeypatch.setattr(downloads, "bytes_to_fetch", lambda *_: 0)
     status, table, _ = univfast("demo", "--out", tmp_path)
     assert status == 0
     assert "textures" in table

@@ -1,10 +1,13 @@
 """Rank models and encoders on your labelled images."""
 
 import argparse
+from pathlib import Path
 
-from univfast.cli.options import DEVICE_HELP
+from univfast.cli.options import DEVICE_HELP, add_cache, chosen_cache
 from univfast.cli.tables import print_evaluation
 from univfast.common import torchrun
+
+DEFAULT_OUT = "univfast-results"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="append",
         metavar="M",
-        help="timm/<name> or torchvision/<name>, then perhaps @LAYER, @224px and "
-        "=CHECKPOINT[#KEY]; a saved module, FILE.safetensors; sift, hog or color; features/<name> "
-        "for ready features; A+B concatenates; may be repeated",
+        help="timm/<name>, torchvision/<name> or hf/<hub id or folder>, then perhaps @LAYER and "
+        "@224px, and for the first two =CHECKPOINT[#KEY]; a saved module, FILE.safetensors; sift, "
+        "hog or color; features/<name> for ready features; A+B joins two; may be repeated "
+        "(default: mobilenetv3-small, resnet-50, dinov2-small and their fusion)",
     )
     option(
         "--encoder",
@@ -29,7 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="E",
         help="avg (default), spm, fisher, super, cbs or cle; may be repeated",
     )
-    option("--out", required=True, metavar="DIR", help="folder for the report and the results")
+    option(
+        "--out",
+        metavar="DIR",
+        help=f"folder for the report and the results (default for images: {DEFAULT_OUT})",
+    )
     option(
         "--size",
         type=int,
@@ -64,9 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--ways", type=int, metavar="N", help="classes in an episode (default: up to 5)")
     option("--queries", type=int, metavar="N", help="its test images per class (default: up to 15)")
     option("--reference", metavar="M:E", help="rank by mNRG from this pair (default: rank by Avg)")
-    caching = parser.add_mutually_exclusive_group()
-    caching.add_argument("--cache", metavar="DIR", help="default: ~/.cache/univfast/features")
-    caching.add_argument("--no-cache", action="store_true", help="keep nothing for later runs")
+    add_cache(parser)
     option("--cache-size", type=float, metavar="GB", help="its limit (default: 20)")
     option("--device", help=DEVICE_HELP)
     option("--precision", default="auto", help="auto (default), float32 or bfloat16")
@@ -75,14 +81,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from univfast.common.locations import feature_cache
+    from univfast.data.tasks.formats.ready_features import holds_arrays
     from univfast.evaluation import evaluate
     from univfast.evaluation.cache import DEFAULT_GIGABYTES
 
+    out = DEFAULT_OUT if arguments.out is None else arguments.out
+    if arguments.out is None and all(holds_arrays(Path(task)) for task in arguments.tasks):
+        raise ValueError("ready features need --out DIR, a folder for the report and the results")
     evaluation = evaluate(
         arguments.tasks,
         arguments.model,
-        arguments.encoder or "avg",
+        arguments.encoder,
         size=arguments.size,
         label=arguments.label,
         group=arguments.group,
@@ -94,8 +103,8 @@ def run(arguments: argparse.Namespace) -> None:
         ways=arguments.ways,
         queries=arguments.queries,
         reference=arguments.reference,
-        out=arguments.out,
-        cache=None if arguments.no_cache else arguments.cache or feature_cache(),
+        out=out,
+        cache=chosen_cache(arguments),
         cache_size=DEFAULT_GIGABYTES if arguments.cache_size is None else arguments.cache_size,
         device=arguments.device,
         precision=arguments.precision,
@@ -104,4 +113,4 @@ def run(arguments: argparse.Namespace) -> None:
         distributed=torchrun.launched(),
     )
     if torchrun.is_main():
-        print_evaluation(evaluation, arguments.out)
+        print_evaluation(evaluation, out)

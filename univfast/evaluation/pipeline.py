@@ -3,24 +3,21 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 from univfast.common.files import prepare_folder
-from univfast.common.processes import ProcessGroup, gloo_group
-from univfast.common.progress import show_progress
-from univfast.data.images.reduced import PixelStore
-from univfast.evaluation.cache import DEFAULT_GIGABYTES, Cache
+from univfast.evaluation.cache import DEFAULT_GIGABYTES
 from univfast.evaluation.compare import compare
 from univfast.evaluation.extract import Extractor
+from univfast.evaluation.join import model_features
 from univfast.evaluation.plan import Plan, Tasks, make_plan, pair_name
 from univfast.evaluation.plan.models import Models
 from univfast.evaluation.plan.settings import Run, Settings
+from univfast.evaluation.plan.start import start_run
 from univfast.evaluation.probe import Trials, cached_trials, probe_features
 from univfast.evaluation.report import render_report
 from univfast.evaluation.results import Evaluation, make_evaluation
@@ -31,7 +28,7 @@ from univfast.evaluation.results.folder import check_replaceable
 def evaluate(
     tasks: Tasks,
     models: Models | None = None,
-    encoders: str | Iterable[str] = "avg",
+    encoders: str | Iterable[str] | None = None,
     *,
     size: int | None = None,
     label: str | None = None,
@@ -63,9 +60,11 @@ def evaluate(
         tasks: Anything that `univfast.data.load_task` reads.
         models: Names such as `"timm/resnet18.a1_in1k"` or `"torchvision/resnet50@layer3"`, modules,
             or `Backbone`s. Within a list or a dict, which names them, a tuple is a concatenation.
-            By default, the ready features that the tasks hold.
+            By default, the ready features that the tasks hold, or for images a short list:
+            `mobilenetv3-small`, `resnet-50` and `dinov2-small`, and their fusion.
         encoders: Any of `avg`, `spm`, `fisher`, `super`, `cbs` and `cle`. An impossible pair, such
-            as `cbs` on a model with no classifier, is skipped with a warning.
+            as `cbs` on a model with no classifier, is skipped with a warning. By default `avg`,
+            and for the short list `fused` too.
         size: The side of every model's input in pixels, unless its name gives one, as in
             `"timm/resnet50@160px"`. By default, each model's own.
         label: A table's column of labels, as for `load_task`.
@@ -94,7 +93,7 @@ def evaluate(
         progress: Whether to report progress on standard error.
     """
     settings = Settings.resolve(**locals())
-    with _start(settings, cache, cache_size, distributed, progress) as run:
+    with start_run(settings, cache, cache_size, distributed, progress) as run:
         folder = Path(out) if out is not None and run.processes.is_main else None
         if folder:
             check_replaceable(folder)
@@ -124,43 +123,35 @@ def _extract_and_probe(plan: Plan, run: Run) -> Trials:
     """One model and task at a time, so that only their features are in memory."""
     trials: Trials = defaultdict(dict)
     number, steps = 0, len(plan.encoders) * len(plan.tasks)
+    cached = {
+        (model, task.name): cached_trials(model, encoders, task, run)
+        for model, encoders in plan.encoders.items()
+        for task in plan.tasks
+    }
+    run.progress.expect(
+        {
+            (part, task.name): (len(task.digests), part.seconds_per_image or 0)
+            for model, encoders in plan.encoders.items()
+            for task in plan.tasks
+            if len(cached[model, task.name]) < len(encoders)
+            for part in model.parts
+        }
+    )
     for model, encoders in plan.encoders.items():
         extractors = [Extractor(part, run) for part in model.parts]
         for task in plan.tasks:
             number, started = number + 1, time.perf_counter()
             step, images = f"[{number}/{steps}] {model.name} on {task.name}", len(task.digests)
-            found = cached_trials(model, encoders, task, run)
+            found = cached[model, task.name]
             if missing := [encoder for encoder in encoders if encoder not in found]:
                 run.progress.start(f"{step}: features", images * len(extractors))
-                by_part = [extractor.features(task, missing) for extractor in extractors]
+                features = model_features(extractors, task, missing)
                 run.progress.start(f"{step}: probes", len(missing))
-                found |= probe_features(model, missing, task, by_part, run)
-                del by_part
+                found |= probe_features(model, missing, task, features, run)
+                del features
             for encoder in encoders:
                 trials[pair_name(model.name, encoder)][task.name] = found[encoder]
             took = f"in {time.perf_counter() - started:.1f} s" if missing else "from the cache"
-            run.progress.log(f"{step}: {images} images {took}")
+            left = run.progress.time_left()
+            run.progress.log(f"{step}: {images} images {took}{left and '; '}{left}")
     return trials
-
-
-@contextmanager
-def _start(
-    settings: Settings,
-    cache: str | os.PathLike[str] | None,
-    cache_size: float,
-    distributed: bool,
-    progress: bool,
-) -> Iterator[Run]:
-    with ExitStack() as stack:
-        processes = stack.enter_context(gloo_group()) if distributed else ProcessGroup()
-        if cache is None:  # Models that share a part still compute it once.
-            cache = stack.enter_context(TemporaryDirectory(prefix="univfast-"))
-        display = stack.enter_context(show_progress(progress and processes.is_main))
-        stored = Cache(cache, cache_size)
-        stack.callback(stored.trim)
-        pixels = stack.enter_context(closing(PixelStore(stored.folder)))
-        try:
-            yield Run(settings, stored, pixels, processes, display)
-        except torch.OutOfMemoryError as error:
-            advice = f"try a batch size under {settings.batch_size}"
-            raise MemoryError(f"{settings.device} is out of memory: {advice}") from error

@@ -65,7 +65,7 @@ class RowTables:
             self._load(name)
         lacking = ~np.stack(list(self._known.values()), axis=1)
         missing = np.flatnonzero(lacking.any(axis=1))
-        progress.advance(len(self._inverse) - len(missing))
+        progress.skip(len(self._inverse) - len(missing), left=len(missing))
 
         problems = []
         kinds = np.unique(lacking[missing], axis=0, return_inverse=True)[1]

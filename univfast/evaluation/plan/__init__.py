@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
@@ -12,14 +11,14 @@ import torch
 from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, digest
 from univfast.data import Task, load_task
-from univfast.evaluation.encoders import ENCODERS, missing_part
+from univfast.evaluation.encoders import missing_part
+from univfast.evaluation.plan.candidates import Candidates, Encoders, check_names, choose_candidates
+from univfast.evaluation.plan.downloads import check_downloads
 from univfast.evaluation.plan.models import (
     READY_PREFIX,
     Model,
     Models,
     Part,
-    make_models,
-    name_models,
 )
 from univfast.evaluation.plan.scan import Scanner
 from univfast.evaluation.plan.settings import Run, Settings, default_batch_size
@@ -49,28 +48,24 @@ def pair_name(model: str, encoder: str) -> str:
 def make_plan(
     tasks: Tasks,
     models: Models | None,
-    encoders: str | Iterable[str],
+    encoders: Encoders,
     reference: str | None,
     run: Run,
 ) -> Plan:
     """Resolve the arguments of `evaluate`, or raise at the first that is wrong."""
     loaded = _load_tasks(tasks, run.settings)
-    encoders = _encoder_names(encoders)
-    if models is None:
-        models = [READY_PREFIX + name for name in sorted(loaded[0].train.features)]
-    named = name_models(models)
-    remedy = "give each once, or in Python name them with a dict"
-    _check_names("model", [name for name, _ in named], remedy)
     scanner = Scanner(run)
     images = (image for task in loaded for image in surely_read(task, run.settings))
     with scanner.head_start(images) as has_new_images:
-        made = make_models(named, run.cache, run.settings.size)
-        pairs = [pair_name(model.name, encoder) for model in made for encoder in encoders]
+        made = choose_candidates(models, encoders, loaded[0], run)
+        pairs = [pair_name(model.name, encoder) for model in made for encoder in made[model]]
         if reference is not None and reference not in pairs:
             raise ValueError(f"the reference {reference!r} is not one of {', '.join(pairs)}")
         for model in made:
             for task in loaded:
                 _check_inputs(model, task)
+        if models is not None:  # The short list holds only what can be had.
+            check_downloads(list(made), run)
         if has_new_images():
             _import_libraries(run.settings)
 
@@ -88,7 +83,7 @@ def make_plan(
         tasks=digest([task.digest for task in prepared]),
         weights=digest([part.card.get("weights") for part in parts]),
     )
-    served, skipped = _possible_pairs(made, encoders, reference)
+    served, skipped = _possible_pairs(made, reference)
     for part in dict.fromkeys(part for model in served for part in model.parts):
         if part.card.get("parameters"):
             part.card["precision"] = _precision(part, run)
@@ -132,12 +127,10 @@ def _seconds_per_image(part: Part, run: Run) -> float:
     return run.cached(key, measure).notes["seconds"]
 
 
-def _possible_pairs(
-    models: list[Model], encoders: list[str], reference: str | None
-) -> tuple[dict[Model, list[str]], dict[str, str]]:
-    served: dict[Model, list[str]] = {}
+def _possible_pairs(wanted: Candidates, reference: str | None) -> tuple[Candidates, dict[str, str]]:
+    served: Candidates = {}
     skipped: dict[str, str] = {}
-    for model in models:
+    for model, encoders in wanted.items():
         for encoder in encoders:
             pair = pair_name(model.name, encoder)
             for part in model.parts:
@@ -166,17 +159,8 @@ def read_task(source: TaskSource, settings: Settings) -> Task:
 def _load_tasks(tasks: Tasks, settings: Settings) -> list[Task]:
     sources = [tasks] if isinstance(tasks, str | os.PathLike | Task) else tasks
     loaded = [read_task(source, settings) for source in sources]
-    _check_names("task", [task.name for task in loaded], "rename one, or link to it")
+    check_names("task", [task.name for task in loaded], "rename one, or link to it")
     return loaded
-
-
-def _encoder_names(encoders: str | Iterable[str]) -> list[str]:
-    names = [encoders] if isinstance(encoders, str) else list(encoders)
-    for name in names:
-        if name not in ENCODERS:
-            raise ValueError(f"unknown encoder {name!r}: expected one of {', '.join(ENCODERS)}")
-    _check_names("encoder", names, "give each once")
-    return names
 
 
 def _check_inputs(model: Model, task: Task) -> None:
@@ -185,11 +169,3 @@ def _check_inputs(model: Model, task: Task) -> None:
         if not (task.train.images if wanted is None else wanted in task.train.features):
             held = ", ".join(READY_PREFIX + name for name in task.train.features) or "images"
             raise ValueError(f"{part.name} cannot run on {task.name}, which holds only {held}")
-
-
-def _check_names(kind: str, names: list[str], remedy: str) -> None:
-    if not names:
-        raise ValueError(f"at least one {kind} is needed")
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
-        raise ValueError(f"{count} {kind}s are named {name!r}: {remedy}")
