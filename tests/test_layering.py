@@ -29,7 +29,8 @@ LAYERS = {
         report predictor embedding
         compare
         probe
-        extract
+        join
+        extract fusion
         plan
         rows
         classifiers encoders cache

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--encoder",
         action="append",
         metavar="E",
-        help="avg (default), spm, fisher, super, cbs or cle; may be repeated",
+        help="avg (default), fused, spm, fisher, super, cbs or cle; may be repeated",
     )
     option(
         "--out",
@@ -60,7 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(
         "--probe",
         metavar="P",
-        help="svm (default), logistic or knn; for episodes, prototype (default), knn or svm",
+        help="svm (default), ridge (default for fused), logistic or knn; "
+        "for episodes, prototype (default), knn or svm",
     )
     option(
         "--shots",

@@ -40,6 +40,23 @@ def first_of_each(
     return np.unique(order[rows[_places(classes) < count]])
 
 
+def in_turns(
+    labels: Labels, count: int, seed: int, groups: Rows | None, digests: Sequence[str]
+) -> Rows:
+    """All the rows, in a seeded order in which the classes take turns to give `count` each.
+
+    As in `first_of_each`, a class gives one row of each group first. A row with several labels
+    counts for its rarest.
+    """
+    order = _lots(digests, seed)[:, 0].argsort(kind="stable")
+    classes = _Groups.of(labels, None).strata
+    if groups is not None:
+        repeats = _places((classes[order] + 1) * (groups.max() + 1) + groups[order])
+        order = order[repeats.argsort(kind="stable")]
+    _, first, classes = np.unique(classes[order], return_index=True, return_inverse=True)
+    return order[np.lexsort((first[classes], _places(classes) // count))]
+
+
 def hold_out(
     labels: Labels,
     share: float,

@@ -1,4 +1,7 @@
-"""Encoders turn a backbone's outputs into one unit-length vector per image."""
+"""Encoders turn a backbone's outputs into one unit-length vector per image.
+
+`fused` gives several, side by side, which `fusion` then weighs for a task.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +17,8 @@ from univfast.features.encodings.concepts import sparse_concepts
 from univfast.features.encodings.vocabulary import Vocabulary
 from univfast.nn import SpatialPyramidPool
 
-ENCODERS = ("avg", "spm", "fisher", "super", "cbs", "cle")
+ENCODERS = ("avg", "fused", "spm", "fisher", "super", "cbs", "cle")
+FUSED = "fused"
 MIXTURE_ENCODERS = ("fisher", "super")
 REGION_ENCODER = "cle"
 PYRAMID_LEVELS = (1, 2)
@@ -49,7 +53,10 @@ def encode(
         codes["cbs"] = _classifier_concepts(_present(outputs.logits))
     if "cle" in names:
         codes["cle"] = _classifier_concepts(_present(outputs.region_logits))
-    return {name: F.normalize(codes[name]) for name in names}
+    return {
+        name: _present(outputs.experts).half() if name == FUSED else F.normalize(codes[name])
+        for name in names
+    }
 
 
 def concatenate(parts: Sequence[Tensor]) -> Tensor:

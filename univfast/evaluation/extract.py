@@ -5,9 +5,9 @@ files are called, which few edits change. Only its maps wait in memory.
 """
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,24 +18,30 @@ from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, as_arrays, digest
 from univfast.common.sampling import Rows
 from univfast.data.images.reduced import ReducedImage
-from univfast.evaluation.encoders import MIXTURE_ENCODERS, REGION_ENCODER, encode, fit_vocabulary
+from univfast.evaluation.encoders import (
+    FUSED,
+    MIXTURE_ENCODERS,
+    REGION_ENCODER,
+    encode,
+    fit_vocabulary,
+)
 from univfast.evaluation.plan.models import Part
 from univfast.evaluation.plan.settings import Run, Settings
 from univfast.evaluation.plan.tasks import PreparedTask
 from univfast.evaluation.rows import RowTables
 from univfast.features import Backbone, Outputs
+from univfast.features.backbones.experts import ExpertReader
 from univfast.features.encodings.vocabulary import Vocabulary, components_for
 
 CHUNK_IMAGES = 256  # The unit of caching, and of sharing work between processes.
 MAX_HELD_BYTES = 256 * 2**20
 
 
-@dataclass(frozen=True)
-class Features:
-    """A row for each training image and then each test image, and what was fitted for them."""
+class _Held(NamedTuple):
+    """The images that a vocabulary was fitted to, with their codes if they met the network."""
 
-    rows: Tensor
-    vocabulary: Vocabulary | None = None
+    digests: list[str]
+    codes: Record
 
 
 def part_key(part: Part, settings: Settings) -> str:
@@ -50,32 +56,59 @@ class Extractor:
         self.part, self.run = part, run
         self._key = part_key(part, run.settings)
         self._tuned: Backbone | None = None
+        self._experts: ExpertReader | None = None
+        self.vocabulary: Vocabulary | None = None
 
-    def features(self, prepared: PreparedTask, encoders: Sequence[str]) -> dict[str, Features]:
-        """Return features by encoder name, from the cache as far as possible."""
-        task, run = prepared.task, self.run
+    def blocks(
+        self,
+        prepared: PreparedTask,
+        encoders: Sequence[str],
+        blocks: Sequence[Rows] | None,
+        whole: PreparedTask | None,
+    ) -> Iterator[dict[str, Tensor]]:
+        """Yield features by encoder for each block of rows, or for all of them at once.
+
+        `vocabulary` is then the one that was fitted, to `whole` if that is given.
+        """
         if (name := self.part.ready_features) is not None:
+            task = prepared.task
             ready = np.concatenate([task.train.features[name], task.test.features[name]])
-            return {"avg": Features(F.normalize(torch.from_numpy(ready)))}
+            for block in blocks or [slice(None)]:
+                yield dict.fromkeys(encoders, F.normalize(torch.from_numpy(ready[block])))
+            return
 
-        vocabulary = None
+        job, later, held = (self.part, prepared.name), len(prepared.digests), _Held([], Record())
+        self.vocabulary = None
         if any(encoder in MIXTURE_ENCODERS for encoder in encoders):
-            sample = self._sample(prepared)
-            vocabulary, sample_codes = self._vocabulary(prepared, sample, encoders)
-        fitted = {e: vocabulary if e in MIXTURE_ENCODERS else None for e in encoders}
-        keys = {
-            e: ("features", self._key, e, own and own.state_dict()) for e, own in fitted.items()
-        }
-        tables = RowTables(keys, prepared.digests, run.cache, run.processes)
-        if vocabulary is not None:
-            tables.add(sample, sample_codes)
+            with self.run.progress.job(job, later):
+                self.vocabulary, held = self._vocabulary(whole or prepared, encoders)
+        for block in blocks or [np.arange(len(prepared.digests))]:
+            later -= len(block)
+            with self.run.progress.job(job, later):
+                tables = self._tables(prepared, encoders, block, held)
+            yield tables
+
+    def _tables(
+        self, prepared: PreparedTask, encoders: Sequence[str], block: Rows, held: _Held
+    ) -> dict[str, Tensor]:
+        run, vocabulary = self.run, self.vocabulary
+        fitted = dict.fromkeys(MIXTURE_ENCODERS, vocabulary and vocabulary.state_dict())
+        keys = {e: ("features", self._key, e, fitted.get(e)) for e in encoders}
+        digests = [prepared.digests[row] for row in block]
+        tables = RowTables(keys, digests, run.cache, run.processes)
+        if held.codes.arrays:
+            _, rows, places = np.intersect1d(digests, held.digests, return_indices=True)
+            if len(rows):
+                tables.add(rows, Record({e: own[places] for e, own in held.codes.arrays.items()}))
 
         def compute(rows: Rows, names: list[str]) -> Generator[Record, None, None]:
-            with closing(self._outputs(prepared, rows, names)) as batches:
+            with closing(self._outputs(prepared, block[rows], names)) as batches:
                 yield from (_encode_all([batch], names, vocabulary) for batch in batches)
 
-        tables.fill(compute, CHUNK_IMAGES, run.progress, lambda r: self._image(prepared, r).is_kept)
-        return {e: Features(torch.from_numpy(tables[e]), own) for e, own in fitted.items()}
+        tables.fill(
+            compute, CHUNK_IMAGES, run.progress, lambda r: self._image(prepared, block[r]).is_kept
+        )
+        return {encoder: torch.from_numpy(tables[encoder]) for encoder in encoders}
 
     def _sample(self, prepared: PreparedTask) -> Rows:
         layer = self.part.card["map_layer"]
@@ -84,10 +117,10 @@ class Extractor:
         return np.argsort(prepared.digests[: len(prepared.task.train)])[:size]
 
     def _vocabulary(
-        self, prepared: PreparedTask, sample: Rows, encoders: Sequence[str]
-    ) -> tuple[Vocabulary, Record]:
-        """With the sample's codes, if it had to go through the network."""
+        self, prepared: PreparedTask, encoders: Sequence[str]
+    ) -> tuple[Vocabulary, _Held]:
         run, components = self.run, components_for(len(prepared.task.train))
+        sample = self._sample(prepared)
         digests = [prepared.digests[row] for row in sample]
         key = "vocabulary", self._key, digests, run.settings.seed, components
         held: list[Outputs] = []
@@ -99,7 +132,8 @@ class Extractor:
 
         record = run.cached(key, fit)
         vocabulary = Vocabulary(**record.tensors("vocabulary")).to(run.settings.device)
-        return vocabulary, run.processes.broadcast(lambda: _encode_all(held, encoders, vocabulary))
+        codes = run.processes.broadcast(lambda: _encode_all(held, encoders, vocabulary))
+        return vocabulary, _Held(digests, codes)
 
     def _image(self, prepared: PreparedTask, row: int) -> ReducedImage:
         side = self.part.card["preprocessing"]["least_side"]
@@ -116,11 +150,14 @@ class Extractor:
             if self._tuned.owns_network:  # Then it need not travel back after each chunk.
                 self._tuned.network.to(device)
             self.part.release()
+        if FUSED in encoders and self._experts is None:
+            self._experts = ExpertReader(self._tuned.stages).to(device)
+        reading = self._tuned.with_experts(self._experts if FUSED in encoders else None)
         images = [self._image(prepared, row) for row in rows]
-        batches = self._tuned.stream(images, run.settings.batch_size, device, regions)
+        batches = reading.stream(images, run.settings.batch_size, device, regions)
         with self._tuned.frozen_on(device), closing(batches):
             for batch in batches:
-                if not batch.pooled.isfinite().all():
+                if not (batch.pooled if batch.experts is None else batch.experts).isfinite().all():
                     name = self.part.name
                     raise ValueError(f"{name} gives NaN or infinite features on {prepared.name}")
                 run.progress.advance(len(batch.pooled) * run.processes.size)

@@ -62,9 +62,9 @@ def evaluate(
             or `Backbone`s. Within a list or a dict, which names them, a tuple is a concatenation.
             By default, the ready features that the tasks hold, or for images a short list:
             `mobilenetv3-small`, `resnet-50` and `dinov2-small`, and their fusion.
-        encoders: Any of `avg`, `spm`, `fisher`, `super`, `cbs` and `cle`. An impossible pair, such
-            as `cbs` on a model with no classifier, is skipped with a warning. By default `avg`,
-            and for the short list `fused` too.
+        encoders: Any of `avg`, `fused`, `spm`, `fisher`, `super`, `cbs` and `cle`. An impossible
+            pair, such as `cbs` on a model with no classifier, is skipped with a warning. By
+            default `avg`, and for the short list `fused` too.
         size: The side of every model's input in pixels, unless its name gives one, as in
             `"timm/resnet50@160px"`. By default, each model's own.
         label: A table's column of labels, as for `load_task`.
@@ -72,8 +72,8 @@ def evaluate(
         images: The folder of its images.
         metric: What a single-label task is scored by, and its probe fitted for: `balanced`, the
             mean of the classes' recalls, or `accuracy`.
-        probe: `svm` (default), `logistic` or `knn`. For episodes, `prototype` (default), `knn` or
-            `svm`.
+        probe: `svm`, `ridge`, `logistic` or `knn`; by default `ridge` for `fused`, and else `svm`.
+            For episodes, `prototype` (default), `knn` or `svm`.
         shots: The most training images per class, or how many an episode has (by default 1).
         episodes: Score by the mean accuracy in this many few-shot episodes of each task.
         ways: An episode's classes; by default 5, or as many as the task allows.

@@ -1,18 +1,21 @@
 """A trial is one model, under one encoder, on one task: a probe, and how it did."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from numpy.typing import NDArray
 
 from univfast.common.arrays import on_host
-from univfast.common.records import Record, as_arrays
+from univfast.common.records import Record
+from univfast.common.sampling import Rows
 from univfast.evaluation.classifiers.few_shot import classify_episodes
 from univfast.evaluation.classifiers.probes import fit_probe
-from univfast.evaluation.encoders import concatenate
-from univfast.evaluation.extract import Features, part_key
+from univfast.evaluation.encoders import FUSED
+from univfast.evaluation.extract import Extractor, part_key
+from univfast.evaluation.join import Features, model_features
 from univfast.evaluation.plan.models import Model
-from univfast.evaluation.plan.settings import Run
+from univfast.evaluation.plan.settings import Run, Settings
 from univfast.evaluation.plan.tasks import PreparedTask
 
 
@@ -35,8 +38,7 @@ def cached_trials(
     """By encoder, those that the main process has: all must agree on what is left to do."""
 
     def cached(encoder: str) -> Record:
-        key = _key(model, encoder, task, run)
-        return run.processes.broadcast(lambda: run.cache.get(key) or Record())
+        return run.processes.broadcast(partial(_cached, _key(model, encoder, task, run), run))
 
     return {e: _as_trial(record) for e in encoders if (record := cached(e)).arrays}
 
@@ -45,36 +47,13 @@ def probe_features(
     model: Model,
     encoders: Sequence[str],
     task: PreparedTask,
-    by_part: Sequence[dict[str, Features]],
+    features: Mapping[str, Features],
     run: Run,
 ) -> dict[str, Trial]:
     """Fit a probe to each encoder's training rows, and apply it to the test rows."""
-    train, episodes, settings = task.task.train, task.episodes, run.settings
-
-    def fit(encoder: str) -> Record:
-        parts = [features[encoder] for features in by_part]
-        rows = concatenate([part.rows for part in parts])
-        if episodes:
-            predictions = on_host(classify_episodes(rows, episodes, settings.probe))
-            right = predictions == episodes.query_labels
-            return Record({"outcome": right}, {"dimension": rows.shape[1]})
-        trained_on, tested_on = rows.to(settings.device).tensor_split([len(train)])
-        probe = fit_probe(
-            settings.probe, trained_on, train.labels, settings.seed, train.groups, settings.balanced
-        )
-        arrays = {
-            "outcome": probe.head(tested_on).numpy(force=True),
-            "held_out": probe.held_out,
-            "held_out_rows": probe.held_out_rows,
-            **as_arrays("head", probe.head),
-        }
-        for index, part in enumerate(parts):
-            if part.vocabulary is not None:
-                arrays |= as_arrays(f"vocabulary{index}", part.vocabulary)
-        return Record(arrays, {**probe.setting, "dimension": rows.shape[1]})
-
+    records = run.processes.map(lambda e: _fit(features[e], e, task, run.settings), encoders)
     trials = {}
-    for encoder, record in zip(encoders, run.processes.map(fit, encoders), strict=True):
+    for encoder, record in zip(encoders, records, strict=True):
         if run.processes.is_main:
             run.cache.put(_key(model, encoder, task, run), record)
         trials[encoder] = _as_trial(record)
@@ -82,12 +61,55 @@ def probe_features(
     return trials
 
 
+def learning_curve(
+    model: Model, encoder: str, task: PreparedTask, run: Run, subsets: Sequence[Rows]
+) -> list[NDArray]:
+    """The test decisions after training on each subset. A vocabulary stays that of the whole."""
+    extractors, outcomes = [Extractor(part, run) for part in model.parts], []
+    for rows in subsets:
+        key = "fewer", _key(model, encoder, task, run), rows
+        record = run.processes.broadcast(partial(_cached, key, run))
+        if not record.arrays:
+            fewer = task.with_training(rows)
+            features = model_features(extractors, fewer, [encoder], task)[encoder]
+            record = run.cached(key, partial(_outcome, features, encoder, fewer, run.settings))
+        outcomes.append(record.arrays["outcome"])
+    return outcomes
+
+
+def _fit(features: Features, encoder: str, task: PreparedTask, settings: Settings) -> Record:
+    train, episodes, name = task.task.train, task.episodes, settings.probe_for(encoder)
+    if episodes:
+        right = on_host(classify_episodes(features.rows, episodes, name)) == episodes.query_labels
+        return Record({"outcome": right}, {"probe": name, **features.notes()})
+    trained_on, tested_on = features.rows.to(settings.device).tensor_split([len(train)])
+    probe = fit_probe(
+        name, trained_on, train.labels, settings.seed, train.groups, settings.balanced
+    )
+    stored = features.stored_with(probe.head)
+    arrays = {
+        "outcome": probe.head(tested_on).numpy(force=True),
+        "held_out": probe.held_out,
+        "held_out_rows": probe.held_out_rows,
+    }
+    return Record(arrays | stored.arrays, {"probe": name, **probe.setting, **stored.notes})
+
+
+def _outcome(features: Features, encoder: str, task: PreparedTask, settings: Settings) -> Record:
+    return Record({"outcome": _fit(features, encoder, task, settings).arrays["outcome"]})
+
+
+def _cached(key: object, run: Run) -> Record:
+    return run.cache.get(key) or Record()
+
+
 def _key(model: Model, encoder: str, task: PreparedTask, run: Run) -> object:
     settings, episodes = run.settings, task.episodes
     parts = [part_key(part, settings) for part in model.parts]
+    names = [part.name for part in model.parts if encoder == FUSED]  # Its notes hold them.
     drawn = episodes and (episodes.ways, episodes.support, episodes.queries)
-    probe = settings.probe, settings.metric, settings.seed
-    return "trial", parts, encoder, task.digest, drawn, probe
+    probe = settings.probe_for(encoder), settings.metric, settings.seed
+    return "trial", parts, names, encoder, task.digest, drawn, probe
 
 
 def _as_trial(record: Record) -> Trial:

@@ -17,6 +17,7 @@ from univfast.data.images.reduced import PixelStore
 from univfast.evaluation.cache import Cache
 from univfast.evaluation.classifiers.few_shot import CLASSIFIERS
 from univfast.evaluation.classifiers.probes import PROBES
+from univfast.evaluation.encoders import FUSED
 
 METRICS = ("balanced", "accuracy")
 
@@ -34,6 +35,7 @@ class Settings:
     images: str | None
     metric: str
     probe: str
+    fused_probe: str
     shots: int | None
     seed: int
     episodes: int | None
@@ -43,6 +45,9 @@ class Settings:
     @property
     def balanced(self) -> bool:
         return self.metric == "balanced"
+
+    def probe_for(self, encoder: str) -> str:
+        return self.fused_probe if encoder == FUSED else self.probe
 
     @classmethod
     def resolve(cls, **arguments: Any) -> Self:
@@ -62,6 +67,7 @@ class Settings:
         elif own.ways or own.queries:
             raise ValueError("ways and queries shape episodes: give the number of episodes too")
         known = CLASSIFIERS if own.episodes else tuple(PROBES)
+        own.fused_probe = own.fused_probe or own.probe or (known[0] if own.episodes else "ridge")
         own.probe = known[0] if own.probe is None else own.probe
         if own.probe not in known:
             use = "for episodes" if own.episodes else "without episodes"

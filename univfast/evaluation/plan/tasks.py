@@ -42,6 +42,15 @@ class PreparedTask:
         splits = [(split.labels, split.groups) for split in (self.task.train, self.task.test)]
         return digest(self.digests, splits, len(self.task.classes))
 
+    def with_training(self, rows: Rows) -> "PreparedTask":
+        """The same test images, and only these training ones."""
+        train = self.task.train
+        kept = [*rows, *range(len(train), len(self.digests))]
+        digests = [self.digests[row] for row in kept]
+        files = [self.file_digests[row] for row in kept if self.file_digests]
+        task = replace(self.task, train=train.take(rows))
+        return replace(self, task=task, digests=digests, file_digests=files)
+
     def reduced(self, row: int, side: int, store: PixelStore | None = None) -> ReducedImage:
         """A row's image, which refuses to be read if its file has changed since the scan."""
         image = self.images[row]

@@ -18,8 +18,9 @@ from univfast.data.images.decoding import AnyImage
 from univfast.data.images.reduced import PixelStore
 from univfast.data.images.unreadable import Attempt
 from univfast.evaluation.classifiers.heads import load_head
-from univfast.evaluation.encoders import concatenate
+from univfast.evaluation.encoders import FUSED, concatenate
 from univfast.evaluation.extract import CHUNK_IMAGES
+from univfast.evaluation.fusion import Projection, experts_in_use
 from univfast.evaluation.plan.settings import default_batch_size
 from univfast.evaluation.predictor.export import export_predictor
 from univfast.evaluation.predictor.parts import ImagePart, ReadyPart
@@ -61,14 +62,16 @@ class Predictor(nn.Module):
     ) -> None:
         super().__init__()
         self.classes, self.multilabel, self.grey_range = tuple(classes), multilabel, grey_range
-        self.parts = nn.ModuleList(
-            ReadyPart(backbone)
-            if isinstance(backbone, str)
-            else ImagePart(
-                backbone, least_sides[index], encoder, fitted.tensors(f"vocabulary{index}")
-            )
-            for index, backbone in enumerate(backbones)
-        )
+        self.parts = nn.ModuleList()
+        for index, (backbone, side) in enumerate(zip(backbones, least_sides, strict=True)):
+            experts = experts_in_use(fitted.notes["experts"], index) if encoder == FUSED else None
+            if isinstance(backbone, str):
+                self.parts.append(ReadyPart(backbone, experts))
+            else:
+                vocabulary = fitted.tensors(f"vocabulary{index}")
+                self.parts.append(ImagePart(backbone, side, encoder, vocabulary, experts))
+        projection = fitted.tensors("projection")
+        self.projection = Projection(**projection) if projection else nn.Identity()
         self.head = load_head(fitted.tensors("head"), multilabel)
 
     def forward(self, *batches: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ class Predictor(nn.Module):
 
     def _decide(self, features: Sequence[Tensor]) -> Tensor:
         """From the features of each part."""
-        return self.head(concatenate(features))
+        return self.head(self.projection(concatenate(features)))
 
     def _label(self, decisions: NDArray) -> Any:
         if self.multilabel:

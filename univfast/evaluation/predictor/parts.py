@@ -11,11 +11,12 @@ from univfast.data.images.reduced import PixelStore, ReducedImage
 from univfast.evaluation.encoders import REGION_ENCODER, encode
 from univfast.evaluation.plan.settings import default_batch_size
 from univfast.features import Backbone, Outputs
+from univfast.features.backbones.experts import Expert, ExpertReader
 from univfast.features.encodings.vocabulary import Vocabulary
 
 
 class ImagePart(nn.Module):
-    """A network and its fitted encoder."""
+    """A network and its fitted encoder. Under `fused`, it computes only the `experts` given."""
 
     def __init__(
         self,
@@ -23,19 +24,27 @@ class ImagePart(nn.Module):
         least_side: int | None,
         encoder: str,
         vocabulary: dict[str, Tensor],
+        experts: Sequence[Expert] | None,
     ) -> None:
         super().__init__()
-        self.backbone, self.least_side, self.encoder = backbone, least_side, encoder
+        self.idle = experts == []
+        self.experts = ExpertReader(backbone.stages, experts) if experts else None
+        self.backbone = backbone.with_experts(self.experts)
+        self.least_side, self.encoder = least_side, encoder
         self.network = backbone.network  # As a submodule, it moves with the rest.
         self.vocabulary = Vocabulary(**vocabulary) if vocabulary else None
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.idle:
+            return images.new_zeros(images.shape[0], 0)
         images = images.contiguous(memory_format=torch.channels_last)
         with self.backbone.frozen_on(images.device):
             return self._encode(self.backbone(images, self.encoder == REGION_ENCODER))
 
     def read(self, images: Sequence[AnyImage], device: torch.device) -> Tensor:
         """Encode what `reduced` gave, by the path that the evaluation took."""
+        if self.idle:
+            return torch.zeros(len(images), 0, device=device)
         regions = self.encoder == REGION_ENCODER
         with self.backbone.frozen_on(device):
             batches = self.backbone.stream(images, default_batch_size(device), device, regions)
@@ -50,15 +59,15 @@ class ImagePart(nn.Module):
         return [ReducedImage(i, self.least_side, store, str(n)) for n, i in enumerate(images)]
 
     def _encode(self, outputs: Outputs) -> Tensor:
-        return encode(outputs, [self.encoder], self.vocabulary)[self.encoder]
+        return encode(outputs, [self.encoder], self.vocabulary)[self.encoder].float()
 
 
 class ReadyPart(nn.Module):
     """Stands for features that the task held."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, experts: Sequence[Expert] | None) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.idle = name, experts == []
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.normalize(features.float())
+        return F.normalize(features.float())[:, : 0 if self.idle else None]

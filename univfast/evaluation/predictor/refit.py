@@ -14,6 +14,7 @@ from univfast.data.images import GreyRange
 from univfast.data.tasks.examples import every_split
 from univfast.data.tasks.splits import join_splits
 from univfast.evaluation.extract import Extractor
+from univfast.evaluation.join import model_features
 from univfast.evaluation.plan import TaskSource, read_task
 from univfast.evaluation.plan.models import Model, Part
 from univfast.evaluation.plan.settings import Run, Settings
@@ -48,14 +49,13 @@ def refit_pair(
         cards = zip(details["models"][model], backbones, named, strict=True)
         parts = tuple(_part(model, *own, run) for own in cards)
         run.progress.start(f"{pair}: features", len(prepared.digests) * len(parts))
-        features = [Extractor(part, run).features(prepared, [encoder]) for part in parts]
-
-        run.progress.start(f"{pair}: probe", 1)
         every = join_splits(prepared.task.train, prepared.task.test)
         whole = replace(prepared.task, train=every, test=every.take(np.arange(0)))
-        trials = probe_features(
-            Model(model, parts), [encoder], replace(prepared, task=whole), features, run
-        )
+        joined, extractors = replace(prepared, task=whole), [Extractor(p, run) for p in parts]
+        features = model_features(extractors, joined, [encoder], prepared)
+
+        run.progress.start(f"{pair}: probe", 1)
+        trials = probe_features(Model(model, parts), [encoder], joined, features, run)
         run.progress.log(f"refitted {pair} to {len(every)} images")
     return trials[encoder].fitted, prepared.grey_range
 

@@ -1,12 +1,13 @@
 """Rebuild the network of stored results, and make sure that it gives the features it gave then."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from univfast.evaluation.encoders import missing_part
+from univfast.evaluation.encoders import FUSED, missing_part
 from univfast.evaluation.plan.models import PartSource, describe_map, weights_digest
 from univfast.features import Backbone, Preprocessing, load_backbone
 from univfast.features.backbones.architectures import has_own_epsilon
@@ -63,6 +64,8 @@ def restore_backbone(
             raise _outdated(name, f"{problem} ({cause})")
         raise ValueError(problem)
 
+    if encoder == FUSED:
+        return _with_recorded_stages(name, backbone, card)
     reads = missing_part({}, encoder)  # What it needs beside the pooled output.
     features = _read(backbone, reads)
     if format_version == 1:
@@ -74,6 +77,18 @@ def restore_backbone(
     if reads is None and dimension not in (None, features.shape[1]):
         raise _outdated(name, f"it gave {dimension} features, and now gives {features.shape[1]}")
     return backbone
+
+
+def _with_recorded_stages(name: str, backbone: Backbone, card: Mapping[str, Any]) -> Backbone:
+    """Whichever stages would be chosen today."""
+    restored = copy.copy(backbone)
+    restored.stages = tuple(MapLayer(**s | {"cells": tuple(s["cells"])}) for s in card["stages"])
+    if (
+        not {stage.name for stage in restored.stages}
+        <= dict(backbone.network.named_modules()).keys()
+    ):
+        raise _outdated(name, "the network no longer has the layers that were read")
+    return restored
 
 
 def _names_checkpoint(source: str) -> bool:

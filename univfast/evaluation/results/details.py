@@ -6,9 +6,10 @@ import numpy as np
 
 from univfast.evaluation import encoders
 from univfast.evaluation.cache import versions
-from univfast.evaluation.classifiers.probes import FOLDS, PROBES
+from univfast.evaluation.classifiers.probes import PROBES
 from univfast.evaluation.compare import VDC_FACTOR
 from univfast.evaluation.plan import Plan
+from univfast.evaluation.plan.models import Part
 from univfast.evaluation.plan.settings import Settings
 from univfast.evaluation.plan.tasks import PreparedTask
 from univfast.evaluation.probe import Trials
@@ -19,14 +20,15 @@ from univfast.metrics.confidence import CONFIDENCE
 
 def describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
     """`Evaluation.details`, ready for JSON."""
-    cards = {model.name: [part.card for part in model.parts] for model in plan.encoders}
+    cards = {model.name: list(map(_describe_part, model.parts)) for model in plan.encoders}
     precisions = {
         card["precision"] for own in cards.values() for card in own if "precision" in card
     }
-    validation = {}
+    probes = {settings.probe_for(encoder) for own in plan.encoders.values() for encoder in own}
+    validation: dict[str, Any] = {"probe": settings.probe if len(probes) > 1 else min(probes)}
     if not settings.episodes:
-        probe = PROBES[settings.probe]
-        validation = {"probe_grid": {probe.setting: probe.values}, "probe_folds": FOLDS}
+        validation["probe_grid"] = {PROBES[p].setting: PROBES[p].values for p in sorted(probes)}
+        validation["probe_folds"] = PROBES[validation["probe"]].folds
     return {
         "tasks": {task.name: _describe_task(task, settings) for task in plan.tasks},
         "models": cards,
@@ -51,6 +53,11 @@ def describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
         },
         "versions": dict(versions()),
     }
+
+
+def _describe_part(part: Part) -> dict[str, Any]:
+    seconds = part.seconds_per_image
+    return part.card if seconds is None else part.card | {"seconds_per_image": seconds}
 
 
 def _describe_task(prepared: PreparedTask, settings: Settings) -> dict[str, Any]:

@@ -14,8 +14,11 @@ from torch import Tensor, nn
 from univfast.common.eval_mode import eval_mode
 from univfast.data.images.decoding import AnyImage
 from univfast.data.images.preprocessing import Preprocessing
+from univfast.features.backbones.experts import ExpertReader
 from univfast.features.backbones.folding import fold_batch_norms
 from univfast.features.backbones.grids import MapLayer, probe_images
+from univfast.features.backbones.hf import networks as hf
+from univfast.features.backbones.hf.processors import preprocessing_of
 from univfast.features.backbones.layers import check_layer_name, output_of
 from univfast.features.backbones.maps import Trace
 from univfast.features.backbones.onednn import prefer_onednn
@@ -44,6 +47,7 @@ class Outputs:
         map: [B, C, H, W], channels-last.
         region_logits: [B, regions, classes], on request.
         region_pooled: [B, regions, D], on request.
+        experts: [B, E], the unit-length poolings of its stages side by side, on request.
     """
 
     pooled: Tensor
@@ -51,6 +55,7 @@ class Outputs:
     map: Tensor | None
     region_logits: Tensor | None = None
     region_pooled: Tensor | None = None
+    experts: Tensor | None = None
 
 
 class Backbone:
@@ -63,8 +68,8 @@ class Backbone:
         name: What results call this model.
         network: Takes `[B, 3, H, W]`. It runs in eval mode, and is left as it was found.
             DataParallel and `torch.compile` are taken off it.
-        preprocessing: By default the network's attribute of that name, a timm model's own, or
-            else ImageNet's.
+        preprocessing: By default the network's attribute of that name, a timm or transformers
+            model's own, or else ImageNet's.
         layer: A submodule whose output is the representation, and the map if it is a grid.
     """
 
@@ -82,12 +87,17 @@ class Backbone:
         self.precision = torch.float32
         self.owns_network = False  # Whether it is a copy that nobody else sees.
         ours = isinstance(self.network, StoredModule) and has_only_known_layers(self.network)
-        self._tunable = ours or type(self.network).__module__.startswith(_LIBRARY_CODE)
+        known = type(self.network).__module__.startswith(_LIBRARY_CODE)
+        self._tunable = ours or known or hf.is_tunable(self.network)
 
         self.readout = Readout()
         self.map_layer: MapLayer | None = None
+        self.stages: tuple[MapLayer, ...] = ()
+        self.experts: ExpertReader | None = None
         self.channels_last = False  # In the representation, if it has to be averaged over space.
         check_not_a_scripted_classifier(name, self.network)
+        if hf.is_from_transformers(self.network):
+            hf.check_not_masking(self.network.config)
         if layer is not None:
             self.layer = layer.removeprefix(self.wrappers)
             check_layer_name(name, self.network, self.layer)
@@ -102,8 +112,8 @@ class Backbone:
     def for_inference(self, precision: torch.dtype) -> Self:
         """Return a faster equivalent, whose products and convolutions run in `precision`.
 
-        A network from timm, torchvision or a recipe is copied and tuned. Any other is shared, and
-        not changed.
+        A network from timm, torchvision or a recipe, or a usual one from transformers, is copied
+        and tuned. Any other is shared, and not changed.
         """
         tuned = copy.copy(self)
         if self._tunable:
@@ -118,6 +128,12 @@ class Backbone:
         if list(self.network.parameters()):  # Fixed descriptors would only lose by it.
             tuned.precision = precision
         return tuned
+
+    def with_experts(self, experts: ExpertReader | None) -> Self:
+        """Return the same network, whose outputs hold those experts."""
+        reading = copy.copy(self)
+        reading.experts = experts
+        return reading
 
     def test_pattern(self) -> Tensor:
         """One fixed image of noise, on the network's device."""
@@ -161,10 +177,11 @@ class Backbone:
         """Run one preprocessed batch, and with `regions` five crops of it. Use `frozen_on`."""
         reduced = self.precision != torch.float32
         with torch.autocast(images.device.type, torch.bfloat16, enabled=reduced):
-            outputs = self._run(self.as_input(images))
+            outputs = self._run_with_experts(self.as_input(images))
         if not regions:
             return outputs
-        views: list[Any] = [outputs, *(replace(self(c), map=None) for c in region_crops(images))]
+        plain = self.with_experts(None)
+        views: list[Any] = [outputs, *(replace(plain(c), map=None) for c in region_crops(images))]
         logits = None if outputs.logits is None else torch.stack([v.logits for v in views], dim=1)
         pooled = torch.stack([view.pooled for view in views], dim=1)
         return replace(outputs, region_logits=logits, region_pooled=pooled)
@@ -211,9 +228,9 @@ class Backbone:
             )
         self.channels_last = trace.has_channels_last()
         if self.layer is not None:
-            self.map_layer = trace.result_grid(self.layer)
+            self.map_layer, self.stages = trace.result_grid(self.layer), trace.stages()
         elif all(m.has_map for m in self.network.modules() if isinstance(m, StoredModule)):
-            self.map_layer = trace.map_layer()
+            self.map_layer, self.stages = trace.map_layer(), trace.stages()
 
     def _folded_copy(self) -> nn.Module:
         """Folding is wrong where something else reads a convolution's output, so it is checked."""
@@ -230,6 +247,13 @@ class Backbone:
             for old, new in zip(vars(before).values(), vars(after).values(), strict=True)
         )
         return folded.network if same else copy.deepcopy(self.network)
+
+    def _run_with_experts(self, images: Tensor) -> Outputs:
+        if self.experts is None:
+            return self._run(images)
+        with self.experts.watching(self.network) as found:
+            outputs = self._run(images)
+        return replace(outputs, experts=self.experts(found, outputs.pooled))
 
     def _run(self, images: Tensor) -> Outputs:
         if self.layer is not None:
@@ -275,6 +299,8 @@ def own_preprocessing(network: nn.Module) -> Preprocessing:
     inner, wrappers = unwrap(network)
     if wrappers:
         return own_preprocessing(inner)
+    if hf.is_from_transformers(network):
+        return preprocessing_of(network)
     if not hasattr(network, "pretrained_cfg"):
         starts_with = next(network.children(), None) if type(network) is nn.Sequential else None
         return Preprocessing() if starts_with is None else own_preprocessing(starts_with)

@@ -1,13 +1,16 @@
-"""Find the layer of any network that holds its local descriptors, by watching one forward pass.
+"""Find the layers of any network that hold local descriptors, by watching one forward pass.
 
-That layer is a transformer's last patch tokens, or else the late stage nearest to stride 16.
+Its map is a transformer's last patch tokens, or else the late stage nearest to stride 16. Its
+stages are a few such layers, from early to last.
 """
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,6 +21,7 @@ from univfast.features.backbones.layers import declared_stages
 from univfast.features.backbones.readout import is_weight_layer
 
 _WANTED_STRIDE = 16
+_STAGES, _RESOLUTIONS = 6, 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Trace:
         self._grids: dict[str, _Grid] = {}  # In the order that they finish.
         self._declared: dict[str, _Grid | None] = dict.fromkeys(declared_stages(network))
         self._ranks: dict[str, set[int | None]] = {}
+        self._calls: Counter[str] = Counter()
         self._depth = self._progress = 0
         self._last_weight_layer: nn.Module | None = None
         with ExitStack() as hooks:
@@ -54,6 +59,8 @@ class Trace:
     def pooling_problem(self) -> str | None:
         """Describe the representation, if it is not clear how to make one vector an image of it."""
         result = self._result
+        if isinstance(result, Mapping):
+            return f"the entries {', '.join(map(repr, result))}"
         if not isinstance(result, Tensor):
             return f"one {type(result).__name__}"
         if result.ndim in (2, 3) and len(result) == self._batch:
@@ -89,6 +96,20 @@ class Trace:
             chosen = min(reversed(stages), key=lambda stage: abs(self._octave(stage)))
         return chosen.layer if chosen.in_place else None
 
+    def stages(self) -> tuple[MapLayer, ...]:
+        """The ends of the last resolutions, and then blocks that halve the longest gaps."""
+        once = [grid for name, grid in self._grids.items() if self._calls[name] == 1]
+        grids = [grid for grid in self._without_inner_grids(once) if grid.in_place]
+        stages = self._resolution_ends(grids)[-_RESOLUTIONS:]
+        while len(stages) < _STAGES and (middle := _middle_of_longest_gap(stages, grids)):
+            stages = sorted([*stages, middle], key=grids.index)
+        return tuple(stage.layer for stage in stages)
+
+    def _resolution_ends(self, grids: list[_Grid]) -> list[_Grid]:
+        octaves = dict.fromkeys(map(self._octave, grids))
+        ends = [_end_of([grid for grid in grids if self._octave(grid) == o]) for o in octaves]
+        return sorted(ends, key=grids.index)
+
     def _without_inner_grids(self, grids: list[_Grid]) -> list[_Grid]:
         """What looks finer than a stage before it, deep in a block, is attention or the like."""
         coarsest: dict[int, int] = {}  # so far, by depth
@@ -103,8 +124,7 @@ class Trace:
     def _late_stages(self, grids: list[_Grid]) -> list[_Grid]:
         """The end of each resolution, but for those that come before most of the network."""
         octaves = dict.fromkeys(map(self._octave, grids))
-        stages = [_end_of([grid for grid in grids if self._octave(grid) == o]) for o in octaves]
-        stages = [self._as_declared(stage) for stage in sorted(stages, key=grids.index)]
+        stages = list(map(self._as_declared, self._resolution_ends(grids)))
 
         def is_late(stage: _Grid) -> bool:
             coarser = sum(octave > self._octave(stage) for octave in octaves)
@@ -129,6 +149,7 @@ class Trace:
 
     def _leave(self, name: str, module: nn.Module, _inputs: object, output: object) -> None:
         self._depth -= 1
+        self._calls[name] += 1
         if is_weight_layer(module):
             self._progress, self._last_weight_layer = self._progress + 1, module
         self._ranks.setdefault(name, set()).add(getattr(output, "ndim", None))
@@ -154,6 +175,17 @@ def _last_outermost(grids: list[_Grid]) -> _Grid:
 def _end_of(grids: list[_Grid]) -> _Grid:
     """A stem may be called from further out still, but most of the work comes after it."""
     return _last_outermost([g for g in grids if 2 * g.progress > grids[-1].progress] or grids)
+
+
+def _middle_of_longest_gap(stages: list[_Grid], grids: list[_Grid]) -> _Grid | None:
+    """Gaps are counted in weight layers, and later ones count for more."""
+    gaps = pairwise([0, *(stage.progress for stage in stages)])
+    for start, end in sorted(gaps, key=lambda gap: (gap[0] - gap[1]) * gap[1]):
+        middle, reach = (start + end) / 2, (end - start) / 4
+        near = [g for g in grids if start < g.progress < end and abs(g.progress - middle) <= reach]
+        if near:
+            return min(reversed(near), key=lambda grid: (grid.depth, abs(grid.progress - middle)))
+    return None
 
 
 def _hiera_order(network: nn.Module, name: str, output: object) -> list[int] | None:
