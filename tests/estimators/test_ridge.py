@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import univfast as uf
 from univfast.estimators import ridge
-from univfast.ops.ridge import leave_out_residuals, primal, problem
+from univfast.ops.ridge import dual, leave_out_residuals, primal, problem
 
 ALPHAS = (0.1, 10, 1000)
 
@@ -156,7 +156,7 @@ def test_small_blocks_change_nothing(width, monkeypatch):
     X, y, weights = clusters(1200 if width == 20 else 40, width, 3)
     for module in (ridge, primal, problem):
         monkeypatch.setattr(module, "BLOCK_ELEMENTS", 1000)
-    monkeypatch.setattr(problem, "_LEAST_PANEL", 3)
+    monkeypatch.setattr(dual, "_LEAST_PANEL", 3)
     assert_agree(X, y, weights, 1e-7)
 
 
@@ -202,7 +202,8 @@ def test_works_where_the_rows_are(device, width):
 def test_repeated_rows_at_any_scale(width, scale):
     X = np.float32(scale) * np.eye(width, dtype=np.float32)[np.arange(12) % 3]
     fitted = uf.RidgeClassifierCV().fit(X, np.arange(12) % 3)
-    assert np.isfinite(fitted.coef_).all() and np.isfinite(fitted.best_score_)
+    assert np.isfinite(fitted.coef_).all()
+    assert np.isfinite(fitted.best_score_)
     assert scale < 1 or fitted.score(X, np.arange(12) % 3) == 1
 
 

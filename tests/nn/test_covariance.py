@@ -61,7 +61,8 @@ def test_constant_maps_give_finite_values_and_gradients(device, center, value, d
     layer = nn.CovariancePool(6, 4, center=center).to(device)
     pooled = layer(maps)
     pooled.sum().backward()
-    assert maps.grad.isfinite().all() and layer.projection.grad.isfinite().all()
+    assert maps.grad.isfinite().all()
+    assert layer.projection.grad.isfinite().all()
     lengths = pooled.float().norm(dim=1).tolist()
     assert lengths == pytest.approx([0, 0] if center or not value else [1, 1], abs=1e-3)
 
@@ -73,7 +74,8 @@ def test_padding_is_ignored(device, center):
     expected = torch.cat([layer(own[None, :n]) for own, n in zip(x, lengths, strict=True)])
     x[1, 4:] = x[2] = math.nan
     assert_close(layer(x, torch.tensor(lengths, device=device)), expected)
-    assert expected.shape == (3, layer.out_features) and not expected[2].any()
+    assert expected.shape == (3, layer.out_features)
+    assert not expected[2].any()
 
 
 def test_fit_finds_the_axes_that_vary(device):

@@ -223,16 +223,18 @@ class _SparseProblem(Problem):
     def needs_float64(self) -> bool:
         return True
 
-    def read(self, rows: Tensor | slice) -> Tensor:
-        return torch.from_numpy(self.features[on_host(rows)].toarray())
+    def read(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self.features[rows.numpy()].toarray())
+
+    def origin(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        return rows.new_zeros(self.features.shape[1], dtype=dtype)
 
     def gram(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         own = self.features[rows.numpy()].astype(np.float64)
         return torch.from_numpy((own @ own.T).toarray())
 
-    def combine(self, rows: Tensor, duals: Tensor) -> tuple[Tensor, Tensor]:
-        sums = torch.from_numpy(duals.numpy().T @ self.features[rows.numpy()])
-        return sums, sums.new_zeros(sums.shape[1])
+    def combine(self, rows: Tensor, duals: Tensor) -> Tensor:
+        return torch.from_numpy(duals.numpy().T @ self.features[rows.numpy()])
 
 
 def _affine(rows: Any, weight: Tensor, bias: Tensor) -> Tensor:

@@ -5,9 +5,16 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from univfast.ops.ridge.problem import Problem, Ridge, check_rounding, groups_by_size
+from univfast.ops.ridge.problem import (
+    FLOAT64_ROUNDING,
+    Problem,
+    Ridge,
+    check_rounding,
+    groups_by_size,
+    plus_diagonal,
+)
 
-_FLOAT64_ROUNDING = 1e-15  # times a Gram matrix's trace: how far an eigenvalue may be below zero
+_PANELS, _LEAST_PANEL = 8, 64
 
 
 def leave_out_residuals(
@@ -31,31 +38,62 @@ def leave_out_residuals(
         [..., N, outputs].
     """
     penalty = alpha / (gram.new_ones(len(targets)) if weights is None else weights.to(gram))
-    factor = torch.linalg.cholesky(_lifted(gram, intercept) + torch.diag_embed(penalty))
-    inverse = torch.cholesky_inverse(factor).mT  # It is symmetric, and stored by columns.
-    if intercept:
-        sums = inverse.sum(-1, keepdim=True)
-        inverse = torch.addcmul(inverse, sums, sums.mT / sums.sum(-2, keepdim=True), value=-1)
-    duals = inverse @ targets.to(gram)
-    if groups is None:
-        return duals / inverse.diagonal(dim1=-2, dim2=-1)[..., None]
-    residuals = torch.empty_like(duals)
-    for members in groups_by_size(groups):
-        blocks = inverse[..., members[:, :, None], members[:, None]]
-        residuals[..., members, :] = torch.linalg.solve(blocks, duals[..., members, :])
-    return residuals
+    lifted = gram + _lift(gram) if intercept else gram
+    return _Solution(lifted, penalty, targets.to(gram), intercept).residuals(groups)
 
 
-def _lifted(gram: Tensor, intercept: bool) -> Tensor:
+def _lift(gram: Tensor) -> Tensor:
     """Centred rows have a singular Gram matrix. A constant mends it, and the intercept hides it."""
-    if not intercept:
-        return gram
     diagonal = gram.detach().diagonal(dim1=-2, dim2=-1)
-    return gram + diagonal.mean(-1)[..., None, None] / diagonal.shape[-1]
+    return diagonal.mean(-1)[..., None, None] / diagonal.shape[-1]
+
+
+class _Solution:
+    """With A the inverse of the penalised Gram matrix, the duals are `Q y`, where Q is A or, with
+    an intercept, `A - A 1 1' A / 1' A 1`. The residuals of a group g are `Q_gg^-1 duals_g`.
+    """
+
+    def __init__(self, gram: Tensor, penalty: Tensor, targets: Tensor, intercept: bool) -> None:
+        self.factor = torch.linalg.cholesky(plus_diagonal(gram, penalty))
+        sides = torch.cat([targets, torch.ones_like(targets[:, :1])], dim=1)
+        halfway = torch.linalg.solve_triangular(self.factor, sides, upper=False)
+        solved = torch.linalg.solve_triangular(self.factor.mT, halfway, upper=True)
+        self.of_ones = solved[..., -1:]
+        self.shares = self.of_ones * (intercept / self.of_ones.sum(-2, keepdim=True))
+        self.bias = self.shares.mT @ targets
+        self.duals = solved[..., :-1] - self.of_ones * self.bias
+
+    def residuals(self, groups: Tensor | None) -> Tensor:
+        root = _triangular_inverse(self.factor).mT  # A = root @ root.T
+        if groups is None:
+            diagonal = torch.linalg.vector_norm(root, dim=-1, keepdim=True).square()
+            return self.duals / (diagonal - self.of_ones * self.shares)
+        residuals = torch.empty_like(self.duals)
+        for members in groups_by_size(groups):
+            own, of_ones, shares, duals = (
+                part[..., members, :] for part in (root, self.of_ones, self.shares, self.duals)
+            )
+            residuals[..., members, :] = torch.linalg.solve(
+                own @ own.mT - of_ones * shares.mT, duals
+            )
+        return residuals
+
+
+def _triangular_inverse(lower: Tensor) -> Tensor:
+    """A panel of columns at a time, which skips the zeros above it: a third of the work."""
+    count, inverse = lower.shape[-1], torch.zeros_like(lower)
+    step = max(count // _PANELS, _LEAST_PANEL)
+    identity = torch.eye(step, count, dtype=lower.dtype, device=lower.device).T
+    for at in range(0, count, step):
+        sides = identity[: count - at, : count - at]
+        inverse[..., at:, at : at + step] = torch.linalg.solve_triangular(
+            lower[..., at:, at:], sides, upper=False
+        )
+    return inverse
 
 
 class DualRidge(Ridge):
-    """A Cholesky factor for each penalty: a dozen of them cost about one eigendecomposition."""
+    """A Cholesky factor for each penalty: several of them cost less than one eigendecomposition."""
 
     def __init__(self, problem: Problem, least_alpha: float, dtype: torch.dtype) -> None:
         self.problem, self.dtype = problem, dtype
@@ -64,22 +102,20 @@ class DualRidge(Ridge):
         self.targets = problem.targets(self.rows, dtype)
         with torch.autocast(self.rows.device.type, enabled=False):
             self.gram = problem.gram(self.rows, dtype)
-        check_rounding(_lifted(self.gram, problem.intercept), least_alpha / self.weights, dtype)
-        self.gram.diagonal().add_(_FLOAT64_ROUNDING * self.gram.trace())
+        self.gram += _lift(self.gram) * problem.intercept
+        check_rounding(self.gram, least_alpha / self.weights, dtype)
+        self.gram.diagonal().add_(FLOAT64_ROUNDING * self.gram.trace())
 
     def solve(self, alpha: float) -> tuple[Tensor, Tensor]:
-        matrix = _lifted(self.gram, self.problem.intercept) + torch.diag(alpha / self.weights)
-        sides = torch.cat([self.targets, torch.ones_like(self.targets[:, :1])], dim=1)
-        solved = torch.cholesky_solve(sides, torch.linalg.cholesky(matrix))
-        duals, of_ones = solved[:, :-1], solved[:, -1:]
-        bias = duals.sum(0) / of_ones.sum() * self.problem.intercept
         with torch.autocast(self.rows.device.type, enabled=False):
-            weight, origin = self.problem.combine(self.rows, duals - of_ones * bias)
-            return weight, bias - weight @ origin
+            solution = self._solution(alpha)
+            weight = self.problem.combine(self.rows, solution.duals)
+            return weight, solution.bias[0] - weight @ self.problem.origin(self.rows, self.dtype)
 
     def residuals(self, alphas: Sequence[float], rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        groups, intercept = self.problem.groups, self.problem.intercept
-        shared = self.weights, None if groups is None else groups[self.rows], intercept
+        groups = None if self.problem.groups is None else self.problem.groups[self.rows]
         places = torch.searchsorted(self.rows, rows)
-        each = [leave_out_residuals(self.gram, self.targets, a, *shared)[places] for a in alphas]
-        yield rows, torch.stack(each, dim=1)
+        yield rows, torch.stack([self._solution(a).residuals(groups)[places] for a in alphas], 1)
+
+    def _solution(self, alpha: float) -> _Solution:
+        return _Solution(self.gram, alpha / self.weights, self.targets, self.problem.intercept)

@@ -4,56 +4,54 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from univfast.ops.ridge.problem import (
     BLOCK_ELEMENTS,
+    FLOAT64_ROUNDING,
     Problem,
     Ridge,
-    add_gram,
     check_rounding,
     groups_by_size,
-    mirrored,
+    products,
 )
 
-_ORIGIN_ROWS = 256
 _LEAST_BLOCK_ROWS = 512
 
 
 class _Moments(NamedTuple):
     """Weighted float64 sums over rows, each taken from an origin and followed by a 1."""
 
-    products: Tensor  # [D + 1, D + 1]
+    with_rows: Tensor  # [D + 1, D + 1]
     with_targets: Tensor  # [D + 1, classes]
 
     @classmethod
-    def of(cls, problem: Problem, rows: Tensor | None, origin: Tensor) -> Self:
+    def of(cls, problem: Problem, rows: Tensor, origin: Tensor) -> Self:
         """Each block's products are in the type of `origin`."""
-        count, width = len(problem.weights if rows is None else rows), len(origin) + 1
-        products = origin.new_zeros(width, width, dtype=torch.float64)
-        by_class = products.new_zeros(problem.classes, width)
+        width = len(origin) + 1
+        with_rows = origin.new_zeros(width, width, dtype=torch.float64)
+        by_class = with_rows.new_zeros(problem.classes, width)
         step = max(BLOCK_ELEMENTS // width, width)
-        buffer, part = origin.new_empty(min(step, count), width), origin.new_empty(width, width)
-        for start in range(0, count, step):
-            own = slice(start, start + step) if rows is None else rows[start : start + step]
+        buffer = origin.new_empty(min(step, len(rows)), width)
+        for own in rows.split(step):
             roots, labels = problem.weights[own, None].sqrt().to(origin), problem.labels[own]
-            block = buffer[: len(roots)]
+            block = buffer[: len(own)]
             torch.sub(problem.read(own), origin, out=block[:, :-1])
             block[:, -1] = 1
-            add_gram(part.zero_(), block.mul_(roots).T)
-            products += part
+            columns = block.mul_(roots).T
+            with_rows += products(columns, columns)
             if labels.ndim == 2:
                 by_class += (labels * roots).T @ block
             else:
-                by_class += _class_sums(block.mul_(roots), labels, problem.classes)
-        products = mirrored(products)
-        return cls(products, 2 * by_class.T - products[:, -1:])
+                by_class += _class_sums(block, roots[:, 0], labels, problem.classes)
+        return cls(with_rows, 2 * by_class.T - with_rows[:, -1:])
 
     def centered(self, intercept: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The mean row and target, and the rows' products with rows and targets about those."""
-        share = intercept / self.products[-1, -1]
-        sums, target_mean = self.products[:-1, -1], self.with_targets[-1] * share
-        covariance = self.products[:-1, :-1].addr(sums, -sums * share)
+        share = intercept / self.with_rows[-1, -1]
+        sums, target_mean = self.with_rows[:-1, -1], self.with_targets[-1] * share
+        covariance = self.with_rows[:-1, :-1].addr(sums, -sums * share)
         return (
             sums * share,
             target_mean,
@@ -62,11 +60,11 @@ class _Moments(NamedTuple):
         )
 
 
-def _class_sums(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
+def _class_sums(rows: Tensor, weights: Tensor, labels: Tensor, classes: int) -> Tensor:
     """Unlike `index_add_` on a GPU, this sums in a fixed order."""
     sizes = labels.bincount(minlength=classes)
     order, starts = labels.argsort(stable=True), sizes.cumsum(0) - sizes
-    return torch.nn.functional.embedding_bag(order, rows, starts, mode="sum")
+    return F.embedding_bag(order, rows, starts, mode="sum", per_sample_weights=weights[order])
 
 
 class _Spectrum:
@@ -77,20 +75,21 @@ class _Spectrum:
             part.to(origin) for part in moments.centered(intercept)
         )
         self.mean = origin + mean
-        self.mean_leverage = float(intercept / moments.products[-1, -1])
+        self.mean_leverage = float(intercept / moments.with_rows[-1, -1])
         variances, self.axes = torch.linalg.eigh(covariance)
-        self.variances, self.cross = variances.clamp(min=0), self.axes.T @ cross
+        self.variances = variances.clamp(min=FLOAT64_ROUNDING * variances.abs().sum())
+        self.cross = cross.T @ self.axes
 
     def project(self, features: Tensor) -> Tensor:
-        return (features - self.mean) @ self.axes
+        return products(features - self.mean, self.axes.T)
 
     def inverses(self, alphas: Sequence[float]) -> Tensor:
         """[D, alphas]"""
         return 1 / (self.variances[:, None] + self.variances.new_tensor(alphas))
 
     def weights(self, alphas: Sequence[float]) -> Tensor:
-        """[D, alphas, classes], for projected rows."""
-        return self.inverses(alphas)[:, :, None] * self.cross[:, None]
+        """[alphas, classes, D], for projected rows."""
+        return self.inverses(alphas).T.contiguous()[:, None] * self.cross
 
 
 class PrimalRidge(Ridge):
@@ -99,23 +98,25 @@ class PrimalRidge(Ridge):
     def __init__(self, problem: Problem, least_alpha: float, dtype: torch.dtype) -> None:
         self.problem, self.dtype = problem, dtype
         rows = problem.weights.nonzero()[:, 0]
-        sample = problem.read(rows[:: -(-len(rows) // _ORIGIN_ROWS)]).to(dtype)
-        self.origin = sample.mean(0) * problem.intercept  # Far from it, the products would cancel.
+        self.origin = problem.origin(rows, dtype)
         with torch.autocast(rows.device.type, enabled=False):
-            self.moments = _Moments.of(problem, None, self.origin)
-            check_rounding(self.moments.centered(problem.intercept)[2], least_alpha, dtype)
+            self.moments = _Moments.of(
+                problem, torch.arange(len(problem.weights), device=rows.device), self.origin
+            )
+            covariance = self.moments.centered(problem.intercept)[2]
+            check_rounding(covariance, covariance.new_tensor(least_alpha), dtype)
             self.spectrum = _Spectrum(self.moments, self.origin, problem.intercept)
 
     def solve(self, alpha: float) -> tuple[Tensor, Tensor]:
         spectrum = self.spectrum
         with torch.autocast(self.origin.device.type, enabled=False):
-            weight = spectrum.weights([alpha])[:, 0].T @ spectrum.axes.T
+            weight = spectrum.weights([alpha])[0] @ spectrum.axes.T
             return weight, spectrum.target_mean - weight @ spectrum.mean
 
     def residuals(self, alphas: Sequence[float], rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         problem, width = self.problem, len(self.origin)
         weights, inverses = self.spectrum.weights(alphas), self.spectrum.inverses(alphas)
-        step = max(BLOCK_ELEMENTS // max(width, weights[0].numel()), _LEAST_BLOCK_ROWS)
+        step = max(BLOCK_ELEMENTS // max(width, weights[..., 0].numel()), _LEAST_BLOCK_ROWS)
         if problem.groups is None:
             for own in rows.split(step):
                 yield own, self._without_small_groups(own[:, None], weights, inverses)[:, 0]
@@ -163,5 +164,5 @@ class PrimalRidge(Ridge):
         """The projected rows, and their plain residuals [rows, alphas, classes]."""
         projected = spectrum.project(self.problem.read(rows))
         targets = self.problem.targets(rows, self.dtype).sub_(spectrum.target_mean)
-        decisions = (projected @ weights.flatten(1)).unflatten(1, weights.shape[1:])
+        decisions = products(projected, weights.flatten(0, 1)).unflatten(1, weights.shape[:2])
         return projected, torch.sub(targets[:, None], decisions, out=decisions)

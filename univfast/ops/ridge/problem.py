@@ -1,5 +1,6 @@
 """What a ridge classifier is fitted to, and what its primal and dual forms have in common."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from univfast.common.arrays import Array
+from univfast.ops.products import row_products
 
 BLOCK_ELEMENTS = 1 << 21
+FLOAT64_ROUNDING = 1e-15  # times a Gram matrix's trace: eigenvalues below that are noise
 _MAX_FLOAT32_CONDITION = 3e4
-_PANELS, _LEAST_PANEL = 8, 128
+_ORIGIN_ROWS = 64
 
 
 class RoundingError(ArithmeticError):
@@ -33,10 +36,14 @@ class Problem:
     def needs_float64(self) -> bool:
         return self.features.dtype == torch.float64
 
-    def read(self, rows: Tensor | slice) -> Tensor:
-        return (
-            self.features[rows] if isinstance(rows, slice) else self.features.index_select(0, rows)
-        )
+    def read(self, rows: Tensor) -> Tensor:
+        """It may be a view."""
+        return _take(self.features, rows)
+
+    def origin(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """A point among the rows, if an intercept can hide it. From afar, products would cancel."""
+        sample = self.read(rows[:: -(-len(rows) // _ORIGIN_ROWS)])
+        return sample.mean(0, dtype=dtype) * self.intercept
 
     def targets(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         labels = self.labels[rows]
@@ -45,24 +52,25 @@ class Problem:
         return labels.to(dtype).mul_(2).sub_(1)
 
     def gram(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """The rows' inner products. With an intercept, their origin may be any."""
-        gram = torch.zeros(len(rows), len(rows), dtype=dtype, device=rows.device)
-        for block, _ in self._column_blocks(rows, dtype):
-            add_gram(gram, block)
-        return mirrored(gram)
+        """The rows' inner products. They are taken from `origin`."""
+        origin = self.origin(rows, dtype)
+        step = max(BLOCK_ELEMENTS // len(rows), len(rows))
+        parts = zip(self.features.split(step, dim=1), origin.split(step), strict=True)
+        blocks = (_take(columns, rows) - own for columns, own in parts)
+        return functools.reduce(Tensor.add_, (products(block, block) for block in blocks))
 
-    def combine(self, rows: Tensor, duals: Tensor) -> tuple[Tensor, Tensor]:
-        """`duals.T @ features[rows]`, and the origin that `gram` took."""
-        parts = [(duals.T @ block, at) for block, at in self._column_blocks(rows, duals.dtype)]
-        sums, origins = zip(*parts, strict=True)
-        return torch.cat(sums, dim=1), torch.cat(origins)
+    def combine(self, rows: Tensor, duals: Tensor) -> Tensor:
+        """`duals.T @ (features[rows] - origin)`"""
+        origin = self.origin(rows, duals.dtype)
+        step = max(BLOCK_ELEMENTS // len(origin), duals.shape[1])
+        parts = zip(rows.split(step), duals.split(step), strict=True)
+        return functools.reduce(Tensor.add_, (a.T @ (self.read(own) - origin) for own, a in parts))
 
-    def _column_blocks(self, rows: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-        step = max(BLOCK_ELEMENTS // len(rows), 1024)
-        for start in range(0, self.features.shape[1], step):
-            block = self.features[:, start : start + step].index_select(0, rows).to(dtype)
-            origin = block.mean(0) * self.intercept  # Far from it, the products would cancel.
-            yield block.sub_(origin), origin
+
+def _take(features: Tensor, rows: Tensor) -> Tensor:
+    if rows.is_cpu and len(rows) and bool((rows.diff() == 1).all()):
+        return features[int(rows[0]) : int(rows[-1]) + 1]
+    return features.index_select(0, rows)
 
 
 class Ridge(ABC):
@@ -112,26 +120,30 @@ def groups_by_size(groups: Tensor) -> list[Tensor]:
     return [part.view(-1, size) for part, size in zip(parts, distinct.tolist(), strict=True)]
 
 
-def add_gram(total: Tensor, rows: Tensor) -> None:
-    """Adds `rows @ rows.T` on and below the diagonal, for little over half of the work."""
-    step = max(-(-len(rows) // _PANELS), _LEAST_PANEL)
-    for start in range(0, len(rows), step):
-        end = start + step
-        total[start:end, :end].addmm_(rows[start:end], rows[:end].T)
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`. On a CPU our kernel is the faster, by far for a Gram matrix."""
+    if not left.is_cpu:
+        return left @ right.T
+    own = left.contiguous()
+    return row_products(own, own if right is left else right.contiguous())
 
 
-def mirrored(lower: Tensor) -> Tensor:
-    return lower.tril_().add_(lower.tril(-1).T)
-
-
-def check_rounding(products: Tensor, penalty: Tensor | float, dtype: torch.dtype) -> None:
-    """Whether `products`, computed in `dtype`, can be inverted with `penalty` on the diagonal."""
-    size = torch.linalg.matrix_norm(products)
+def check_rounding(gram: Tensor, penalty: Tensor, dtype: torch.dtype) -> None:
+    """Whether `gram`, computed in `dtype`, can be inverted with `penalty` on its diagonal."""
+    size = torch.linalg.matrix_norm(gram)
     if dtype == torch.float64:
         if not size.isfinite():
             raise ValueError("the features hold NaN, infinity or values too large to square")
         return
-    shifted = products.to(dtype, copy=True)
-    shifted.diagonal().add_(penalty - size / _MAX_FLOAT32_CONDITION)
-    if not size.to(dtype).isfinite() or torch.linalg.cholesky_ex(shifted).info:
+    margin = penalty - size / _MAX_FLOAT32_CONDITION
+    if not margin.to(dtype).isfinite().all():
         raise RoundingError
+    if margin.min() < 0 and torch.linalg.cholesky_ex(plus_diagonal(gram, margin).to(dtype)).info:
+        raise RoundingError
+
+
+def plus_diagonal(symmetric: Tensor, diagonal: Tensor) -> Tensor:
+    """A copy, laid out by columns as LAPACK wants it."""
+    total = symmetric.clone()
+    total.diagonal(dim1=-2, dim2=-1).add_(diagonal)
+    return total.mT
