@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import timm
@@ -90,7 +90,7 @@ class _Tuner:
     """Trains copies of one pretrained network."""
 
     def __init__(self, model: str, classes: int, flip: bool, seed: int) -> None:
-        self.pretrained = timm.create_model(
+        self.pretrained: Any = timm.create_model(
             model.removeprefix("timm/"), pretrained=True, num_classes=classes
         )
         # A random head would send noise into the pretrained layers.
