@@ -79,13 +79,19 @@ def test_the_command_exports_results_of_the_release(
 ):
     monkeypatch.chdir(RELEASE)
     images, exported = sorted(RELEASE.glob("images/colour/*")), {}
-    for name, task in [("svm", "colour"), ("multi-label-knn", "tags")]:
-        out = tmp_path / f"{name}.pt2"
-        status, text, errors = univfast("export", f"results/{name}", task, "--out", out)
+    for name, task, pair in [
+        ("multi-label-knn", "tags", "modules/Embedder.safetensors:avg"),
+        ("checkpoint", "colour", "timm/test_efficientnet@blocks.1=checkpoint.safetensors:spm"),
+    ]:
+        results, out = f"results/{name}", tmp_path / f"{name}.pt2"
+        status, text, errors = univfast("export", results, task, "--model", pair, "--out", out)
         assert (status, errors) == (0, "")
         assert str(out) in text
-        exported[out] = load_predictor(f"results/{name}", task), images
+        exported[out] = load_predictor(results, task, pair), images
     assert_same_without_univfast(exported)
+    weights = " ".join(torch.export.load(out).state_dict)
+    assert "blocks.1." in weights
+    assert "blocks.2." not in weights
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,6 @@ def _trace(standalone: Standalone, images: tuple[Tensor, ...]) -> ExportedProgra
     for node in (node for graph in graphs for node in graph.nodes):
         if getattr(node.target, "namespace", None) == "univfast":
             raise ValueError(f"{node.target} would need univfast to run")
-        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
     return program
 
 

@@ -43,9 +43,25 @@ def format_of(path: Path) -> Format:
 def _write_pt2(
     program: ExportedProgram, inputs: Sequence[str], metadata: Mapping[str, str]
 ) -> bytes:
+    program = _pruned(program)
     program.example_inputs = None
     torch.export.save(program, content := io.BytesIO(), extra_files=dict(metadata))
     return content.getvalue()
+
+
+def _pruned(program: ExportedProgram) -> ExportedProgram:
+    """Without the layers after those that are read, which may be most of a network."""
+    program = program.run_decompositions({})  # With nothing in place, unused steps are dropped.
+    specs = program.graph_signature.input_specs
+    for node, spec in list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)):
+        if spec.target and not node.users:
+            program.graph.erase_node(node)
+            specs.remove(spec)
+            program.state_dict.pop(spec.target, None)
+            program.constants.pop(spec.target, None)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
+    return program
 
 
 def _load_pt2(content: bytes) -> Callable[..., Tensor]:
