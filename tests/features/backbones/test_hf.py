@@ -218,6 +218,11 @@ def test_a_folder_that_would_give_wrong_features_is_refused(spoil, message, tmp_
         load_backbone(f"hf/{tmp_path}")
 
 
+def test_a_module_that_masks_at_random_is_refused():
+    with pytest.raises(ValueError, match="patches at random"):
+        Backbone("mae", hf.ViTMAEModel(hf.ViTMAEConfig(**VIT)))
+
+
 def test_a_models_own_code_never_runs(tmp_path):
     save("ViTModel", tmp_path)
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

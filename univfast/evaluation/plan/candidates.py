@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from univfast.data import Task
-from univfast.evaluation.encoders import ENCODERS
+from univfast.evaluation.encoders import ENCODERS, FUSED
 from univfast.evaluation.plan.downloads import obtainable
 from univfast.evaluation.plan.models import (
     READY_PREFIX,
@@ -19,7 +19,7 @@ from univfast.features.backbones.names import SHORT_NAMES
 Encoders = str | Iterable[str] | None
 Candidates = dict[Model, list[str]]
 
-_PLAIN, _FUSED = "avg", "fused"
+_PLAIN = "avg"
 
 
 def choose_candidates(
@@ -49,15 +49,14 @@ def check_names(kind: str, names: list[str], remedy: str) -> None:
 def _short_list(encoders: list[str] | None, run: Run) -> Candidates:
     """Each network alone, and then their fusion. An episode has too few images to fuse by."""
     if encoders is None:
-        fuses = _FUSED in ENCODERS and not run.settings.episodes
-        encoders = [_PLAIN, _FUSED] if fuses else [_PLAIN]
+        encoders = [_PLAIN] if run.settings.episodes else [_PLAIN, FUSED]
     alone = obtainable(
         make_models(name_models(SHORT_NAMES.keys()), run.cache, run.settings.size), run
     )
     candidates = dict.fromkeys(alone, encoders)
-    if _FUSED in encoders and len(alone) > 1:
+    if FUSED in encoders and len(alone) > 1:
         parts = tuple(part for model in alone for part in model.parts)
-        candidates[Model("+".join(model.name for model in alone), parts)] = [_FUSED]
+        candidates[Model("+".join(model.name for model in alone), parts)] = [FUSED]
     return candidates
 
 

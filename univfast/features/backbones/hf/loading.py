@@ -13,7 +13,7 @@ from torch import nn
 from univfast.common.records import digest
 from univfast.data.images.preprocessing import Preprocessing
 from univfast.features.backbones.hf import files
-from univfast.features.backbones.hf.networks import ImageTower, has_two_towers
+from univfast.features.backbones.hf.networks import ImageTower, check_not_masking, has_two_towers
 from univfast.features.backbones.hf.processors import load_preprocessing
 from univfast.features.backbones.sizes import at_size
 
@@ -65,10 +65,7 @@ def _read_config(source: str) -> Any:
     if settings.get("quantization_config"):
         raise ValueError("its weights are quantised: name the model that it was made from")
     config = CONFIG_MAPPING[kind].from_dict(settings)
-    if getattr(config, "mask_ratio", 0):
-        raise ValueError(
-            "it drops and shuffles patches at random: use timm's, such as the .mae tags"
-        )
+    check_not_masking(config)
     return config
 
 

@@ -53,6 +53,14 @@ def is_tunable(network: Any) -> bool:
     return own and is_from_transformers(network) and network.config.model_type in TUNABLE_TYPES
 
 
+def check_not_masking(config: Any) -> None:
+    if getattr(config, "mask_ratio", 0):
+        raise ValueError(
+            f"{config.model_type} drops and shuffles patches at random in every pass: "
+            "use timm's form of it, such as timm/vit_base_patch16_224.mae"
+        )
+
+
 def own_side(network: Any) -> int | None:
     """Of the images that its position embeddings are for."""
     config = getattr(network.config, "vision_config", network.config)
