@@ -73,6 +73,17 @@ def digest(*values: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=_summary).encode())
 
 
+def row_digests(matrices: Mapping[str, NDArray[Any]]) -> list[str]:
+    """A digest of each row of all the matrices, at a few times the speed of `digest`."""
+    names = sorted(matrices)
+    layout = digest([(name, matrices[name].dtype.str, matrices[name].shape[1:]) for name in names])
+    start = layout.encode()
+    return [
+        xxhash.xxh3_128_hexdigest(b"".join([start, *map(np.ndarray.tobytes, rows)]))
+        for rows in zip(*(matrices[name] for name in names), strict=True)
+    ]
+
+
 def _summary(value: object) -> object:
     if isinstance(value, Tensor):
         content = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

@@ -73,8 +73,10 @@ class Extractor:
         if (name := self.part.ready_features) is not None:
             task = prepared.task
             ready = np.concatenate([task.train.features[name], task.test.features[name]])
+            rows = torch.from_numpy(ready)
+            F.normalize(rows, out=rows)  # In place, so that this is the only copy.
             for block in blocks or [slice(None)]:
-                yield dict.fromkeys(encoders, F.normalize(torch.from_numpy(ready[block])))
+                yield dict.fromkeys(encoders, rows[block])
             return
 
         job, later, held = (self.part, prepared.name), len(prepared.digests), _Held([], Record())

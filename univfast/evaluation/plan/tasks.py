@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from univfast.common.records import digest
+from univfast.common.records import digest, row_digests
 from univfast.common.sampling import Rows, first_of_each
 from univfast.data import ImageSource, Split, Task
 from univfast.data.images import GreyRange, fit_grey_range, with_grey_range
@@ -100,7 +100,7 @@ def prepare_task(task: Task, run: Run, scanner: Scanner | None = None) -> Prepar
             for pixels, deep in zip((scan.pixel_digests[row] for row in rows), levels, strict=True)
         ]
     else:
-        every = _feature_digests(task.train) + _feature_digests(task.test)
+        every = row_digests(task.train.features) + row_digests(task.test.features)
         task, rows = settle(np.unique_inverse(every).inverse_indices)
         digests = [every[row] for row in rows]
     episodes = task_episodes(task, settings.episodes, settings) if settings.episodes else None
@@ -122,11 +122,4 @@ def _identities(split: Split) -> list[str]:
     return [
         digest(source.parts[-2:] if isinstance(source, Path) else read_bytes(source))
         for source in sources
-    ] or _feature_digests(split)
-
-
-def _feature_digests(split: Split) -> list[str]:
-    return [
-        digest({name: matrix[row] for name, matrix in split.features.items()})
-        for row in range(len(split))
-    ]
+    ] or row_digests(split.features)

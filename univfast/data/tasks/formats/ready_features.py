@@ -171,6 +171,6 @@ def _features(path: Path, arrays: _Arrays, key: str, rows: int, like: str) -> ND
             + ". If it marks related rows, name it with --group"
             * (matrix.ndim == 1)
         )
-    if matrix.dtype.kind not in "biuf" or not np.isfinite(matrix).all():
+    if matrix.dtype.kind not in "biuf" or not np.isfinite([matrix.min(), matrix.max()]).all():
         raise ValueError(f"{path}: {key} must hold only finite numbers")
     return np.asarray(matrix, np.float32)
