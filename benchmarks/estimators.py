@@ -11,6 +11,7 @@ import scipy.sparse
 import torch
 from sklearn import datasets, mixture
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import RidgeClassifierCV
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.svm import LinearSVC
 
@@ -159,4 +160,15 @@ def linear_svm_cv(device: torch.device) -> Iterator[Case]:
             (X[:rows], y[:rows]),
             lambda fitted: fitted.score(X[rows:], y[rows:]),
             ACCURACY_MARGIN,
+        )
+
+
+def ridge_classifier_cv(device: torch.device) -> Iterator[Case]:
+    for rows, features, classes in CV_SHAPES if device.type == "cpu" else ():
+        yield from _race(
+            f"{rows:,} x {features:,}, {classes} classes",
+            (uf.RidgeClassifierCV(), RidgeClassifierCV()),
+            _features(rows, features, classes),
+            lambda fitted: fitted.best_score_,
+            OBJECTIVE_MARGIN,
         )

@@ -185,8 +185,26 @@ def formats(scratch: Path) -> Iterator[Row]:
         yield row(f"300 {kind} of 3 megapixels", run, plain(task, [RESNET18]))
 
 
+def ready(scratch: Path) -> Iterator[Row]:
+    """Features of ImageNet's size, which take 4 GB of disk."""
+    task, generator = scratch / "task", np.random.default_rng(0)
+    task.mkdir()
+    centres = generator.normal(0.5, 0.15, (1000, 768)).astype(np.float32)
+    for split, count in ("train", 1_280_000), ("test", 50_000):
+        labels = generator.integers(len(centres), size=count)
+        np.save(task / f"{split}_labels.npy", labels)
+        rows = np.lib.format.open_memmap(task / f"{split}_x.npy", "w+", np.float32, (count, 768))
+        for start in range(0, count, 10_000):
+            own = centres[labels[start : start + 10_000]]
+            rows[start : start + 10_000] = own + generator.standard_normal(own.shape, np.float32)
+        rows.flush()
+        del rows
+    name = "1,280,000 ready features of 768 values, 1,000 classes, `--probe ridge`"
+    yield row(name, ours(task, [], scratch / "run", "--probe=ridge"))
+
+
 SCENARIOS: dict[str, Callable[[Path], Iterator[Row]]] = {
-    scenario.__name__: scenario for scenario in (camera, small, float32, edit, formats)
+    scenario.__name__: scenario for scenario in (camera, small, float32, edit, formats, ready)
 }
 
 

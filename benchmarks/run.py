@@ -46,6 +46,7 @@ BENCHMARKS = {
         estimators.gaussian_mixture,
         estimators.linear_svm,
         estimators.linear_svm_cv,
+        estimators.ridge_classifier_cv,
         concepts.concept_bank,
         concepts.semantic_code,
         episodes.prototype_episodes,
