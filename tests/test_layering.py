@@ -27,6 +27,7 @@ LAYERS = {
         pipeline
         results
         report predictor embedding
+        diagnose
         compare
         probe
         join

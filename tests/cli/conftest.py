@@ -1,3 +1,19 @@
-from tests.evaluation.conftest import make_task, private_cache_home, tiny_backbone, univfast
+from tests.evaluation.conftest import (
+    evaluate,
+    hard_task,
+    make_task,
+    private_cache_home,
+    ready_task,
+    tiny_backbone,
+    univfast,
+)
 
-__all__ = ["make_task", "private_cache_home", "tiny_backbone", "univfast"]
+__all__ = [
+    "evaluate",
+    "hard_task",
+    "make_task",
+    "private_cache_home",
+    "ready_task",
+    "tiny_backbone",
+    "univfast",
+]

@@ -90,8 +90,9 @@ def test_demo_learns_its_tasks(univfast, tiny_backbone, monkeypatch, tmp_path):
     status, table, _ = univfast("demo", "--out", tmp_path)
     assert status == 0
     assert "textures" in table
-    (scores,) = json.loads((tmp_path / "results.json").read_bytes())["scores"].values()
-    assert scores["digits"] > 80
+    scores = json.loads((tmp_path / "results.json").read_bytes())["scores"]
+    assert {pair.rpartition(":")[2] for pair in scores} == {"avg", "fused"}
+    assert all(own["digits"] > 80 for own in scores.values())
 
 
 def test_info_shows_the_threads_in_use(univfast):

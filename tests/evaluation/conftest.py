@@ -68,6 +68,19 @@ def hard_task(tmp_path):
 
 
 @pytest.fixture
+def ready_task(tmp_path):
+    """Write arrays as a task of ready features."""
+
+    def write(name="ready", **arrays):
+        (tmp_path / name).mkdir(exist_ok=True)
+        for key, array in arrays.items():
+            np.save(tmp_path / name / f"{key}.npy", array)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
 def checkpoint_model(tmp_path):
     """The name of a very small timm ResNet with random weights and seven classes."""
     torch.manual_seed(0)

@@ -15,7 +15,6 @@ from torch import nn
 from univfast.data.images import decode, formats, reduced
 from univfast.data.images.reduced import ReducedImage
 from univfast.evaluation import load_predictor
-from univfast.evaluation.compare import confusions
 from univfast.features import Backbone, Preprocessing
 
 
@@ -50,8 +49,7 @@ def decodes(monkeypatch):
     return sides
 
 
-def test_models_of_one_scale_share_a_decode(evaluate, photos, decodes, tmp_path, monkeypatch):
-    monkeypatch.setattr(confusions, "_thumbnail", str)
+def test_models_of_one_scale_share_a_decode(evaluate, photos, decodes, tmp_path):
     models = [pixels(str(side), side) for side in (96, 224, 384, 448)]
     evaluate(photos, models, cache=tmp_path / "cache")
     assert +decodes == {324: 10, 648: 10, 1296: 2 * 2}

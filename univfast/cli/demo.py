@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from univfast.cli.tables import print_evaluation
 
 _MODEL = "timm/resnet18.a1_in1k"
-_ENCODERS = ("avg", "spm", "fisher", "super", "cbs")
+_ENCODERS = ("avg", "fused")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,20 +13,74 @@ if TYPE_CHECKING:
     from univfast.evaluation import Evaluation
     from univfast.metrics import Interval
 
+_TITLE_WIDTH = 9
+
 
 def print_evaluation(evaluation: Evaluation, out: str | None) -> None:
+    several = len(evaluation.scores.columns) > 1
     if evaluation.episodes:
         _print_episodes(evaluation)
     else:
         kinds = dict.fromkeys(task["metric"] for task in evaluation.details["tasks"].values())
-        _print_table(f"Test {' or '.join(kinds)} (%)", _rounded(evaluation.scores))
+        table = _rounded(evaluation.scores) if several else _with_interval_and_time(evaluation)
+        _print_table(f"Test {' or '.join(kinds)} (%)", table)
+    if several:  # For one task, the universality metrics only repeat the scores.
+        print()
+        vdc_factor = evaluation.details["settings"]["vdc_factor"]
+        print_ranking(evaluation.metrics, evaluation.ranked_by, evaluation.reference, vdc_factor)
     print()
-    vdc_factor = evaluation.details["settings"]["vdc_factor"]
-    print_ranking(evaluation.metrics, evaluation.ranked_by, evaluation.reference, vdc_factor)
-    if tied := evaluation.tied_with_best:
-        print(f"\nWithin noise of the first: {', '.join(tied)}")
-    if out is not None:
-        print(f"\nThe report is {Path(out, 'report.html')}")
+    for title, lines in _conclusion(evaluation, out).items():
+        for place, line in enumerate(lines):
+            print(f"{'' if place else title:<{_TITLE_WIDTH}}{line}")
+
+
+def _with_interval_and_time(evaluation: Evaluation) -> pd.DataFrame:
+    from univfast.evaluation.report.wording import duration
+
+    table, spans = _rounded(evaluation.scores), evaluation.intervals.scores
+    interval = (_rounded(spans.low) + " to " + _rounded(spans.high)).iloc[:, 0]
+    table.insert(1, "95% interval", interval, allow_duplicates=True)
+    if len(seconds := evaluation.seconds_per_image.dropna()):
+        times = seconds.map(duration).reindex(table.index, fill_value="-")
+        table.insert(2, "time an image", times, allow_duplicates=True)
+    return table
+
+
+def _conclusion(evaluation: Evaluation, out: str | None) -> dict[str, list[str]]:
+    """The winner, what else would do, and what to type next."""
+    from univfast.evaluation.report.commands import next_commands
+    from univfast.evaluation.report.wording import counted, duration, measure
+
+    best, tied, fastest = (
+        evaluation.best,
+        evaluation.tied_with_best,
+        evaluation.fastest_within_noise,
+    )
+    means, spans = evaluation.metrics["Avg"], evaluation.intervals.metrics
+    seconds, details = evaluation.seconds_per_image.dropna(), evaluation.details
+
+    def summary(pair: str) -> str:
+        interval = f"{spans.low.at[pair, 'Avg']:.1f} to {spans.high.at[pair, 'Avg']:.1f}"
+        time = f", {duration(seconds[pair])} an image" if pair in seconds else ""
+        return f"{means[pair]:.1f}% {measure(details['tasks'])} (95% interval {interval}){time}"
+
+    lines = {"Best": [best, summary(best)]}
+    if len(means) > 1:
+        rivals = f"{counted(len(tied), 'other')} {'is' if len(tied) == 1 else 'are'} within noise"
+        lines["Best"].append(f"{rivals} of it" if tied else "every other is clearly behind")
+    if tied and fastest == best:
+        lines["Best"][-1] += ", and none of them is faster" if tied[1:] else ", but no faster"
+    elif tied and fastest:
+        lines["Fastest"] = [f"{fastest}, of those within noise", summary(fastest)]
+    if out is None:
+        return lines
+    doubts = sum(own["doubtful_labels"] for own in details["diagnoses"].values())
+    warning = f"{counted(doubts, 'training label')} to check, in the report"
+    return lines | {
+        "Data": [warning] if doubts else [],
+        "Report": [str(Path(out, "report.html"))],
+        "Next": next_commands(best, details, str(out)),
+    }
 
 
 def _print_episodes(evaluation: Evaluation) -> None:

@@ -1,4 +1,4 @@
-"""An evaluation from end to end: plan, extract, probe, compare, report."""
+"""An evaluation from end to end: plan, extract, probe, compare, diagnose, report."""
 
 import os
 import time
@@ -12,6 +12,7 @@ import torch
 from univfast.common.files import prepare_folder
 from univfast.evaluation.cache import DEFAULT_GIGABYTES
 from univfast.evaluation.compare import compare
+from univfast.evaluation.diagnose import diagnose
 from univfast.evaluation.extract import Extractor
 from univfast.evaluation.join import model_features
 from univfast.evaluation.plan import Plan, Tasks, make_plan, pair_name
@@ -22,7 +23,9 @@ from univfast.evaluation.probe import Trials, cached_trials, probe_features
 from univfast.evaluation.report import render_report
 from univfast.evaluation.results import Evaluation, make_evaluation
 from univfast.evaluation.results.details import describe
-from univfast.evaluation.results.folder import check_replaceable
+from univfast.evaluation.results.folder import SCORES, TABLES, check_replaceable, checksums
+from univfast.evaluation.results.manifests import make_manifest
+from univfast.evaluation.results.tables import format_tables
 
 
 def evaluate(
@@ -96,24 +99,31 @@ def evaluate(
     with start_run(settings, cache, cache_size, distributed, progress) as run:
         folder = Path(out) if out is not None and run.processes.is_main else None
         if folder:
-            check_replaceable(folder)
+            check_replaceable(folder, [SCORES] if settings.episodes else TABLES)
         plan = make_plan(tasks, models, encoders, reference, run)
+        drawn = (task for task in plan.tasks if task.task.split_seed is not None)
+        manifests = {task.name: make_manifest(task, run) for task in drawn}
         if folder:
+            check_replaceable(folder, [own.file for own in manifests.values() if own.file])
             run.cache.yield_room(folder, partial(prepare_folder, folder, "results"))
 
         trials = _extract_and_probe(plan, run)
-        run.pixels.close()  # The results may need its room.
         run.progress.start("resampling")
         comparison = compare(plan, trials, settings)
-        details = describe(plan, trials, settings)
-        report = render_report(comparison, details)
+        diagnoses = diagnose(plan, trials, comparison.best, run)
+        run.pixels.close()  # The results may need its room.
+        details = describe(plan, trials, diagnoses, manifests, settings)
+        tables = format_tables(comparison.scores, diagnoses, manifests)
+        report = render_report(comparison, diagnoses, details, checksums(tables).values())
 
         fitted = {
             pair: {task: trial.fitted for task, trial in trials[pair].items()}
             for pair in ([] if settings.episodes else comparison.scores.index)
         }
         networks = {model.name: [part.source for part in model.parts] for model in plan.encoders}
-        evaluation = make_evaluation(comparison, details, report, fitted, networks)
+        evaluation = make_evaluation(
+            comparison, diagnoses, details, report, tables, fitted, networks
+        )
         if folder:
             run.cache.yield_room(folder, partial(evaluation.save, folder))
     return evaluation

@@ -6,6 +6,7 @@ import re
 import shlex
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +17,10 @@ from univfast.evaluation.report.charts import Axis
 MARKUP = "\"><script>alert('é')<{{ 7 * 7 }}"
 
 
+def words(page):
+    return " ".join(html.unescape(re.sub("<[^>]*>", "", page)).split())
+
+
 def test_names_stay_text_and_nothing_is_fetched(evaluate, make_task, tiny_backbone, tmp_path):
     task = make_task(MARKUP, mislabelled=2)
     for split in ("train", "test"):
@@ -23,8 +28,48 @@ def test_names_stay_text_and_nothing_is_fetched(evaluate, make_task, tiny_backbo
     evaluate(task, {MARKUP: tiny_backbone}, ["avg", "spm"], out=tmp_path / "out")
     page = (tmp_path / "out/report.html").read_text("utf-8")
     assert "<script" not in page
-    assert f"<b>red{MARKUP}</b> taken for <b>blue</b>" in html.unescape(page)
-    assert set(re.findall(r'(?:src="|href="|url\()(\w*)', page)) == {"data"}
+    assert f"red{MARKUP} taken for blue" in words(page)
+    assert set(re.findall(r'(?:src="|href="|url\()(#|\w*)', page)) == {"data", "#"}
+
+
+def test_names_are_no_formulas_in_the_tables(evaluate, make_task, tiny_backbone, tmp_path):
+    task = make_task("@task", mislabelled=2)
+    for split in ("train", "test"):
+        (task / split / "red").rename(task / split / "=1+1")
+    result = evaluate(task, tiny_backbone, out=tmp_path / "out")
+    rows = pd.read_csv(tmp_path / "out/predictions.csv")
+    assert sorted(rows.image) == sorted(map(str, task.glob("test/*/*")))
+    assert (set(rows.task), set(rows.label)) == ({"'@task"}, {"'=1+1", "green"})
+    assert list(rows.predicted[:5]) == ["blue"] * 2 + ["'=1+1"] * 3
+    assert set(result.predictions.label) == {"=1+1", "green"}
+
+
+def test_what_was_left_out_is_named_with_the_reason(evaluate, hard_task, tiny_backbone):
+    trained, copy = hard_task / "train/red/0.png", hard_task / "test/red/copy.png"
+    for file in copy, hard_task / "train/loose.png":
+        file.write_bytes(trained.read_bytes())
+    for file in hard_task.glob("test/green/*"):
+        file.unlink()
+    (hard_task / "test/green").rmdir()
+    with pytest.warns(UserWarning, match="no class folder|copy a training image"):
+        text = words(evaluate(hard_task, tiny_backbone).report)
+    assert f"1 test image, each a copy of a training image {copy} goes with {trained}" in text
+    assert f"ignoring 1 image(s) in no class folder, such as {hard_task}/train/loose.png" in text
+    assert "Not scored, for want of a test image: green." in text
+
+
+def test_noise_is_not_recommended(evaluate, ready_task):
+    rows = np.random.default_rng(0).normal(size=(200, 5))
+    text = words(evaluate(ready_task(labels=np.arange(200) % 4, x=rows)).report)
+    assert "Nothing clearly beats guessing" in text
+    assert "Guessing would score 25.0%" in text
+    assert "mNRG is" not in text
+
+
+def test_one_image_a_class_still_gets_a_report(evaluate, hard_task, tiny_backbone):
+    text = words(evaluate(hard_task, tiny_backbone, shots=1).report)
+    assert "too few training images to check the labels" in text
+    assert "too few to halve" in text
 
 
 def test_confusions_show_the_planted_mistakes(evaluate, make_task, tiny_backbone):

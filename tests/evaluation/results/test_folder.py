@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -20,6 +22,8 @@ def contents(folder):
         ("results.json", b"\xff not JSON"),
         ("scores.csv", b"student,grade\nAda,A\n"),
         ("scores.csv", b"model,colours\r\nmine:avg,91.5\r\n"),
+        ("predictions.csv", b"task,image,label,predicted,confidence\r\na,b,c,d,0.5000\r\n"),
+        ("doubtful_labels.csv", b"image,checked\n"),
         ("report.html", b"<title>My thesis</title>"),
     ],
 )
@@ -37,6 +41,35 @@ def test_someone_elses_file_is_refused_before_any_work(
     with pytest.raises(FileExistsError, match=name):
         result.save(out)
     assert (contents(out), images_run) == (before, [])
+
+
+def test_tables_are_recognised_wherever_a_run_was_killed(
+    evaluate, make_task, hard_task, tiny_backbone, tmp_path
+):
+    earlier, later = evaluate(make_task(), tiny_backbone), evaluate(hard_task, tiny_backbone)
+    later.save(tmp_path / "later")
+    earlier.save(out := tmp_path / "out")
+    order = ["report.html", "scores.csv", "predictions.csv", "doubtful_labels.csv"]
+    for written in range(1, len(order) + 1):
+        for name in order[:written]:
+            shutil.copy(tmp_path / "later" / name, out)
+        earlier.save(out)
+        assert uf.load(out).predictions.equals(earlier.predictions)
+
+
+def test_episodes_remove_only_the_predictions_that_an_evaluation_wrote(
+    evaluate, hard_task, tiny_backbone, tmp_path
+):
+    evaluate(hard_task, tiny_backbone, out=(out := tmp_path / "out"))
+    (out / "doubtful_labels.csv").write_text("checked by me")
+    evaluate(hard_task, tiny_backbone, out=out, episodes=5, ways=3)
+    assert sorted(file.name for file in out.glob("*.csv")) == ["doubtful_labels.csv", "scores.csv"]
+
+
+def test_the_first_releases_results_are_replaced(evaluate, hard_task, tiny_backbone, tmp_path):
+    released = Path(__file__).parents[2] / "released/a91f8ff/results/svm"
+    evaluate(hard_task, tiny_backbone, out=shutil.copytree(released, tmp_path / "out"))
+    assert len(list((tmp_path / "out/fitted").iterdir())) == 1
 
 
 def test_the_demo_writes_nothing_beside_someone_elses_file(univfast, tmp_path):

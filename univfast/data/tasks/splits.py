@@ -143,7 +143,7 @@ def _leave_out(task: Task, twins: Rows) -> Task:
     if (twins < 0).all():
         return task
     dropped = {
-        _row_name(task.test, "test", row): _row_name(task.train, "train", int(twins[row]))
+        task.row_name(len(task.train) + row): task.row_name(int(twins[row]))
         for row in np.flatnonzero(twins >= 0).tolist()
     }
     kept = task.test.take(np.flatnonzero(twins < 0))
@@ -217,9 +217,3 @@ def _report_left_out(task: Task, known: Mapping[str, str], reason: str) -> None:
 
 def _present(split: Split, task: Task) -> NDArray[np.bool_]:
     return np.isin(np.arange(len(task.classes)), memberships(split.labels)[1])
-
-
-def _row_name(split: Split, role: str, row: int) -> str:
-    if split.images:
-        return str(split.images[row])
-    return f"{role} row {row if split.stored_rows is None else split.stored_rows[row]}"

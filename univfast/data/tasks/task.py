@@ -87,6 +87,15 @@ class Task:
         """Whether an image may have any number of classes."""
         return self.train.labels.ndim == 2
 
+    def row_name(self, row: int) -> str:
+        """An image's name, or where its ready features stand. Training rows count first."""
+        role, split = ("train", self.train) if row < len(self.train) else ("test", self.test)
+        row -= len(self.train) * (role == "test")
+        if split.images:
+            return str(split.images[row])
+        place = f"row {row if split.stored_rows is None else split.stored_rows[row]}"
+        return place if self.split_seed is not None else f"{role} {place}"
+
     def with_shots(self, shots: int, seed: int) -> Self:
         """Keep `shots` random training images of each class, from as many groups as it has.
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from univfast.evaluation.compare.confusions import Confusion, worst_confusions
 from univfast.evaluation.plan import Plan
 from univfast.evaluation.plan.settings import Settings
 from univfast.evaluation.plan.tasks import PreparedTask
@@ -29,8 +28,12 @@ class Comparison:
     reference: str
     ranked_by: str
     intervals: Intervals = field(repr=False)
-    confusions: dict[str, list[Confusion]] = field(repr=False)
     episodes: dict[str, pd.DataFrame] = field(repr=False)
+
+    @property
+    def best(self) -> str:
+        """The first row."""
+        return self.scores.index[0]
 
     @property
     def tied_with_best(self) -> list[str]:
@@ -42,7 +45,7 @@ class Comparison:
 def compare(plan: Plan, trials: Trials, settings: Settings) -> Comparison:
     """Neither Avg nor mNRG from a named reference lets a third pair reorder two others."""
     scores = pd.DataFrame(
-        [[_score(own[t.name].outcome, t, settings) for t in plan.tasks] for own in trials.values()],
+        [[score(own[t.name].outcome, t, settings) for t in plan.tasks] for own in trials.values()],
         index=pd.Index(list(trials), name="model"),
         columns=[task.name for task in plan.tasks],
     )
@@ -52,29 +55,27 @@ def compare(plan: Plan, trials: Trials, settings: Settings) -> Comparison:
     metrics = rank(metrics, ranked_by)
     scores = scores.loc[metrics.index]
 
-    resamples, confusions, accuracies = [], {}, {}
+    resamples, accuracies = [], {}
     for task in plan.tasks:
         outcomes = [trials[pair][task.name].outcome for pair in scores.index]
-        resamples.append(_resample(outcomes, task, settings))
+        resamples.append(resample(outcomes, task, settings))
         if task.episodes:
             by_episode = np.stack([100 * right.mean(axis=1) for right in outcomes], axis=1)
             accuracies[task.name] = pd.DataFrame(by_episode, columns=scores.index)
-        else:
-            confusions[task.name] = worst_confusions(task.task, outcomes[0])
     spans = intervals(resamples, scores, reference, VDC_FACTOR)
     if accuracies:  # Means have the interval that few-shot papers report.
         gains = {task: own.sub(own[reference], axis=0) for task, own in accuracies.items()}
         spans = replace(spans, scores=_mean_intervals(accuracies), gains=_mean_intervals(gains))
-    return Comparison(scores, metrics, reference, ranked_by, spans, confusions, accuracies)
+    return Comparison(scores, metrics, reference, ranked_by, spans, accuracies)
 
 
-def _score(outcome: Any, task: PreparedTask, settings: Settings) -> float:
+def score(outcome: Any, task: PreparedTask, settings: Settings) -> float:
     if task.episodes:
         return 100 * float(outcome.mean())
     return task_score(outcome, task.task.test.labels, settings.balanced)
 
 
-def _resample(outcomes: list[Any], task: PreparedTask, settings: Settings) -> Resamples:
+def resample(outcomes: list[Any], task: PreparedTask, settings: Settings) -> Resamples:
     # A child generator, since this seed has drawn the episodes.
     (generator,) = np.random.default_rng([settings.seed, *task.name.encode()]).spawn(1)
     test = task.task.test

@@ -13,19 +13,23 @@ from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record
 from univfast.data.images import GreyRange
 from univfast.evaluation.compare import Comparison
+from univfast.evaluation.compare.costs import fastest_within_noise, pair_costs
+from univfast.evaluation.diagnose import Diagnosis
+from univfast.evaluation.diagnose.classes import Confusion
 from univfast.evaluation.plan import TaskSource
 from univfast.evaluation.plan.models import READY_PREFIX, PartSource
 from univfast.evaluation.predictor import Predictor
 from univfast.evaluation.predictor.refit import refit_pair
 from univfast.evaluation.predictor.restore import restore_backbone
 from univfast.evaluation.results import folder as files
+from univfast.evaluation.results.tables import parse_table
 from univfast.metrics import Interval, Intervals
 from univfast.metrics.aggregates import gain_metric, metrics_as_json
 from univfast.metrics.tables import format_scores
 
 Networks = PartSource | Sequence[PartSource]
 
-_DETAILS = ("tasks", "models", "probes", "skipped", "settings", "versions")
+_DETAILS = ("tasks", "diagnoses", "models", "probes", "skipped", "settings", "versions")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +42,7 @@ class Evaluation(Comparison):
         reference: The row that gains are measured from.
         ranked_by: Avg; with a named reference mNRG, or RG if that is perfect on every task.
         intervals: 95% confidence intervals for both tables, and for differences within them.
-        details: The tasks, models, probes, skipped pairs, settings and library versions.
+        details: The tasks, diagnoses, models, probes, skipped pairs, settings and versions.
         report: The page that `save` writes.
         confusions: The best row's commonest mistakes, by task; none for episodes.
         episodes: By task, the accuracy in each episode, with a column for each row of `scores`.
@@ -46,10 +50,32 @@ class Evaluation(Comparison):
 
     details: dict[str, Any] = field(repr=False)
     report: str = field(repr=False)
+    confusions: dict[str, list[Confusion]] = field(repr=False)
+    _read_tables: Callable[[], Mapping[str, bytes]] = field(repr=False)  # By file name.
     _fitted_files: dict[str, dict[str, str]] = field(repr=False)  # By pair, then by task.
     _read_fitted: Callable[[str], Record] = field(repr=False)
     _networks: Mapping[str, Sequence[PartSource]] = field(repr=False)  # By model, if at hand.
     _format_version: int = field(default=files.FORMAT_VERSION, repr=False)
+
+    @property
+    def seconds_per_image(self) -> pd.Series:
+        """The measured time of each row's networks; NaN for ready features."""
+        return pair_costs(self, self.details, "seconds_per_image")
+
+    @property
+    def fastest_within_noise(self) -> str | None:
+        """The fastest of the first row and those tied with it; None if none was timed."""
+        return fastest_within_noise(self, self.seconds_per_image)
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """The first row's answer for every test image, as in `predictions.csv`."""
+        return self._table(files.PREDICTIONS)
+
+    @property
+    def doubtful_labels(self) -> pd.DataFrame:
+        """The training labels that may be wrong, as in `doubtful_labels.csv`."""
+        return self._table(files.DOUBTS)
 
     def predictor(
         self,
@@ -123,11 +149,19 @@ class Evaluation(Comparison):
         )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write `report.html`, `scores.csv`, `results.json` and `fitted/`, or change nothing."""
+        """Write the report, the tables, `results.json` and `fitted/`, or change nothing."""
         names = (name for by_task in self._fitted_files.values() for name in by_task.values())
         fitted = {name: self._read_fitted(name) for name in names}
-        scores = format_scores(self.scores)
-        files.write_folder(Path(folder), self._summary(), scores, self.report, fitted)
+        tables = {files.SCORES: files.encode(format_scores(self.scores)), **self._read_tables()}
+        files.write_folder(Path(folder), self._summary(), self.report, tables, fitted)
+
+    def _table(self, name: str) -> pd.DataFrame:
+        if (content := self._read_tables().get(name)) is None:
+            raise ValueError(
+                f"the results have no {name}: episodes and the first release write none, and one "
+                "that was changed since is not read"
+            )
+        return parse_table(content)
 
     def _summary(self) -> dict[str, Any]:
         return {
@@ -149,7 +183,7 @@ class Evaluation(Comparison):
                 "the results are of episodes, which keep no classifier to predict with: "
                 "evaluate again without episodes, and with the same cache to reuse the features"
             )
-        pair = self.scores.index[0] if pair is None else pair
+        pair = self.best if pair is None else pair
         for kind, name, known in ("task", task, self.scores), ("model", pair, self.scores.index):
             if name not in known:
                 raise ValueError(f"the results have no {kind} {name!r}, only {', '.join(known)}")
@@ -158,8 +192,10 @@ class Evaluation(Comparison):
 
 def make_evaluation(
     comparison: Comparison,
+    diagnoses: Mapping[str, Diagnosis],
     details: dict[str, Any],
     report: str,
+    tables: dict[str, bytes],
     fitted: Mapping[str, Mapping[str, Record]],
     networks: Mapping[str, Sequence[PartSource]],
 ) -> Evaluation:
@@ -173,6 +209,8 @@ def make_evaluation(
         **vars(comparison),
         details=details,
         report=report,
+        confusions={task: own.confusions for task, own in diagnoses.items() if own.predictions},
+        _read_tables=tables.copy,
         _fitted_files=names,
         _read_fitted=records.__getitem__,
         _networks=networks,
@@ -200,8 +238,9 @@ def load_results(results: str | os.PathLike[str]) -> Evaluation:
             intervals=Intervals(**{k: _as_interval(v) for k, v in summary["intervals"].items()}),
             confusions={},
             episodes={},
-            details={key: summary[key] for key in _DETAILS},
+            details={key: summary[key] for key in _DETAILS if key in summary or key != "diagnoses"},
             report=report.read_text("utf-8", "replace") if report.is_file() else "",
+            _read_tables=partial(files.read_tables, folder, [*summary.get("files", {}).values()]),
             _fitted_files=summary["fitted"],
             _read_fitted=partial(files.read_fitted, folder),
             _networks={},

@@ -1,5 +1,6 @@
 """What was run on what: the part of the results that lets someone repeat them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,25 @@ from univfast.evaluation import encoders
 from univfast.evaluation.cache import versions
 from univfast.evaluation.classifiers.probes import PROBES
 from univfast.evaluation.compare import VDC_FACTOR
+from univfast.evaluation.diagnose import Diagnosis
 from univfast.evaluation.plan import Plan
 from univfast.evaluation.plan.models import Part
 from univfast.evaluation.plan.settings import Settings
 from univfast.evaluation.plan.tasks import PreparedTask
 from univfast.evaluation.probe import Trials
+from univfast.evaluation.results.manifests import Manifest
 from univfast.features.encodings import vocabulary
 from univfast.metrics.bootstrap import RESAMPLES
 from univfast.metrics.confidence import CONFIDENCE
 
 
-def describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
+def describe(
+    plan: Plan,
+    trials: Trials,
+    diagnoses: Mapping[str, Diagnosis],
+    manifests: Mapping[str, Manifest],
+    settings: Settings,
+) -> dict[str, Any]:
     """`Evaluation.details`, ready for JSON."""
     cards = {model.name: list(map(_describe_part, model.parts)) for model in plan.encoders}
     precisions = {
@@ -30,7 +39,11 @@ def describe(plan: Plan, trials: Trials, settings: Settings) -> dict[str, Any]:
         validation["probe_grid"] = {PROBES[p].setting: PROBES[p].values for p in sorted(probes)}
         validation["probe_folds"] = PROBES[validation["probe"]].folds
     return {
-        "tasks": {task.name: _describe_task(task, settings) for task in plan.tasks},
+        "tasks": {
+            task.name: _describe_task(task, manifests.get(task.name, Manifest()), settings)
+            for task in plan.tasks
+        },
+        "diagnoses": {task: diagnosis.to_json() for task, diagnosis in diagnoses.items()},
         "models": cards,
         "probes": {
             pair: {task: trial.fitted.notes for task, trial in by_task.items()}
@@ -60,7 +73,9 @@ def _describe_part(part: Part) -> dict[str, Any]:
     return part.card if seconds is None else part.card | {"seconds_per_image": seconds}
 
 
-def _describe_task(prepared: PreparedTask, settings: Settings) -> dict[str, Any]:
+def _describe_task(
+    prepared: PreparedTask, manifest: Manifest, settings: Settings
+) -> dict[str, Any]:
     task, episodes = prepared.task, prepared.episodes
     accuracy = "balanced accuracy" if settings.balanced and not episodes else "accuracy"
     train_groups, test_groups = (
@@ -77,7 +92,10 @@ def _describe_task(prepared: PreparedTask, settings: Settings) -> dict[str, Any]
         "train_groups": train_groups,
         "test_groups": test_groups,
         "tested_on": task.tested_on,
+        "manifest": manifest.file,
+        **({"no_manifest": manifest.obstacle} if manifest.obstacle else {}),
         "left_out": dict(task.left_out),
+        "notes": list(task.notes),
         "grey_range": prepared.grey_range.to_json(),
         "digest": prepared.digest,
         **({"episodes": episodes.sizes} if episodes else {}),
