@@ -195,6 +195,18 @@ def test_a_darker_edit_is_not_taken_for_a_frame():
     assert search(images) == [0, 0, 2]
 
 
+@pytest.mark.parametrize("seed", [10, 17, 21])
+def test_a_coarse_copy_of_a_drawing_is_not_taken_for_a_frame(seed):
+    def drawing(seed):
+        image, ends = Image.new("RGB", (105, 105), "white"), np.random.default_rng(seed)
+        ImageDraw.Draw(image).line(ends.integers(15, 90, 4).tolist(), "black", 2)
+        return image
+
+    own = drawing(seed)
+    coarse = saved(scaled(own, 0.5, Resampling.NEAREST), quality=50)
+    assert search([own, saved(scaled(own, 1.5), quality=80), drawing(99), coarse])[:3] == [0, 0, 2]
+
+
 def test_dozens_of_copies_are_joined_in_any_order():
     generator = np.random.default_rng(0)
     images = distinct(

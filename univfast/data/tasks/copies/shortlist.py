@@ -26,6 +26,8 @@ _CHUNK = 2048
 _UNIT = 32  # Keys are whole numbers of this fraction of a grey level, so that sums are exact.
 # How far a copy's key may be: so many grey levels, plus a share of the thumbnail's contrast.
 _SAME_SIZE_ERROR, _RESIZED_ERROR = (1.3, 0.015), (2.5, 0.06)
+# A coarse copy may lie just beyond. Taken for another picture, it would make all of this one frame.
+_CLEARLY_BEYOND = 2
 
 
 def signature(image: Image.Image, size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
@@ -46,7 +48,7 @@ def signature(image: Image.Image, size: tuple[int, int] | None = None) -> NDArra
 def shortlist(images: NDArray[np.void]) -> tuple[Rows, Rows]:
     """Pairs [P, 2], nearest first, and each row's look-alikes [N, 2].
 
-    These are the middle one of the neighbours near enough to be copies, and the first beyond.
+    These are the middle of the neighbours near enough to be copies, and the first far beyond.
     Ties go by the hashes, so the order of rows does not matter.
     """
     order = np.argsort(images["hash"], kind="stable")
@@ -68,7 +70,8 @@ def shortlist(images: NDArray[np.void]) -> tuple[Rows, Rows]:
             same, resized = (a + b * contrast for a, b in (_SAME_SIZE_ERROR, _RESIZED_ERROR))
             if sought is everything:
                 near = (apart <= resized).sum(1, keepdims=True)
-                places = np.hstack([np.minimum((near + 1) // 2, near - 1), near])
+                beyond = (apart <= _CLEARLY_BEYOND * resized).sum(1, keepdims=True)
+                places = np.hstack([np.minimum((near + 1) // 2, near - 1), beyond])
                 look_alikes[rows] = np.take_along_axis(
                     nearest, places.clip(0, apart.shape[1] - 1), 1
                 )

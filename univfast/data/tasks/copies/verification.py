@@ -41,6 +41,7 @@ _TYPICAL_SHARE = 0.23  # Of the error that one cell may have, for their root mea
 # A cell is frame where another picture has an edge of this contrast and correlation.
 _FRAME_CONTRAST, _FRAME_CORRELATION = 2.0, 0.75
 _RINGING = 1 / 3  # Of an edge's contrast, at most, in the cells beside it.
+_PAPER = 252  # White, but for the ringing of compression.
 _FAINT_CONTRAST = 0.35  # Rounding to eight bits alone gives 0.29.
 
 
@@ -212,8 +213,9 @@ def _content(a: Floats, b: Floats, others: list[Floats]) -> Mask:
     for other in others:
         shared = np.abs(_covariance(both, other))
         correlation = shared / np.sqrt((variance * _covariance(other, other)).clip(0) + 0.1)
-        # An edit of the same picture, such as a darker one, follows it nearly everywhere.
-        if _around(correlation > 0.5, np.maximum).mean() < 0.98:
+        # An edit or a coarse copy of this picture follows it nearly wherever there is any ink.
+        paper = np.minimum(_pool(both, _CELL), _pool(other, _CELL)) > _PAPER
+        if (_around(correlation > 0.5, np.maximum) | paper).mean() < 0.98:
             frame |= (shared > _FRAME_CONTRAST**2) & (correlation > _FRAME_CORRELATION)
     frame |= variance < _RINGING**2 * _around(variance * frame, np.maximum)
     # Unrelated pictures have a few edges in common by chance.
