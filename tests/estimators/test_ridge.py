@@ -199,9 +199,10 @@ def test_works_where_the_rows_are(device, width):
 
 @pytest.mark.parametrize("width", [3, 30])
 @pytest.mark.parametrize("scale", [0, 1e-20, 1e20])
-def test_repeated_rows_at_any_scale(width, scale):
+@pytest.mark.parametrize("groups", [None, np.arange(12) // 2, np.arange(12) % 3])
+def test_repeated_rows_at_any_scale(width, scale, groups):
     X = np.float32(scale) * np.eye(width, dtype=np.float32)[np.arange(12) % 3]
-    fitted = uf.RidgeClassifierCV().fit(X, np.arange(12) % 3)
+    fitted = uf.RidgeClassifierCV().fit(X, np.arange(12) % 3, groups=groups)
     assert np.isfinite(fitted.coef_).all()
     assert np.isfinite(fitted.best_score_)
     assert scale < 1 or fitted.score(X, np.arange(12) % 3) == 1

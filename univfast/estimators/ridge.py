@@ -53,6 +53,8 @@ class RidgeClassifierCV(ClassifierMixin, Stored, BaseEstimator):
             left out, or with a `scoring` their decisions.
     """
 
+    cv_results_: Array
+
     def __init__(
         self,
         alphas: Sequence[float] = (0.1, 1.0, 10.0),
@@ -91,7 +93,8 @@ class RidgeClassifierCV(ClassifierMixin, Stored, BaseEstimator):
         related = None if groups is None else numbered_groups(groups, targets)
 
         ridge = prepare_ridge(self._problem(rows, targets, related), min(alphas))
-        vars(self).pop("cv_results_", None)
+        if hasattr(self, "cv_results_"):
+            del self.cv_results_
         if self.cv is None:
             scores = self._leave_out(ridge, alphas, targets, related)
         else:

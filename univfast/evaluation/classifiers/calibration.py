@@ -42,11 +42,11 @@ def fit_temperature(decisions: Tensor, truth: Tensor, default: Tensor) -> Tensor
         return default
     if truth.ndim == 2:
         sides = [(decisions <= 0, ~truth), (decisions > 0, truth)]
-        fitted = [
+        by_side = [
             _for_answers(decisions.abs(), given, right, own)
             for (given, right), own in zip(sides, default, strict=True)
         ]
-        return torch.stack(fitted)
+        return torch.stack(by_side)
     gaps = decisions - decisions.amax(dim=1, keepdim=True)
     accuracy = ((decisions.argmax(dim=1) == truth).sum() + 1) / (len(rows) + 2)
     fitted = _bisect(lambda t: (1 / (gaps / t).exp_().sum(1)).mean(), accuracy, -gaps.mean())
