@@ -42,7 +42,7 @@ def _with_interval_and_time(evaluation: Evaluation) -> pd.DataFrame:
     table.insert(1, "95% interval", interval, allow_duplicates=True)
     if len(seconds := evaluation.seconds_per_image.dropna()):
         times = seconds.map(duration).reindex(table.index, fill_value="-")
-        table.insert(2, "time an image", times, allow_duplicates=True)
+        table.insert(2, "network time", times, allow_duplicates=True)
     return table
 
 
@@ -69,7 +69,7 @@ def _conclusion(evaluation: Evaluation, out: str | None) -> dict[str, list[str]]
         rivals = f"{counted(len(tied), 'other')} {'is' if len(tied) == 1 else 'are'} within noise"
         lines["Best"].append(f"{rivals} of it" if tied else "every other is clearly behind")
     if tied and fastest == best:
-        lines["Best"][-1] += ", and none of them is faster" if tied[1:] else ", but no faster"
+        lines["Best"][-1] += ", with no faster network"
     elif tied and fastest:
         lines["Fastest"] = [f"{fastest}, of those within noise", summary(fastest)]
     if out is None:

@@ -11,13 +11,14 @@ import os
 import re
 import shutil
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import gettempdir
+from tempfile import gettempdir, mkdtemp
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +40,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 class Cache:
     """A key is anything that `digest` takes. The code and library versions are added to it.
 
-    A folder that cannot be written to is only read.
+    A folder that cannot be written to is only read. What is new then waits in a temporary one,
+    since a run asks for some rows twice.
     """
 
     def __init__(
@@ -56,6 +58,9 @@ class Cache:
             if not (self.folder.is_dir() and os.access(folder, os.R_OK | os.X_OK)):
                 raise
             self._refusal = error
+        self._added = Path(mkdtemp(prefix="univfast-")) if self._refusal else self.folder
+        if self._refusal:
+            weakref.finalize(self, shutil.rmtree, self._added, ignore_errors=True)
 
     @property
     def scratch_folder(self) -> Path:
@@ -119,20 +124,20 @@ class Cache:
                 return
 
     def _row_entries(self, key: object) -> Iterator[tuple[Path, NDArray]]:
-        for path in sorted(self.folder.glob(f"{_name(key)}-*.safetensors")):
+        pattern = f"{_name(key)}-*.safetensors"
+        for path in sorted(p for own in {self.folder, self._added} for p in own.glob(pattern)):
             if (own := _stored_digests(path)) is not None:
                 yield path, np.frombuffer(own.tobytes(), DIGEST, own.nbytes // DIGEST.itemsize)
 
     def _write(self, name: str, record: Record) -> None:
         if self._refusal:
             self._warn(f"{self._refusal}; it is only read")
-            return
         entry = Record(record.arrays, {**record.notes, "entry": name}).to_bytes()
         try:
-            if shutil.disk_usage(self.folder).free < len(entry) + _SPARE_BYTES:
+            if shutil.disk_usage(self._added).free < len(entry) + _SPARE_BYTES:
                 raise OSError("its disk is nearly full")
             # No need to wait for the disk: after a power cut, the checksum tells.
-            write_atomically({self.folder / f"{name}.safetensors": entry}, sync=False)
+            write_atomically({self._added / f"{name}.safetensors": entry}, sync=False)
         except OSError as error:
             self._warn(f"cannot add to the cache {self.folder}, and going on without: {error}")
         self._untrimmed_bytes += len(entry)

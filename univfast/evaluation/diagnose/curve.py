@@ -15,7 +15,7 @@ from univfast.evaluation.plan.tasks import PreparedTask
 from univfast.evaluation.probe import learning_curve
 from univfast.metrics.confidence import intervals
 
-_HALVINGS = 2
+_SHARES = 1 / 2, 1 / 4
 _SMALL_GAIN = 2  # In points.
 
 
@@ -73,12 +73,14 @@ def measure_curve(
 
 
 def nested_subsets(task: PreparedTask, seed: int) -> list[Rows]:
-    """Training rows, the fewest first. Each keeps every class, and half of it in whole groups."""
+    """Training rows, the fewest first. Each has its share of every class, in whole groups."""
     train, rows = task.task.train, np.arange(len(task.task.train))
     subsets: list[Rows] = []
-    for _ in range(_HALVINGS):
+    for share in _SHARES:
+        if (surplus := 1 - share * len(train) / len(rows)) <= 0:  # Large groups overshot it.
+            break
         groups = None if train.groups is None else train.groups[rows]
         digests = [task.digests[row] for row in rows]
-        if (dropped := hold_out(train.labels[rows], 0.5, seed, groups, digests)).any():
+        if (dropped := hold_out(train.labels[rows], surplus, seed, groups, digests)).any():
             subsets.insert(0, rows := rows[~dropped])
     return subsets

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from univfast.common.spreadsheets import escape, format_sheet, unescape
+from univfast.common.spreadsheets import format_sheet, join_cells, unescape
 from univfast.evaluation.diagnose import Diagnosis
 from univfast.evaluation.results.folder import DOUBTS, PREDICTIONS, SCORES, encode
 from univfast.evaluation.results.manifests import Manifest
@@ -21,7 +21,13 @@ def format_tables(
         texts[PREDICTIONS] = format_sheet(
             ("task", "image", "label", "predicted", "confidence"),
             (
-                (task, own.image, _join(own.labels), _join(own.predicted), _join(own.confidences))
+                (
+                    task,
+                    own.image,
+                    join_cells(own.labels),
+                    join_cells(own.predicted),
+                    join_cells(own.confidences),
+                )
                 for task, diagnosis in diagnoses.items()
                 for own in diagnosis.predictions
             ),
@@ -29,7 +35,7 @@ def format_tables(
         texts[DOUBTS] = format_sheet(
             ("task", "image", "label", "suggested", "confidence"),
             (
-                (task, own.image, own.label, own.rival, _join([own.confidence]))
+                (task, own.image, own.label, own.rival, join_cells([own.confidence]))
                 for task, diagnosis in diagnoses.items()
                 for own in diagnosis.doubts
             ),
@@ -43,9 +49,3 @@ def parse_table(content: bytes) -> pd.DataFrame:
     table = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False).map(unescape)
     single = table["confidence"].str.fullmatch("[^;]+").all()
     return table.astype({"confidence": float}) if single else table
-
-
-def _join(items: list[str] | list[float]) -> str:
-    """Some spreadsheets part cells at a semicolon, so what follows one must be text too."""
-    cells = [item if isinstance(item, str) else f"{item:.4f}" for item in items]
-    return ";".join(cells[:1] + list(map(escape, cells[1:])))
