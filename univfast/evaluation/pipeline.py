@@ -114,7 +114,7 @@ def evaluate(
         run.pixels.close()  # The results may need its room.
         details = describe(plan, trials, diagnoses, manifests, settings)
         tables = format_tables(comparison.scores, diagnoses, manifests)
-        report = render_report(comparison, diagnoses, details, checksums(tables).values())
+        report = render_report(comparison, diagnoses, details, checksums(tables), run)
 
         fitted = {
             pair: {task: trial.fitted for task, trial in trials[pair].items()}

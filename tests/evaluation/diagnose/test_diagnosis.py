@@ -59,6 +59,17 @@ def test_planted_wrong_tags_are_doubted(evaluate, ready_task):
     assert len(found & expected) >= 0.8 * max(len(planted), len(found))
 
 
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_a_class_that_cannot_be_learnt_is_not_doubted(evaluate, ready_task, multilabel):
+    generator, looks = np.random.default_rng(0), np.arange(300) % 3
+    labels = np.where(np.arange(300) < 6, 3, looks)
+    if multilabel:
+        labels = np.eye(4, dtype=int)[labels] | np.eye(4, dtype=int)[looks]
+    train, test = (blobs(looks, 12, generator) for _ in range(2))
+    task = ready_task(train_labels=labels, train_x=train, test_labels=labels, test_x=test)
+    assert evaluate(task, metric="accuracy").doubtful_labels.empty
+
+
 def test_copies_do_not_vouch_for_their_wrong_label(evaluate, ready_task):
     generator, truth = np.random.default_rng(0), np.arange(60) % 3
     given, rows = np.r_[1, truth[1:]], blobs(truth, 6, generator)

@@ -27,7 +27,7 @@ class Diagnosis:
 
     classes: list[ClassScore]  # The weakest first.
     mistakes: list[Dispute]  # The surest first.
-    predictions: list[Prediction] = field(default_factory=list)
+    predictions: list[Prediction] = field(default_factory=list, repr=False)
     top5: float | None = None
     confusions: list[Confusion] = field(default_factory=list)
     doubts: list[Dispute] = field(default_factory=list)  # The likeliest first.

@@ -10,6 +10,7 @@ from univfast.data import Task
 from univfast.data.tasks.task import DIFFICULT
 
 _DOUBT_ODDS = 3, 20  # The least and the most that are asked of a rival, against the given label.
+_LEAST_CONFIRMED, _LEAST_RECALL = 2, 1 / 3  # Of a class, for the probe to be a judge of it.
 
 
 class Prediction(NamedTuple):
@@ -55,7 +56,8 @@ def doubts(task: Task, rows: Rows, decisions: NDArray, probabilities: NDArray) -
     if not len(rows):
         return []
     labels = task.train.labels[rows]
-    found, odds = _contradictions(labels, decisions, probabilities), _odds(labels, probabilities)
+    odds, judged = _odds(labels, probabilities), _recognised(labels, decisions)
+    found = _contradictions(np.where(judged, labels, DIFFICULT), decisions, probabilities)
     found["row"] = rows[found["row"]]
     found = found[found["rival"] > np.maximum(0.5, odds * found["own"])]
     return _disputes(task, found[np.argsort(found["own"] / found["rival"], kind="stable")], 0)
@@ -72,6 +74,16 @@ def missed_queries(task: Task, queries: Rows, right: NDArray[np.bool_]) -> list[
         )
         for r in rows[missed[rows] > 0].tolist()
     ]
+
+
+def _recognised(labels: Labels, decisions: NDArray) -> NDArray[np.bool_]:
+    """Marks the labels of classes that the probe often finds. It rejects the others wholesale."""
+    if labels.ndim == 1:
+        given, right = np.bincount(labels), np.bincount(labels, decisions.argmax(axis=1) == labels)
+    else:
+        given, right = (labels == 1).sum(axis=0), ((labels == 1) & (decisions > 0)).sum(axis=0)
+    known = right >= np.maximum(_LEAST_CONFIRMED, _LEAST_RECALL * given)
+    return known[labels] if labels.ndim == 1 else known
 
 
 def _odds(labels: Labels, probabilities: NDArray) -> float:
@@ -97,7 +109,7 @@ def _contradictions(labels: Labels, decisions: NDArray, probabilities: NDArray) 
     """
     if labels.ndim == 1:
         columns = decisions.argmax(axis=1)
-        rows = np.flatnonzero(columns != labels)
+        rows = np.flatnonzero((columns != labels) & (labels != DIFFICULT))
         rival, own = probabilities[rows, columns[rows]], probabilities[rows, labels[rows]]
     else:
         wrong = ((decisions > 0) != (labels == 1)) & (labels != DIFFICULT)

@@ -4,14 +4,17 @@
 """
 
 from collections.abc import Iterable, Mapping
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from univfast.common.records import Record
 from univfast.evaluation.compare import Comparison
 from univfast.evaluation.compare.costs import fastest_within_noise, pair_costs
 from univfast.evaluation.diagnose import GALLERY, Diagnosis
+from univfast.evaluation.plan.settings import Run
 from univfast.evaluation.report import wording
 from univfast.evaluation.report.charts import Axis, scatter
 from univfast.evaluation.report.commands import next_commands, repeat_command
@@ -22,12 +25,36 @@ def render_report(
     comparison: Comparison,
     diagnoses: Mapping[str, Diagnosis],
     details: Mapping[str, Any],
-    checksums: Iterable[str],
+    checksums: Mapping[str, str],
+    run: Run,
 ) -> str:
     """Return the page, which records the `checksums` of the tables beside it.
 
     Names are escaped, whatever they hold.
     """
+
+    def render() -> Record:
+        return Record(notes={"page": _render(comparison, diagnoses, details, checksums.values())})
+
+    # Compiling the templates takes longer than all the rest of a warm rerun, but for its imports.
+    templates = sorted(file.read_bytes() for file in (files(__name__) / "templates").iterdir())
+    ends = [e.to_numpy() for own in vars(comparison.intervals).values() for e in vars(own).values()]
+    findings = (
+        repr([diagnoses, details]),
+        checksums,
+        ends,
+        comparison.reference,
+        comparison.ranked_by,
+    )
+    return run.cached(("report", templates, findings), render).notes["page"]
+
+
+def _render(
+    comparison: Comparison,
+    diagnoses: Mapping[str, Diagnosis],
+    details: Mapping[str, Any],
+    checksums: Iterable[str],
+) -> str:
     import jinja2
 
     environment = jinja2.Environment(
