@@ -5,6 +5,7 @@ The images are handwritten digits drawn on crops of a photograph, with a camera'
 """
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -21,6 +22,7 @@ import pandas as pd
 from PIL import Image, ImageChops
 from sklearn.datasets import load_digits, load_sample_image
 
+import univfast
 from benchmarks.tables import Row, report
 
 PLAIN_SCRIPT = """
@@ -209,6 +211,7 @@ SCENARIOS: dict[str, Callable[[Path], Iterator[Row]]] = {
 
 
 def run_scenarios(names: Sequence[str]) -> Iterator[Row]:
+    compileall.compile_dir(Path(univfast.__file__).parent, quiet=1)  # As installing it does.
     for model in MOBILENET, RESNET18, RESNET50:  # Nobody is timed while weights download.
         measure("-c", f"import timm; timm.create_model({model!r}, pretrained=True)")
     for name in names:

@@ -15,8 +15,10 @@ from univfast.common.processes import ProcessGroup
 from univfast.common.records import Record
 from univfast.data.images.reduced import ReducedImage
 from univfast.evaluation import extract, plan
-from univfast.evaluation.plan import scan
+from univfast.evaluation.plan import scan, settings
 from univfast.evaluation.rows import RowTables
+from univfast.features import Backbone
+from univfast.features.backbones import precision
 
 IMAGES = 48
 PATIENCE = 30  # Seconds, which pass only if a test fails.
@@ -53,7 +55,7 @@ def test_the_first_pass_runs_during_the_imports(evaluate, hard_task, tiny_backbo
         return summarise(scanner, *arguments) if next(attempts) else 1 / 0
 
     attempts = count()
-    monkeypatch.setattr(plan, "_import_libraries", lambda _: decodes.reach(0))
+    monkeypatch.setattr(plan, "_import_libraries", lambda _: None)
     monkeypatch.setattr(scan.Scanner, "_summarise", fail_off_the_scan)
     unaided = evaluate(hard_task, tiny_backbone)._summary()
     assert (unaided["scores"], unaided["fitted"]) == (overlapped["scores"], overlapped["fitted"])
@@ -70,6 +72,14 @@ def test_a_bad_argument_does_not_wait_for_the_first_pass(evaluate, hard_task, mo
         evaluate(hard_task, "color", reference="other")
     assert len(started) < IMAGES / 2
     assert not any(thread.is_alive() for thread in started)
+
+
+def test_a_network_is_tuned_once(evaluate, hard_task, checkpoint_model, monkeypatch):
+    monkeypatch.setattr(settings, "choose_precision", lambda *_: "bfloat16")
+    monkeypatch.setattr(precision, "MAX_DRIFT", np.inf)
+    tunings = Calls(monkeypatch, Backbone, "for_inference")
+    assert evaluate(hard_task, checkpoint_model).details["settings"]["precision"] == "bfloat16"
+    assert len(tunings.arguments) == 1
 
 
 def test_equal_damaged_files_are_each_named(evaluate, hard_task, tiny_backbone, images_run):

@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, as_arrays, digest
 from univfast.common.sampling import Rows
 from univfast.data.images.reduced import ReducedImage
@@ -33,7 +32,7 @@ from univfast.features import Backbone, Outputs
 from univfast.features.backbones.experts import ExpertReader
 from univfast.features.encodings.vocabulary import Vocabulary, components_for
 
-CHUNK_IMAGES = 256  # The unit of caching, and of sharing work between processes.
+CHUNK_IMAGES = 256  # The unit of caching, and of exchange between processes.
 MAX_HELD_BYTES = 256 * 2**20
 
 
@@ -144,12 +143,11 @@ class Extractor:
     def _outputs(
         self, prepared: PreparedTask, rows: Rows, encoders: Sequence[str]
     ) -> Generator[Outputs, None, None]:
-        run, card = self.run, self.part.card
+        run = self.run
         device, regions = run.settings.device, REGION_ENCODER in encoders
         if self._tuned is None:
-            precision = PRECISIONS[card.get("precision", "float32")]
-            self._tuned = self.part.backbone().for_inference(precision)
-            if self._tuned.owns_network:  # Then it need not travel back after each chunk.
+            self._tuned = self.part.tuned()
+            if self._tuned.owns_network:  # Then it need not travel back after each task.
                 self._tuned.network.to(device)
             self.part.release()
         if FUSED in encoders and self._experts is None:

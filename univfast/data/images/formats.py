@@ -62,10 +62,11 @@ def _opened(content: bytes) -> Any:
 
 
 def _loaded(content: bytes, least_side: int | None = None) -> Image.Image:
-    image: Image.Image = _opened(content)
+    image = _opened(content)
     size, factor = image.size, reduction(image.size, least_side)
     if factor > 1:
         image.draft(None, (image.width // factor, image.height // factor))
+    image.decodermaxblock = len(content)  # In one call, since each must win back the GIL.
     image.load()
     image.info[FULL_SIZE] = size
     if isinstance(image.info.get("transparency"), str):

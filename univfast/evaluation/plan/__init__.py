@@ -8,7 +8,6 @@ from importlib import import_module
 
 import torch
 
-from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, digest
 from univfast.data import Task, load_task
 from univfast.evaluation.encoders import missing_part
@@ -24,7 +23,6 @@ from univfast.evaluation.plan.scan import Scanner
 from univfast.evaluation.plan.settings import Run, Settings, default_batch_size
 from univfast.evaluation.plan.tasks import PreparedTask, prepare_task, surely_read
 from univfast.features.backbones.cost import time_per_image
-from univfast.features.backbones.precision import keeps_features
 
 TaskSource = str | os.PathLike[str] | Task
 Tasks = TaskSource | Iterable[TaskSource]
@@ -108,7 +106,7 @@ def _precision(part: Part, run: Run) -> str:
 
     def verdict() -> Record:
         run.progress.start(f"trying {part.name} in bfloat16")
-        return Record(notes={"kept": keeps_features(part.backbone(), device)})
+        return Record(notes={"kept": part.try_bfloat16(device)})
 
     return "bfloat16" if run.cached(key, verdict).notes["kept"] else "float32"
 
@@ -121,8 +119,7 @@ def _seconds_per_image(part: Part, run: Run) -> float:
 
     def measure() -> Record:
         run.progress.start(f"timing {part.name}")
-        tuned = part.backbone().for_inference(PRECISIONS[part.card.get("precision", "float32")])
-        return Record(notes={"seconds": time_per_image(tuned, device, batch_size)})
+        return Record(notes={"seconds": time_per_image(part.tuned(), device, batch_size)})
 
     return run.cached(key, measure).notes["seconds"]
 

@@ -9,8 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from univfast.common.devices import PRECISIONS
 from univfast.common.records import Record, digest
 from univfast.data.images.reduced import least_side
 from univfast.evaluation.cache import Cache
@@ -27,6 +29,7 @@ from univfast.features.backbones.names import (
     weight_files,
 )
 from univfast.features.backbones.own_heads import check_own_head
+from univfast.features.backbones.precision import tuned_if_faithful
 from univfast.features.backbones.sizes import original_state
 from univfast.features.backbones.wrappers import unwrap
 
@@ -61,6 +64,7 @@ class Part:
     ) -> None:
         self.name, self.source, self._cache, self._size = name, source, cache, size
         self._loaded: Backbone | None = None
+        self._tuned: Backbone | None = None
         self.card: dict[str, Any] = {}
         self.behaviour = ""
         self.seconds_per_image: float | None = None  # Not on the card, which is in cache keys.
@@ -87,8 +91,20 @@ class Part:
             self._describe(self._loaded)
         return self._loaded
 
-    def release(self) -> None:
+    def try_bfloat16(self, device: torch.device) -> bool:
+        """Whether that keeps its features. If so, the copy that was tried is the one to be used."""
+        self._tuned = tuned_if_faithful(self.backbone(), device)
+        return self._tuned is not None
+
+    def tuned(self) -> Backbone:
+        """For inference in the card's precision. It takes the original's place in memory."""
+        precision = PRECISIONS[self.card.get("precision", "float32")]
+        self._tuned = self._tuned or self.backbone().for_inference(precision)
         self._loaded = None
+        return self._tuned
+
+    def release(self) -> None:
+        self._loaded = self._tuned = None
 
     def _describe(self, backbone: Backbone) -> None:
         if self.card:

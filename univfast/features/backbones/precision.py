@@ -32,14 +32,21 @@ def sample_photographs() -> list[Path]:
 
 def keeps_features(backbone: Backbone, device: torch.device) -> bool:
     """Whether its pooled output, map and logits all stay in place when it runs in bfloat16."""
+    return tuned_if_faithful(backbone, device) is not None
+
+
+def tuned_if_faithful(backbone: Backbone, device: torch.device) -> Backbone | None:
+    """The backbone for inference in bfloat16, if that `keeps_features`."""
     photographs = sample_photographs()
     (images,) = backbone.preprocessing.batches(photographs, len(photographs), device)
     exact = _outputs(backbone, images)
     try:
-        reduced = _outputs(backbone.for_inference(torch.bfloat16), images)
+        tuned = backbone.for_inference(torch.bfloat16)
+        reduced = _outputs(tuned, images)
     except Exception:  # Someone's own module may object to the type in any way.
-        return False
-    return all(drift(*pair) <= MAX_DRIFT for pair in zip(exact, reduced, strict=True))
+        return None
+    kept = all(drift(*pair) <= MAX_DRIFT for pair in zip(exact, reduced, strict=True))
+    return tuned if kept else None
 
 
 def drift(exact: Tensor, rounded: Tensor) -> float:
