@@ -206,7 +206,7 @@ def test_an_own_module_is_its_output_unless_that_is_probabilities():
     assert_close(read(projected).pooled, projected(IMAGES))
 
 
-@pytest.mark.parametrize("after", [lambda x: (x, -x), lambda x: {"out": x}, lambda x: x[:1]])
+@pytest.mark.parametrize("after", [lambda x: (x, -x), lambda x: {"a": x, "b": -x}, lambda x: x[:1]])
 def test_an_unclear_output_asks_for_a_layer_that_works(after):
     network = Around(nn.Sequential(nn.Conv2d(3, 4, 8, 8)), after)
     with pytest.raises(ValueError, match=r"^net must return [^\n]*choose a layer, such as '(.*)'$"):

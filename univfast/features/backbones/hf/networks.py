@@ -30,8 +30,9 @@ class ImageTower(nn.Module):
         self.config, self.vision_model = whole.config, whole.vision_model
         self.visual_projection = getattr(whole, "visual_projection", nn.Identity())
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.visual_projection(self.vision_model(images).pooler_output)
+    def forward(self, images: Tensor, interpolate_pos_encoding: bool = False) -> Tensor:
+        options = {_RESAMPLING: True} if interpolate_pos_encoding else {}
+        return self.visual_projection(self.vision_model(images, **options).pooler_output)
 
 
 def is_from_transformers(module: nn.Module) -> bool:
