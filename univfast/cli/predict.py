@@ -24,12 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from univfast.common.devices import choose_device
+    from univfast.common.files import check_overwritable
     from univfast.common.progress import show_progress
     from univfast.evaluation import load_predictor
 
     images = image_files(arguments.images)
     if arguments.csv:
-        _prepare_table(arguments.csv)
+        check_overwritable(arguments.csv, "a table of predictions", _is_table)
     device = choose_device(arguments.device)
     predictor = load_predictor(arguments.results, arguments.task, arguments.model).to(device)
     rows, errors = [], []
@@ -48,25 +49,22 @@ def run(arguments: argparse.Namespace) -> None:
     report_unreadable(errors, len(images))
 
 
-def _prepare_table(path: Path) -> None:
+def _is_table(path: Path) -> bool:
     """A manifest has nearly these columns, and a slip of the shell may name an image."""
-    from univfast.common.files import check_overwritable
-
     header = ",".join(_COLUMNS).encode()
-    check_overwritable(path, "a table of predictions", lambda own: _starts(own, header))
-
-
-def _starts(path: Path, header: bytes) -> bool:
     with path.open("rb") as file:
         return file.readline(len(header) + 2).rstrip() == header
 
 
 def _write_table(path: Path, rows: list[tuple[str, Any, Any]]) -> None:
     from univfast.common.files import write_atomically
-    from univfast.common.spreadsheets import format_sheet
+    from univfast.common.spreadsheets import format_sheet, join_cells
     from univfast.data.tasks.examples import clean_name
 
-    cells = ((clean_name(image), _cell(label), _cell(sure)) for image, label, sure in rows)
+    cells = (
+        (clean_name(image), join_cells(_listed(label)), join_cells(_listed(confidence)))
+        for image, label, confidence in rows
+    )
     write_atomically({path: format_sheet(_COLUMNS, cells).encode()})
 
 
@@ -78,10 +76,9 @@ def _print(rows: list[tuple[str, Any, Any]], as_json: bool) -> None:
         print(json.dumps({image: label for image, label, _ in rows}, indent=2))
         return
     writer = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
-    writer.writerows([escape(clean_name(image)), escape(_cell(label))] for image, label, _ in rows)
+    for image, label, _ in rows:
+        writer.writerow([escape(clean_name(image)), escape(";".join(_listed(label)))])
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, list):
-        return ";".join(map(_cell, value))
-    return value if isinstance(value, str) else f"{value:.4f}"
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -67,6 +67,12 @@ def format_sheet(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str
     return text.getvalue()
 
 
+def join_cells(items: list[str] | list[float]) -> str:
+    """Some spreadsheets part cells at a semicolon, so what follows one must be text too."""
+    cells = [item if isinstance(item, str) else f"{item:.4f}" for item in items]
+    return ";".join(cells[:1] + list(map(escape, cells[1:])))
+
+
 def escape(name: str) -> str:
     """Return a cell that a spreadsheet shows as text."""
     return f"'{name}" if _FORMULA.match(name) else name

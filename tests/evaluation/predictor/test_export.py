@@ -44,9 +44,12 @@ def test_every_encoder_runs_without_univfast(
 ):
     result = evaluate(hard_task, tiny_classifier, ENCODERS, precision="float32")
     images, exported = sorted(hard_task.glob("test/*/*")), {}
-    # The others need no operator that these and the next test lack.
-    onnx = [f"{name}.onnx" for name in ENCODERS if name in ("super", "cle", "fused")]
-    for file in [*(f"{name}.pt2" for name in ENCODERS), *onnx]:
+    in_onnx = (
+        "fused",
+        "super",
+        "cle",
+    )  # It is slow. With the next test, these need every operator.
+    for file in (f"{name}.{'onnx' if name in in_onnx else 'pt2'}" for name in ENCODERS):
         predictor = result.predictor("hard", f"tiny:{Path(file).stem}")
         predictor.export(tmp_path / file)
         exported[tmp_path / file] = predictor, images
@@ -72,6 +75,24 @@ def test_parts_share_an_input_unless_they_frame_images_differently(
     assert sizes == {"image0": [20, 20], "image1": [6, 8]}
     given = [np.array(found["classes"])[np.array(p) > 0.5].tolist() for p in found["probabilities"]]
     assert given == predictor.predict(images)
+
+
+def test_a_fusion_leaves_out_a_part_that_it_gives_no_weight(
+    evaluate, hard_task, tiny_classifier, tmp_path, monkeypatch, assert_same_without_univfast
+):
+    def two_experts(weights):
+        """Of the second part, since the first has only its output."""
+        return 0.5 * torch.isin(torch.arange(len(weights)), torch.tensor([1, len(weights) - 1]))
+
+    monkeypatch.setattr("univfast.evaluation.fusion.pruned", two_experts)
+    wide = nn.Sequential(nn.Flatten(), nn.Linear(300, 1000), nn.ReLU())
+    model = {"two": (Backbone("wide", wide, Preprocessing((3, 10, 10))), tiny_classifier)}
+    result = evaluate(hard_task, model, "fused", probe="knn", precision="float32")
+    predictor, file = result.predictor("hard"), tmp_path / "fused.onnx"
+    assert [part.idle for part in predictor.parts] == [True, False]
+    predictor.export(file)
+    assert_same_without_univfast({file: (predictor, sorted(hard_task.glob("test/*/*")))})
+    assert file.stat().st_size < wide[1].weight.nbytes
 
 
 def test_the_command_exports_results_of_the_release(

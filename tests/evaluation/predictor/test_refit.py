@@ -40,7 +40,7 @@ def test_a_refit_is_a_fit_to_every_labelled_image(
     assert len(result.predictor("hard").head.bank) == 3 * (shots or 8)
 
 
-@pytest.mark.parametrize("encoder", ["fisher"])
+@pytest.mark.parametrize("encoder", ["fisher", "fused"])
 def test_the_command_refits_from_the_cache_and_finds_a_moved_task(
     univfast, hard_task, checkpoint_model, tmp_path, images_run, encoder
 ):
