@@ -68,25 +68,31 @@ class Fusion:
             weighed: The landmarks to weigh the experts on. Too few leave the weights fixed.
         """
         members, prior = _members(tables, cards)
-        centres, scales = [], []
+        centres, variances = [], prior.new_empty(len(members))
         truth = _informative(labels[weighed]) if len(members) > 1 else None
         count = 0 if truth is None else len(weighed)
         grams = torch.empty(len(members), count, count, device=device)
-        for member, gram in zip(members, grams, strict=True):
+        for index, member in enumerate(members):
             rows = tables[member.part][:, member.columns].to(device, torch.float32, copy=True)
             centres.append(rows.mean(0))
             rows -= centres[-1]
-            scales.append((rows.square().sum(1).mean() + _VARIANCE_FLOOR).rsqrt())
+            variances[index] = rows.norm().square() / len(rows) + _VARIANCE_FLOOR
             if count:
-                rows = rows[torch.from_numpy(weighed)] * scales[-1]
-                gram.copy_(_products(rows, rows))
+                rows = rows[torch.from_numpy(weighed)]
+                torch.div(_products(rows, rows), variances[index], out=grams[index])
+        # The evidence has nothing against an expert that is the same for every image.
+        constant = variances < 1.1 * _VARIANCE_FLOOR
+        prior = F.normalize(prior.where(~constant, 1e-6 * prior), p=1, dim=0)
         if truth is not None:
             prior = evidence_weights(grams, truth.to(device), prior.to(device))
         del grams
         weights = pruned(prior).tolist()
 
         kept = [index for index, weight in enumerate(weights) if weight]
-        scale = [(scales[i] * math.sqrt(weights[i])).expand_as(centres[i]) for i in kept]
+        scale = [
+            centres[i].new_full(centres[i].shape, math.sqrt(weights[i] / variances[i]))
+            for i in kept
+        ]
         centre = torch.cat([centres[index] for index in kept])
         fusion = cls(members, weights, for_neighbors, centre, torch.cat(scale))
         landmarks = fusion._scaled(tables, slice(None))

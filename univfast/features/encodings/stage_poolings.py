@@ -17,7 +17,7 @@ from univfast.nn.covariance import covariance_root
 
 GRID_SIDE = 3
 GRID_CHANNELS = 128
-COVARIANCE_CHANNELS = 64
+COVARIANCE_CHANNELS = 48
 ROOT_ITERATIONS = 4
 CENTRE_WIDTH = 0.45  # The window's standard deviation, in half sides of the image.
 
@@ -30,7 +30,7 @@ class StagePool(nn.Module):
         self.poolings = tuple(poolings)
         self.axes = nn.Buffer(_random_axes(channels), persistent=False)
         self.centre = nn.Buffer(_centre_window(height, width), persistent=False)
-        self.grid = nn.Buffer(torch.kron(_strips(height), _strips(width)), persistent=False)
+        self.grid = nn.Buffer(_grid_windows(height, width), persistent=False)
 
     def forward(self, maps: Tensor) -> list[Tensor]:
         with torch.autocast(maps.device.type, enabled=False):
@@ -106,6 +106,7 @@ def _centre_window(height: int, width: int) -> Tensor:
     return (-(rows[:, None] ** 2 + columns**2) / 2).reshape(1, -1).softmax(1)
 
 
-def _strips(side: int) -> Tensor:
-    """`[GRID_SIDE, side]`: the weights of adaptive average pooling."""
-    return F.adaptive_avg_pool1d(torch.eye(side), GRID_SIDE).T.contiguous()
+def _grid_windows(height: int, width: int) -> Tensor:
+    """`[GRID_SIDE**2, cells]`: the weights of adaptive average pooling."""
+    rows, columns = (F.adaptive_avg_pool1d(torch.eye(side), GRID_SIDE) for side in (height, width))
+    return torch.einsum("yi,xj->ijyx", rows, columns).reshape(GRID_SIDE**2, -1)
