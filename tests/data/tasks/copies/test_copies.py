@@ -195,15 +195,17 @@ def test_a_darker_edit_is_not_taken_for_a_frame():
     assert search(images) == [0, 0, 2]
 
 
-@pytest.mark.parametrize("seed", [10, 17, 21])
-def test_a_coarse_copy_of_a_drawing_is_not_taken_for_a_frame(seed):
+@pytest.mark.parametrize(
+    ("seed", "scale", "paper"), [(10, 0.5, 255), (17, 0.5, 255), (21, 0.5, 255), (5, 0.35, 0)]
+)
+def test_a_coarse_copy_of_a_drawing_is_not_taken_for_a_frame(seed, scale, paper):
     def drawing(seed):
-        image, ends = Image.new("RGB", (105, 105), "white"), np.random.default_rng(seed)
-        ImageDraw.Draw(image).line(ends.integers(15, 90, 4).tolist(), "black", 2)
+        image, ends = Image.new("RGB", (105, 105), (paper,) * 3), np.random.default_rng(seed)
+        ImageDraw.Draw(image).line(ends.integers(15, 90, 4).tolist(), (255 - paper,) * 3, 2)
         return image
 
     own = drawing(seed)
-    coarse = saved(scaled(own, 0.5, Resampling.NEAREST), quality=50)
+    coarse = saved(scaled(own, scale, Resampling.NEAREST), quality=50)
     assert search([own, saved(scaled(own, 1.5), quality=80), drawing(99), coarse])[:3] == [0, 0, 2]
 
 

@@ -215,7 +215,7 @@ def _content(a: Floats, b: Floats, others: list[Floats]) -> Mask:
         correlation = shared / np.sqrt((variance * _covariance(other, other)).clip(0) + 0.1)
         # An edit or a coarse copy of this picture follows it nearly wherever there is any ink.
         paper = np.minimum(_pool(both, _CELL), _pool(other, _CELL)) > _PAPER
-        if (_around(correlation > 0.5, np.maximum) | paper).mean() < 0.98:
+        if ((_around(correlation, np.maximum) > 0.5) | paper).mean() < 0.98:
             frame |= (shared > _FRAME_CONTRAST**2) & (correlation > _FRAME_CORRELATION)
     frame |= variance < _RINGING**2 * _around(variance * frame, np.maximum)
     # Unrelated pictures have a few edges in common by chance.
