@@ -46,13 +46,15 @@ def seconds_with_results_kept(call: Call, device: torch.device, budget: float, s
     `size` bounds the bytes of one result.
     """
     clock = _cuda_clock if device.type == "cuda" else _cpu_clock
-    once = clock(call, 1)
-    calls = max(3, min(round(budget / once), _MOST_KEPT_BYTES // max(size, 1)))
-    rounds = min(9, calls)
+    kept = [call()]
     release_freed_memory(device)
-    kept: list[object] = []
-    times = [clock(lambda: kept.append(call()), calls // rounds) for _ in range(rounds)]
-    return statistics.median(times)
+
+    def keeping() -> None:
+        kept.append(call())
+
+    calls = max(3, min(round(budget / clock(keeping, 1)), _MOST_KEPT_BYTES // max(size, 1)))
+    rounds = min(9, calls)
+    return statistics.median(clock(keeping, calls // rounds) for _ in range(rounds))
 
 
 def release_freed_memory(device: torch.device) -> None:
