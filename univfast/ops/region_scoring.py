@@ -78,7 +78,7 @@ def _sum_slices(
 ) -> tuple[Tensor, Tensor]:
     """The scores [R, classes], and, if normalised, the factors [R, 1] that scaled them."""
     plan = list(_plan(features, len(boxes), sides))
-    if len(plan) > 1:
+    if len(plan) > 1 or not features.shape[1]:
         pool_outside(features[:, :1].detach(), boxes, scale, False)  # names a bad box's own row
     scores, squares = weight.new_zeros((len(boxes), len(weight))), weight.new_zeros((len(boxes), 1))
     for rows, slices in plan:
