@@ -5,10 +5,13 @@ import copy
 import pytest
 import timm
 import torch
+from sklearn.datasets import load_digits
+from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torchvision import models
 
 from univfast import nn
+from univfast.features.backbones import storage
 
 
 def small_vit(**options):
@@ -120,6 +123,84 @@ def test_frozen_layers_stay_frozen_and_stages_may_be_cut():
     assert (network.training, model.bn1.training) == (True, False)
     assert network.trunk(torch.zeros(2, 3, 64, 64)).shape[2:] == (4, 4)
     assert_trains(network, torch.randn(2, 3, 64, 64))
+
+
+def digit_network():
+    layers = []
+    for inputs, outputs in (1, 16), (16, 64):
+        layers += [
+            torch.nn.Conv2d(inputs, outputs, 3),
+            torch.nn.BatchNorm2d(outputs),
+            torch.nn.ReLU(),
+        ]
+    head = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(64, 10)
+    return torch.nn.Sequential(*layers, *head)
+
+
+def final_loss(network, make_optimizer, images, labels):
+    optimizer, losses = make_optimizer(network.parameters()), []
+    for batch, truth in zip(images.split(32), labels.split(32), strict=True):
+        losses.append(cross_entropy(network(batch), truth))
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    return sum(losses[-10:]).item() / 10
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        lambda parameters: torch.optim.SGD(parameters, 0.01, 0.9),
+        lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9),
+        lambda parameters: torch.optim.AdamW(parameters, 1e-3),
+    ],
+    ids=["slow SGD", "fast SGD", "AdamW"],
+)
+def test_a_fisher_head_trains_as_fast_as_the_average(make_optimizer, fitted):
+    digits = load_digits()
+    order = torch.randperm(len(digits.target))[:1280]
+    images = torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16
+    data = make_optimizer, images, torch.tensor(digits.target)[order]
+    model = digit_network()
+    pool = nn.FisherVector(64, 8)
+    network = nn.replace_pooling(copy.deepcopy(model[:6]), pool, 10, images[:1])
+    if fitted:
+        pool.fit(network.trunk(images[:64]))
+    assert final_loss(network, *data) < final_loss(model, *data)
+
+
+def test_features_that_a_relu_silences_give_no_huge_gradients():
+    maps = (torch.randn(16, 128, 3, 3) + 2 * torch.randn(16, 128, 1, 1) - 2).relu()
+    pool = nn.FisherVector(128, 16).fit(maps)
+    head = nn.replace_pooling(torch.nn.Sequential(torch.nn.Conv2d(128, 128, 1)), pool, 5, maps)[-1]
+    plain, shrunk = (
+        torch.autograd.grad(cross_entropy(layer(pool(maps)), torch.arange(16) % 5), pool.means)[
+            0
+        ].norm()
+        for layer in (torch.nn.Linear(pool.out_features, 5), head)
+    )
+    assert plain < 1000
+    assert shrunk < 10
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_the_state_of_a_plain_linear_head_answers_as_it_did(pool):
+    network = nn.replace_pooling(MODELS["timm-resnet"][0](), POOLS[pool]).eval()
+    scaled = pool not in ("RegionPool", "SpatialPyramidPool")
+    assert type(network.classifier) is (nn.CodeClassifier if scaled else torch.nn.Linear)
+    plain, images = copy.deepcopy(network), torch.randn(2, 3, 64, 64)
+    plain.classifier = torch.nn.Linear(network.classifier.in_features, 7)
+    network.load_state_dict(plain.state_dict())
+    assert_close(network(images), plain(images))
+
+
+def test_a_code_classifier_is_stored_with_its_scale(tmp_path):
+    head, codes = nn.CodeClassifier(6, 3, 8.0, 0.1), torch.randn(4, 6)
+    storage.save(head, tmp_path / "head.safetensors")
+    shrunk = torch.nn.functional.softshrink(codes, 0.1)
+    expected = 8 * shrunk @ head.weight.T + head.bias
+    assert_close(storage.load(tmp_path / "head.safetensors")(codes), expected)
 
 
 def test_a_model_without_maps_is_refused():

@@ -2,6 +2,7 @@
 
 from univfast.nn.covariance import CovariancePool
 from univfast.nn.global_pooling import replace_pooling
+from univfast.nn.heads import CodeClassifier
 from univfast.nn.mixtures import FisherVector, SuperCoding
 from univfast.nn.neighbors import Rectification
 from univfast.nn.rectifier import AdaptiveRectification
@@ -10,6 +11,7 @@ from univfast.nn.sparsity import ContentSparsity, TopK
 
 __all__ = [
     "AdaptiveRectification",
+    "CodeClassifier",
     "ContentSparsity",
     "CovariancePool",
     "FisherVector",

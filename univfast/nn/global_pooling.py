@@ -7,12 +7,16 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from univfast.common.checks import check_integer, check_shape
 from univfast.common.eval_mode import eval_mode
+from univfast.nn.heads import CodeClassifier
+from univfast.nn.mixtures import FisherVector, SuperCoding
 
 _HEADS = ("avgpool", "classifier")  # torchvision's names for the parts of a head that give maps
+_THRESHOLD = 0.25  # of a typical entry; 0.1 to 0.3 trained about alike
 
 
 def replace_pooling(
@@ -24,7 +28,8 @@ def replace_pooling(
     """A network of `trunk`, `pool`, `flatten` and a fresh linear `classifier`.
 
     The trunk shares its weights with `model`, which is left as it was. It gives the model's last
-    map as [B, C, H, W]; for a transformer, that is the patch tokens on their grid.
+    map as [B, C, H, W]; for a transformer, that is the patch tokens on their grid. If `pool`
+    gives codes of unit length, the classifier is a `CodeClassifier`.
 
     Args:
         model: A timm or torchvision classifier, or any other that torch.fx can trace.
@@ -46,15 +51,29 @@ def replace_pooling(
         trunk.train(training)  # a traced body has one graph for each mode
 
     pool = (pool if isinstance(pool, nn.Module) else pool(maps.shape[1])).to(maps)
-    with eval_mode(pool):
-        width = pool(maps).flatten(1).shape[1]
     classes = check_integer("num_classes", num_classes, 0)
-    classifier = nn.Linear(width, classes).to(maps) if classes else nn.Identity()
+    classifier = _classifier(pool, maps, classes).to(maps) if classes else nn.Identity()
     network = nn.Sequential().train(training)
     network.add_module("trunk", trunk)  # whose layers keep their modes: some may be frozen
     for name, layer in ("pool", pool), ("flatten", nn.Flatten()), ("classifier", classifier):
         network.add_module(name, layer.train(training))
     return network
+
+
+def _classifier(pool: nn.Module, maps: Tensor, classes: int) -> nn.Linear:
+    """Unit-length codes are scaled to about the length of the maps' average: 1 for each channel."""
+    # Blank images may give blank maps, whose code has no length.
+    noise = torch.rand(maps.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(
+        maps
+    )
+    with eval_mode(pool):
+        codes = torch.cat([pool(size * noise).flatten(1) for size in (1, 4)])
+    width = codes.shape[1]
+    if not ((codes.float().norm(dim=1) - 1).abs() < 0.02).all():
+        return nn.Linear(width, classes)
+    has_roots = any(isinstance(part, FisherVector | SuperCoding) for part in pool.modules())
+    threshold = _THRESHOLD / math.sqrt(width) if has_roots else 0
+    return CodeClassifier(width, classes, math.sqrt(maps.shape[1]), threshold)
 
 
 class Trunk(nn.Module):

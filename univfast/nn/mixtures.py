@@ -22,6 +22,9 @@ from univfast.ops.reference import real_type
 # Within these, float32 holds the variances, their inverses and the squares of both.
 _LOG_VARIANCE_LIMIT = 40.0
 _LEAST_WEIGHT = 1e-12  # gives a dead component a finite logit
+# In deviations. After a ReLU, EM leaves means like 1e-30 where a component sees only zeros. The
+# code is all but zero there, and the square root's slope would give gradients like 1e15.
+_LEAST_MEAN = 1e-4
 
 
 class _MixturePool(nn.Module):
@@ -91,7 +94,7 @@ class _MixturePool(nn.Module):
 
     def _set_parameters(self, weights: Tensor, means: Tensor, variances: Tensor) -> Self:
         self.logits.copy_(weights.double().clamp(min=_LEAST_WEIGHT).log())
-        self.means.copy_(means)
+        self.means.copy_(means.masked_fill(means.abs() < _LEAST_MEAN * variances.sqrt(), 0))
         self.log_variances.copy_(variances.double().log())
         return self
 
