@@ -39,7 +39,8 @@ bench: .venv/installed
 
 # Racecheck crashes on cuBLAS's float16 product, hence --no-cublas.
 SANITIZED := tests/ops -q --no-cublas -k 'cuda and (leaves_its_input or near_duplicates or small_and_large)'
-FAMILIES := topk content_sparsity fisher_vector region_pool region_scores rectify
+FAMILIES := topk content_sparsity fisher_vector region_pool region_scores rectify \
+	pyramid_align pyramid_align_both_passes
 
 # Needs no network: it builds against, and installs into, the environment that $(PYTHON) has.
 gpu-check:

@@ -3,7 +3,7 @@
 import math
 import random
 
-from benchmarks import estimators, mixtures, neighbors, regions, sparsity
+from benchmarks import alignment, estimators, mixtures, neighbors, regions, sparsity
 
 COUNT = 6
 
@@ -35,4 +35,8 @@ def replace_shapes(seed: int) -> None:
     estimators.CV_SHAPES = [
         (rows, 512 * (1 if rows > 4000 else multiple), 10)
         for rows, multiple in zip(spread(300, 20_000), spread(1, 64), strict=True)
+    ]
+    alignment.SHAPES["cpu"] = [
+        (1, count, 16 * blocks, side, generator.choice([0, 2, 2]))
+        for count, blocks, side in zip(spread(100, 1000), spread(8, 32), spread(5, 14), strict=True)
     ]

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    alignment,
     concepts,
     corners,
     descriptors,
@@ -39,6 +40,10 @@ BENCHMARKS = {
         mixtures.both_encodings,
         regions.region_pool,
         regions.region_scores,
+        alignment.roi_align,
+        alignment.roi_align_both_passes,
+        alignment.pyramid_align,
+        alignment.pyramid_align_both_passes,
         neighbors.rectify,
         rectifier.rectifier,
         layers.layers,

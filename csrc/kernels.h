@@ -82,6 +82,18 @@ using RegionProducts = int64_t(Context&, const Array& features, const Array& box
                                const Array& grids, const Array& weight, bool with_squares,
                                const Array& sums);
 
+// Boxes as for the pools, where R >= 1; optional int64 levels [R] into the pyramid, which is
+// strided maps [B, C, H, W] that differ only in H and W, each with its scale. A box with a stray
+// level gives zeros. Gives and returns what RegionPool does.
+using RoiAlign = int64_t(Context&, const Array& boxes, const Array& levels,
+                         const std::vector<Array>& pyramid, const std::vector<double>& scales,
+                         int64_t sampling_ratio, bool aligned, const Array& pooled);
+
+// The same for one level, with the strided gradient of the result. Otherwise as PoolBackward.
+using RoiAlignBackward = void(Context&, const Array& boxes, const Array& levels, int64_t level,
+                              double scale, int64_t sampling_ratio, bool aligned,
+                              const Array& grad_pooled, const Array& grad_features);
+
 // Strided features [B, C, H, W], where only B may be 0; int64 levels [L]. Gives T `pooled` and
 // int64 `indices`, both [B, C sum(n^2)]. An index is a maximum's offset in its image, were that
 // contiguous or `channels_last`; it is -1 where no cell counts.
@@ -120,6 +132,8 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
   X(BackgroundPool, background_pool)                      \
   X(PoolBackward, region_pool_backward)                   \
   X(PoolBackward, background_pool_backward)               \
+  X(RoiAlign, roi_align)                                  \
+  X(RoiAlignBackward, roi_align_backward)                 \
   X(Knn, knn)                                             \
   X(Rectify, rectify)
 

@@ -7,14 +7,6 @@
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
 
-// All threads write all over the output. Left to fault on the same fresh page, each would clear it.
-void map_pages(int threads, void* output, int64_t bytes) {
-  constexpr int64_t kHugePage = 2 << 20;
-  prefer_huge_pages(output, bytes);
-  parallel_for(threads, bytes / kHugePage,
-               [&](int64_t page) { static_cast<char*>(output)[page * kHugePage] = 0; });
-}
-
 template <template <class> class Pooler, class T, bool average>
 void run_tasks(int threads, const Array& features, const Boxes& boxes, const Array& pooled) {
   // Larger groups share more work; smaller ones bound the scratch memory and feed every thread.

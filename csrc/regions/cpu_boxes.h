@@ -53,13 +53,14 @@ class Boxes {
     });
   }
 
- private:
+  // Calls `body` on the box's row of the table, in its own precision.
   template <class Body>
   std::invoke_result_t<Body, const float*> visit(int64_t row, Body body) const {
     return table_.dtype == Dtype::float64 ? body(table_.data<const double>() + 5 * row)
                                           : body(table_.data<const float>() + 5 * row);
   }
 
+ private:
   const Array& table_;
   const double scale_;
   const int64_t height_, width_;

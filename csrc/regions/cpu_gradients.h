@@ -31,7 +31,14 @@ class WholeMaps {
       if constexpr (std::is_same_v<Real<T>, R>) {
         const MapReader<T, Pooling<R, summed>> reader(maps_, map, first_channel);
         for (int64_t y = 0, run = maps_.shape[3]; y < maps_.shape[2]; ++y) {
-          reader.read({y, y + 1}, {0, run}, &cells_[y * run]);
+          if (!summed || run < kLanes<R>) {
+            reader.read({y, y + 1}, {0, run}, &cells_[y * run]);
+            continue;
+          }
+          for (int64_t end = 0; end < run;) {  // the last tile overlaps the one before
+            end = std::min(end + kLanes<R>, run);
+            reader.copy_tile(y, end - kLanes<R>, kLanes<R>, &cells_[y * run + end - kLanes<R>]);
+          }
         }
       }
     });

@@ -1,7 +1,7 @@
 // Reads cells from strided features [B, C, H, W], for one image and one block of channels.
 #pragma once
 
-#include "common/array.h"
+#include "common/memory.h"
 #include "regions/cpu_cells.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -40,6 +40,37 @@ class MapReader {
           add_along_rows<false>(band, totals);
         }
       }
+    }
+  }
+
+  // Copies up to a vector's worth of a row's cells, as they are.
+  UNIVFAST_INLINE void copy_tile(int64_t y, int64_t x, int columns, Cell<R>* cells) const {
+    const T* source = origin_ + y * row_stride_ + x * cell_stride_;
+    if (channel_stride_ == 1 && channels_ == Cell<R>::kChannels) {
+      for (int i = 0; i < columns; ++i, source += cell_stride_) {
+        for (int part = 0; part < Cell<R>::kParts; ++part)
+          cells[i].parts[part] = load(source + part * kWidth);
+      }
+      return;
+    }
+    if (cell_stride_ != 1 || columns < kWidth || channels_ < Cell<R>::kChannels) {
+      return read({y, y + 1}, {x, x + columns}, cells);
+    }
+    for (int part = 0; part < Cell<R>::kParts; ++part) {
+      Vector<R> tile[kWidth];
+#pragma GCC unroll 16
+      for (int i = 0; i < kWidth; ++i, source += channel_stride_) tile[i] = load(source);
+      transpose(tile);
+#pragma GCC unroll 16
+      for (int i = 0; i < kWidth; ++i) cells[i].parts[part] = tile[i];
+    }
+  }
+
+  UNIVFAST_INLINE void prefetch_tile(int64_t y, int64_t x) const {
+    const int64_t last = y * row_stride_ + (x + kWidth - 1) * cell_stride_;
+    const int64_t step = channel_stride_ == 1 ? -cell_stride_ : channel_stride_;
+    for (int i = 0; i < (channel_stride_ == 1 ? kWidth : channels_); ++i) {
+      prefetch(origin_, (last + i * step) * sizeof(T));
     }
   }
 

@@ -8,9 +8,18 @@
 #include <span>
 
 #include "common/memory.h"
+#include "common/threads.h"
 #include "regions/cpu_cells.h"
 
 namespace univfast::UNIVFAST_BACKEND {
+
+// All threads write all over the output. Left to fault on the same fresh page, each would clear it.
+inline void map_pages(int threads, void* output, int64_t bytes) {
+  constexpr int64_t kHugePage = 2 << 20;
+  prefer_huge_pages(output, bytes);
+  parallel_for(threads, bytes / kHugePage,
+               [&](int64_t page) { static_cast<char*>(output)[page * kHugePage] = 0; });
+}
 
 template <class T>
 class PooledWriter {

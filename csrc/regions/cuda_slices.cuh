@@ -22,6 +22,8 @@ struct Maps {
   int channels, height, width;
   int64_t strides[4];
 
+  Maps() = default;
+
   explicit Maps(const Array& array) : data(array.pointer), dtype(array.dtype) {
     const bool spatial = array.shape.size() == 4;
     channels = checked_size("the number of channels", array.shape[1]);

@@ -17,6 +17,13 @@ struct Span {
   int64_t begin, end;
 };
 
+// Converting an out-of-range float to an integer is undefined, so positions are clamped first.
+template <class B>
+UNIVFAST_INLINE B within_reach(B position) {
+  constexpr B kLimit = 1 << 30;
+  return position < -kLimit ? -kLimit : position > kLimit ? kLimit : position;
+}
+
 // One axis of a box, in cells. B is the boxes' own precision, on which the rounding depends.
 template <class B>
 struct BoxAxis {
@@ -40,12 +47,8 @@ struct BoxAxis {
   }
 
  private:
-  // Clamped first: converting an out-of-range float to an integer is undefined.
   UNIVFAST_INLINE static int64_t cell(B position) {
-    constexpr B kLimit = 1 << 30;
-    return static_cast<int64_t>(std::round(position < -kLimit  ? -kLimit
-                                           : position > kLimit ? kLimit
-                                                               : position));
+    return static_cast<int64_t>(std::round(within_reach(position)));
   }
 };
 

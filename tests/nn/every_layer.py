@@ -17,6 +17,18 @@ class RegionScores(torch.nn.Module):
         return self.pool.scores(features, boxes, self.weight)
 
 
+class Pyramid(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pool = nn.MultiScaleRoIAlign(
+            ["fine", "coarse"], 2, 2, canonical_scale=2, canonical_level=1
+        )
+
+    def forward(self, features, boxes):
+        maps = {"fine": features, "coarse": features[:, :, ::2, ::2]}
+        return self.pool(maps, [boxes[:, 1:]], [(5, 7)])
+
+
 def _scores(batch):
     return [(2 * torch.randn(batch, 12)).softmax(1)]
 
@@ -58,6 +70,8 @@ LAYERS = {
     "Covariances-padded": (lambda: nn.CovariancePool(center=True), _padded_descriptors),
     "RegionPool": (lambda: nn.RegionPool((2, 3), 0.9), _maps_and_boxes),
     "RegionPool-avg": (lambda: nn.RegionPool(2, mode="avg"), _maps),
+    "RoIAlign": (lambda: nn.RoIAlign((2, 3), 0.9, aligned=True), _maps_and_boxes),
+    "MultiScaleRoIAlign": (Pyramid, _maps_and_boxes),
     "SpatialPyramidPool": (nn.SpatialPyramidPool, _maps),
     "ObjectCentricPool": (nn.ObjectCentricPool, _maps_and_boxes),
     "ObjectCentricPool-scores": (RegionScores, _maps_and_boxes),

@@ -18,10 +18,12 @@ DIFFERENTIABLE = {
     "encode_statistics": 4,
     "gmm_statistics": 4,
     "knn": 2,
+    "multiscale_roi_align": 1,
     "pyramid_maxima": 1,
     "rectify": 1,
     "region_pool": 1,
     "region_scores": 3,
+    "roi_align": 1,
     "sparsify_and_select": 1,
     "topk": 1,
 }
@@ -58,6 +60,8 @@ def fresh(arguments, differentiable=0):
     return [
         value.detach().requires_grad_(place < differentiable and value.shape[-1:] != (5,))
         if isinstance(value, torch.Tensor)
+        else fresh(value, len(value) * (place < differentiable))
+        if isinstance(value, list)
         else value
         for place, value in enumerate(arguments)
     ]
@@ -103,6 +107,12 @@ def test_a_tensor_of_the_wrong_rank_or_type_is_named(calls, name):
         ("region_pool", 1, lambda boxes: boxes[:, 1:], r"boxes must have shape \[R, 5\]"),
         ("region_pool", 2, lambda rows: 0, "rows must be at least 1"),
         ("region_pool", 4, lambda scale: torch.nan, "spatial_scale must be finite"),
+        ("roi_align", 4, lambda rows: 0, "rows must be at least 1"),
+        ("multiscale_roi_align", 0, lambda maps: [], "pyramid must hold at least one"),
+        ("multiscale_roi_align", 0, lambda maps: [maps[0], maps[1][1:]], "pyramid must have shape"),
+        ("multiscale_roi_align", 2, lambda levels: levels[1:], "levels must have shape"),
+        ("multiscale_roi_align", 3, lambda scales: scales[1:], "scales must have 2 entries"),
+        ("roi_align_backward", 7, lambda boxes: boxes[1:], "boxes must have shape"),
         ("pyramid_maxima", 1, lambda levels: [2, 0], "levels must be at least 1"),
         ("scatter_add", 1, lambda indices: indices[:, 1:], "indices must have shape"),
         ("pool_backward", 5, lambda upstream: upstream[1:], "upstream must have shape"),

@@ -39,6 +39,7 @@ OPS = {
     "super_coding": (ops.super_coding, _mixture),
     "mixture_encodings": (ops.mixture_encodings, _mixture),
     "region_pool": (functools.partial(ops.region_pool, output_size=3), _regions),
+    "roi_align": (functools.partial(ops.roi_align, output_size=3), _regions),
     "background_pool": (ops.background_pool, _regions),
     "region_scores": (
         functools.partial(ops.region_scores, output_size=2),

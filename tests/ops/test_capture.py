@@ -35,6 +35,8 @@ def in_graph(backend, device, monkeypatch):
     [
         ("region_pool", 1, (2, 0), 2),
         ("region_pool", 1, (2, 3), math.nan),
+        ("roi_align", 1, (2, 0), 2),
+        ("roi_align", 1, (2, 4), math.nan),
         ("background_pool", 1, (2, 0), -1),
         ("background_pool", 1, (2, 1), math.inf),
         ("region_scores", 1, (2, 0), 0.5),

@@ -122,6 +122,7 @@ def regions(make):
     return make.choice(
         [
             (ops.region_pool, *where, grid, scale, mode),
+            (ops.roi_align, *where, grid, scale, make.randint(-1, 3), make.random() < 0.5),
             (ops.background_pool, *where, scale, mode),
             (ops.region_scores, *where, weight, [grid, 1], scale, make.random() < 0.5),
             (uf.nn.SpatialPyramidPool(grid), features),

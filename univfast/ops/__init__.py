@@ -6,7 +6,7 @@ Results are of the same kind as the first argument, and on its device.
 from univfast.ops.backends import runtime_info
 from univfast.ops.mixtures import fisher_vector, gmm_statistics, mixture_encodings, super_coding
 from univfast.ops.neighbors import knn, rectify
-from univfast.ops.regions import background_pool, region_pool, region_scores
+from univfast.ops.regions import background_pool, region_pool, region_scores, roi_align
 from univfast.ops.sparsity import content_sparsity, topk
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "rectify",
     "region_pool",
     "region_scores",
+    "roi_align",
     "runtime_info",
     "super_coding",
     "topk",

@@ -23,7 +23,8 @@ A tensor's clause is its type, then its axes, as in "Real B K D+". The type is T
 same throughout), Real (the type of sums over T), Wide (float32 or float64) or int64. An axis takes
 its size where it is first named; "+" rules out 0, "..." is any leading axes, and "2*K" a product.
 "|" separates forms of different ranks. An integer's clause is its least value, and the axis or
-argument that bounds it. A function checks a number itself.
+argument that bounds it. A function checks a number itself. The first argument may be a list of
+maps, which differ only in their last two axes.
 """
 
 
@@ -50,11 +51,13 @@ def _signature(value: object) -> object:
     """All that a clause may look at."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.device, value.layout
-    return tuple(value) if isinstance(value, list) else value
+    return tuple(map(_signature, value)) if isinstance(value, list) else value
 
 
 def _check_all(spec: ArgumentSpec, arguments: Mapping[str, Any]) -> None:
-    lead = next(iter(arguments.values()))
+    name, lead = next(iter(arguments.items()))
+    if isinstance(lead, list):
+        return _check_levels(spec, arguments, name)
     typed = next(arguments[name] for name, clause in spec.items() if _names_t(clause))
     known: dict[str, Any] = {"T": typed.dtype if isinstance(typed, Tensor) else typed}
     if not known["T"].is_floating_point:
@@ -70,6 +73,15 @@ def _check_all(spec: ArgumentSpec, arguments: Mapping[str, Any]) -> None:
             kind, *axes = next((form for form in forms if len(form) == value.ndim + 1), forms[0])
             _check_type(name, as_tensor(name, value, lead), kind, known)
             _check_shape(name, value, axes, known)
+
+
+def _check_levels(spec: ArgumentSpec, arguments: Mapping[str, Any], name: str) -> None:
+    if not (levels := arguments[name]):
+        raise ValueError(f"{name} must hold at least one tensor, got none")
+    _check_all(spec, {**arguments, name: levels[0]})
+    for level in levels:
+        _check_type(name, as_tensor(name, level, levels[0]), "T", {"T": levels[0].dtype})
+        check_shape(name, level, *levels[0].shape[:-2], "H", "W")
 
 
 def _names_t(clause: object) -> bool:

@@ -63,7 +63,7 @@ def _run(
     return pooled
 
 
-def _new_maps(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+def new_maps(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     if not channels_last:
         return like.new_empty(*shape)  # Torch parses a sequence more slowly.
     return torch.empty(
@@ -72,7 +72,7 @@ def _new_maps(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor
 
 
 def _features_gradient(features: Tensor, boxes: Tensor, channels_last: bool, *_: object) -> Tensor:
-    return _new_maps(features, features.shape, channels_last)
+    return new_maps(features, features.shape, channels_last)
 
 
 @operator(_features_gradient, {**BOXES, "upstream": "T R C | T R C rows+ columns+"})
@@ -110,7 +110,7 @@ def _backward(wanted: object, upstream: Sequence[Tensor], *saved: Any) -> tuple[
 
 def _region_output(features: Tensor, boxes: Tensor, rows: int, columns: int, *_: object) -> Tensor:
     shape = (boxes.shape[0], features.shape[1], rows, columns)
-    return _new_maps(features, shape, is_channels_last(features))
+    return new_maps(features, shape, is_channels_last(features))
 
 
 @operator(

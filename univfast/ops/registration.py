@@ -22,7 +22,7 @@ class Gradient(NamedTuple):
     `save(results, *arguments)` picks the tensors and settings that `backward` needs.
     `backward(wanted, upstream, *saved)` gets a flag for each argument, and for each result a
     gradient or None. It returns the gradients of the leading arguments; those that are not wanted
-    may be anything.
+    may be anything. For a list of tensors, the flag and the gradient are lists.
     """
 
     save: Callable[..., tuple[Any, ...]]
@@ -36,7 +36,7 @@ class Gradient(NamedTuple):
 
     def differentiate(self, ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
-        gradients: list[Tensor | None] = [None] * len(wanted)
+        gradients: list[Any] = [[None] * len(w) if isinstance(w, list) else None for w in wanted]
         if any(grad is not None for grad in upstream):
             saved = [
                 setting if tensor is None else tensor
@@ -52,7 +52,7 @@ def needs_gradient(*values: object) -> bool:
     return torch.is_grad_enabled() and (
         any(getattr(value, "requires_grad", False) for value in values)
         or torch.compiler.is_exporting()
-        or _are_transformed(values)
+        or are_transformed(values)
     )
 
 
@@ -72,7 +72,7 @@ def operator(
 
         @functools.wraps(kernel)
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-            op = function if _are_transformed(arguments) else registered
+            op = function if are_transformed(arguments) else registered
             return op(*arguments, **keywords)
 
         return call
@@ -80,7 +80,7 @@ def operator(
     return register
 
 
-def _are_transformed(values: tuple[object, ...]) -> bool:
+def are_transformed(values: tuple[object, ...]) -> bool:
     """Whether torch.func has wrapped one of the tensors, or one has a forward-mode tangent."""
     if torch.compiler.is_compiling():
         return False

@@ -31,6 +31,45 @@ def background_pool(features: Tensor, boxes: Tensor, scale: float, average: bool
     return _stack(backgrounds, features)
 
 
+def roi_align(
+    features: Tensor,
+    boxes: Tensor,
+    scale: float,
+    rows: int,
+    columns: int,
+    sampling_ratio: int,
+    aligned: bool,
+) -> Tensor:
+    maps, boxes = features.to(real_type(features.dtype)).unbind(), boxes.detach().cpu()
+    corners = (boxes[:, 1:] * boxes.new_tensor(scale)).clamp(-(2**30), 2**30) - 0.5 * aligned
+    starts, lengths = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    lengths = lengths if aligned else lengths.clamp(min=1)
+    pooled = []
+    for image, (left, top), (width, height) in zip(boxes[:, 0], starts, lengths, strict=True):
+        lines = _sample(maps[int(image)].mT, top, height, rows, sampling_ratio)
+        pooled.append(_sample(lines.mT, left, width, columns, sampling_ratio).flatten(1).T)
+    bins = torch.cat(pooled).to(features.dtype) if pooled else _stack([], features)
+    return bins.unflatten(0, (len(boxes), rows, columns)).permute(0, 3, 1, 2)
+
+
+def _sample(cells: Tensor, start: Tensor, length: Tensor, bins: int, ratio: int) -> Tensor:
+    """Turns the last axis into bins, each the mean of evenly spaced linear interpolations.
+
+    A sample within a cell of the map takes the value at its edge, and one further off counts as 0.
+    """
+    size, bin_size = cells.shape[-1], length / bins
+    count = ratio if ratio > 0 else min(max(0, int(bin_size.ceil())), 4 * size + 4096)
+    middles = torch.arange(count, dtype=start.dtype) + 0.5
+    places = start + torch.arange(bins)[:, None] * bin_size + middles * bin_size / count
+    counted = (places >= -1) & (places <= size) & (size > 0)
+    owners, places = counted.nonzero()[:, 0], places[counted].clamp(0, size - 1)
+    low, high = places.long(), (places.long() + 1).clamp(max=size - 1)
+    fraction = (places - low).to(cells)
+    samples = (1 - fraction) * cells[..., low] + fraction * cells[..., high]
+    sums = cells.new_zeros(*cells.shape[:-1], bins).index_add(-1, owners.to(cells.device), samples)
+    return sums / max(count, 1)
+
+
 def _bins(
     features: Tensor, boxes: Tensor, rows: int, columns: int, scale: float
 ) -> list[tuple[int, list[Span], list[Span]]]:
