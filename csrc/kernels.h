@@ -11,8 +11,10 @@
 
 namespace univfast {
 
-// scores [..., N] -> values [..., k] and int64 indices [..., k], where 1 <= k <= N.
-using TopK = void(Context&, const Array& scores, const Array& values, const Array& indices);
+// scores, which may be integers, with N along `axis` -> values and int64 indices with k there,
+// where 1 <= k <= N. Unless `sorted`, the CPU leaves them in the order of their indices.
+using TopK = void(Context&, const Array& scores, int axis, bool largest, bool sorted,
+                  const Array& values, const Array& indices);
 
 // scores [..., N], where 0 <= k_min <= k_max <= N and k_max >= 1. Gives `dense` [..., N], the
 // selection, or both. The selection is int64 `counts` [...] and `indices` [..., k_max]: each row's
@@ -107,10 +109,15 @@ using ScatterAdd = void(Context&, const Array& values, const Array& indices, con
 // the gradients' magnitudes by orientation. The last row and column are at least half inside.
 using HogHistograms = void(Context&, const Array& pixels, int64_t cell_size, const Array& cells);
 
-// queries [Q, D] and bank [M, D] -> Real distances [Q, k] and int64 indices [Q, k], where
-// 1 <= k <= M and D >= 1. NaN distances come last.
-using Knn = void(Context&, const Array& queries, const Array& bank, const Array& distances,
-                 const Array& indices);
+// queries [Q, D] and bank [M, D] -> Real distances or similarities [Q, k] and int64 indices [Q, k],
+// where 1 <= k <= M and D >= 1. NaN comes last. `metric` numbers a Metric. The optional `prepared`
+// is what the same backend's PrepareBank made of this bank, for this metric.
+using Knn = void(Context&, const Array& queries, const Array& bank, int metric,
+                 const Array& prepared, const Array& distances, const Array& indices);
+
+// Does the part of Knn's work that depends on the non-empty bank alone, and keeps it in the uint8
+// `prepared`, which starts on a cache line. Returns its size, and without it does nothing else.
+using PrepareBank = int64_t(Context&, const Array& bank, int metric, const Array& prepared);
 
 // Real scores [Q, C]; keys [Q, D]; bank [M, D]; labels, either int64 [M] or Real [M, C]. Gives Real
 // rectified [Q, C]. The optional Real `settings` [Q, 3] holds each row's k, alpha and bandwidth;
@@ -143,6 +150,7 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
   X(ClassifyEpisodes, classify_episodes) \
   X(PyramidMaxima, pyramid_maxima)       \
   X(ScatterAdd, scatter_add)             \
+  X(PrepareBank, prepare_bank)           \
   X(HogHistograms, hog_histograms)       \
   X(RowProducts, row_products) X(DenseSift, dense_sift) X(RegionProducts, region_products)
 

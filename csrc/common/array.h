@@ -8,7 +8,11 @@
 
 namespace univfast {
 
-enum class Dtype { float32, float64, float16, bfloat16, int64, uint8 };
+// clang-format off
+enum class Dtype {
+  float32, float64, float16, bfloat16, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+};
+// clang-format on
 
 // A view of memory that the caller owns. An optional argument that was left out converts to false.
 struct Array {

@@ -23,8 +23,10 @@ struct Torch {
 
   py::handle data_ptr = intern("data_ptr"), dtype = intern("dtype");
   py::handle shape = intern("shape"), stride = intern("stride"), place = intern("place");
-  std::array<py::handle, 6> dtypes{named("float32"),  named("float64"), named("float16"),
-                                   named("bfloat16"), named("int64"),   named("uint8")};
+  std::array<py::handle, 12> dtypes{named("float32"),  named("float64"), named("float16"),
+                                    named("bfloat16"), named("int8"),    named("int16"),
+                                    named("int32"),    named("int64"),   named("uint8"),
+                                    named("uint16"),   named("uint32"),  named("uint64")};
 
   static const Torch& get() {
     static const Torch torch;

@@ -4,14 +4,15 @@
 #include <functional>
 #include <limits>
 #include <numeric>
+#include <optional>
 
-#include "common/simd.h"
+#include "common/simd_lanes.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
-// Arrays of keys are padded to whole vectors with this, which is below the key of any score.
+// Arrays of keys are padded to whole vectors with this. Coming last, it loses even to itself.
 template <class Key>
-constexpr Key kNoKey = std::numeric_limits<Key>::min() + 1;
+constexpr Key kNoKey = std::numeric_limits<Key>::min();
 
 // Keys in the order of rank_key, but signed: before AVX-512, vectors compare no other integers.
 template <class V, class Key = IntegerLike<Element<V>>>
@@ -29,6 +30,7 @@ UNIVFAST_INLINE R score_of(IntegerLike<R> key) {
 template <class Key>
 UNIVFAST_INLINE int64_t count_above(const Key* keys, int64_t count, Key bound) {
   int64_t above = 0;
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; i += kLanes<Key>) {
     above += std::popcount(lanes_above(load(keys + i), broadcast(bound)));
   }
@@ -39,6 +41,7 @@ UNIVFAST_INLINE int64_t count_above(const Key* keys, int64_t count, Key bound) {
 template <class Key>
 UNIVFAST_INLINE void rank_by_counting(const Key* keys, int64_t count, Key* ranks) {
   constexpr int kWidth = kLanes<Key>;
+  Key lowest_so_far = 0;
   for (int64_t first = 0; first < count; first += kWidth) {
     const Vector<Key> own = load(keys + first);
     Vector<Key> before[4] = {};  // several counters, so that additions overlap
@@ -50,19 +53,65 @@ UNIVFAST_INLINE void rank_by_counting(const Key* keys, int64_t count, Key* ranks
       }
     };
     // An equal key comes before only if it is earlier in the array.
-    for (int64_t i = 0; i < first; i += kWidth) count_vector(i, [&](int) { return own - 1; });
-    count_vector(first, [&](int lane) { return own + (lane_numbers<Key>() > lane); });
+    const Vector<Key> under = maximum(own, broadcast<Key>(kNoKey<Key> + 1)) - 1;
+    for (int64_t i = 0; i < first; i += kWidth) count_vector(i, [&](int) { return under; });
+    count_vector(first, [&](int lane) { return lane_numbers<Key>() > lane ? under : own; });
     for (int64_t i = first + kWidth; i < count; i += kWidth) {
       count_vector(i, [&](int) { return own; });
     }
-    store(ranks + first, before[0] + before[1] + before[2] + before[3]);
+    const Vector<Key> sums = before[0] + before[1] + before[2] + before[3];
+    store(ranks + first, sums);
+    // Nothing is under the lowest key, so those that have it have yet to count each other.
+    uint32_t lowest = ~lanes_above(own, broadcast(kNoKey<Key>)) & first_lanes<Key>(count - first);
+    for (; lowest; lowest &= lowest - 1) ranks[first + std::countr_zero(lowest)] += lowest_so_far++;
   }
 }
 
-// A key with k to k + slack keys above it; or, where ties leave none, the k-th largest itself.
+// A key with k to k + slack keys above it, or else the k-th largest itself.
+template <class Key>
+Key find_cut(const Key* keys, int64_t count, int64_t k, int64_t slack);
+
+// The same among many keys: a search in a sorted sample leaves a narrow band of them to cut. Gives
+// nothing if the band is too wide.
+template <class Key>
+__attribute__((noinline)) std::optional<Key> cut_by_sample(const Key* keys, int64_t count,
+                                                           int64_t k, int64_t slack) {
+  constexpr int kWidth = kLanes<Key>, kSamples = 32, kWidestBand = 4096;
+  Key sample[kSamples], ranks[kSamples], pivots[kSamples];
+  for (int i = 0; i < kSamples; ++i) sample[i] = keys[i * count / kSamples];
+  rank_by_counting(sample, kSamples, ranks);
+  for (int i = 0; i < kSamples; ++i) pivots[ranks[i]] = sample[i];
+
+  int place = 0;  // of the last pivot with too few keys above it, or else the first
+  int64_t above[kSamples];
+  for (int step = kSamples / 2; step > 0; step /= 2) {
+    const int64_t found = above[place + step] = count_above(keys, count, pivots[place + step]);
+    if (static_cast<uint64_t>(found - k) <= static_cast<uint64_t>(slack))
+      return pivots[place + step];
+    place += found < k ? step : 0;
+  }
+  const bool top = place == 0, bottom = place == kSamples - 1;
+  const Key high = top ? std::numeric_limits<Key>::max() : pivots[place];
+  const Key low = bottom ? kNoKey<Key> : pivots[place + 1] + 1;
+  const int64_t higher = top ? 0 : above[place],
+                width = (bottom ? count : above[place + 1]) - higher;
+  if (width > std::min<int64_t>(kWidestBand, count / 2)) return std::nullopt;
+
+  Key band[kWidestBand + 2 * kWidth];
+  for (int64_t i = 0, size = 0; i < count; i += kWidth) {
+    const Vector<Key> some = load(keys + i);
+    const uint32_t outside = lanes_above(some, broadcast(high)) | lanes_above(broadcast(low), some);
+    const uint32_t inside = outside ^ first_lanes<Key>(kWidth);
+    store_picked(band + size, some, inside);
+    size += std::popcount(inside);
+  }
+  store(band + width, broadcast(kNoKey<Key>));
+  return find_cut(band, width, k - higher, slack);
+}
+
 template <class Key>
 Key find_cut(const Key* keys, int64_t count, int64_t k, int64_t slack) {
-  constexpr int kFew = 2 * kLanes<Key>;
+  constexpr int kFew = 2 * kLanes<Key>, kManyKeys = 20 * kLanes<Key>;
   if (count <= kFew) {
     Key ranks[kFew];
     rank_by_counting(keys, count, ranks);
@@ -72,13 +121,14 @@ Key find_cut(const Key* keys, int64_t count, int64_t k, int64_t slack) {
     }
     return max_of_lanes(cut);
   }
-  Vector<Key> highest = load(keys), negated_lowest = broadcast(kNoKey<Key>);
-  for (int64_t i = 0; i < count; i += kLanes<Key>) {
-    const Vector<Key> some = load(keys + i);
-    highest = maximum(some, highest);
-    negated_lowest = maximum(some == kNoKey<Key> ? some : -some, negated_lowest);
+  if (count >= kManyKeys) {
+    if (const std::optional<Key> cut = cut_by_sample(keys, count, k, slack)) return *cut;
   }
-  Key low = -max_of_lanes(negated_lowest), high = max_of_lanes(highest);
+  Vector<Key> highest = load(keys + count - kLanes<Key>), lowest = highest;  // without padding
+  for (int64_t i = 0; i + kLanes<Key> < count; i += kLanes<Key>) {
+    highest = maximum(load(keys + i), highest), lowest = smaller(load(keys + i), lowest);
+  }
+  Key low = ~max_of_lanes(~lowest), high = max_of_lanes(highest);
   if (count_above(keys, count, low) <= k + slack) return low;
   while (low + 1 < high) {
     const Key middle = (low >> 1) + (high >> 1) + (low & 1);

@@ -34,7 +34,7 @@ class RowSelector {
         std::ranges::copy(selector_.select(count, k_), candidates);
         count = k_;
         // Later rows lose ties.
-        limit = smaller(std::nextafter(candidates[k_ - 1].distance, R(-1)), limit);
+        limit = smaller(std::nextafter(candidates[k_ - 1].distance, -kInfinity<R>), limit);
       }
       const int length = std::min(kRun, size_ - first);
       int32_t places[kRun + kLanes<float>];

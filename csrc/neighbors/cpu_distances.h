@@ -9,15 +9,33 @@ namespace univfast::UNIVFAST_BACKEND {
 
 using Queries = std::span<const int64_t>;  // by their row numbers
 
+template <class T, bool scaled>
+struct ScaledRow {
+  const T* start;
+  Real<T> factor;
+
+  template <class V>
+  V scale(V elements) const {
+    return scaled ? elements * factor : elements;
+  }
+
+  Vector<Real<T>> at(int64_t d, auto read) const { return scale(read(start + d)); }
+  Vector<Real<T>> within(int64_t d, int64_t dim) const { return scale(load_within(start, d, dim)); }
+};
+
 template <class R>
 class DistanceComputer {
  public:
   static constexpr int kQueriesAtOnce = kRegisters / 8, kRowsAtOnce = 4;
 
   const int64_t query_count, bank_size, dim;
+  const bool takes_products;  // whether a distance is minus an inner product
 
-  DistanceComputer(const Array& queries, const Array& bank)
-      : query_count(queries.rows()), bank_size(bank.rows()), dim(bank.columns()) {}
+  DistanceComputer(const Array& queries, const Array& bank, bool takes_products)
+      : query_count(queries.rows()),
+        bank_size(bank.rows()),
+        dim(bank.columns()),
+        takes_products(takes_products) {}
 
   // Sets neighbours' distances from their indices.
   virtual void measure(int64_t query, std::span<Neighbor<R>> neighbors) const = 0;
@@ -30,7 +48,8 @@ class DistanceComputer {
   // A point amid the bank, padded to whole panels.
   virtual Buffer<R> centre() const = 0;
 
-  // A panel of rows as columns, relative to the centre. The last row fills any spare lanes.
+  // A panel of rows as columns, relative to the centre if there is one. The last row fills any
+  // spare lanes.
   virtual void read_queries(Queries queries, const R* centre, Floats* columns) const = 0;
   virtual void read_bank(int64_t first, const R* centre, Floats* columns) const = 0;
 
@@ -38,22 +57,29 @@ class DistanceComputer {
   ~DistanceComputer() = default;
 };
 
-template <class T, class R = Real<T>>
+// With `products`, each row is multiplied by its own factor, if there are any, as it is read.
+template <class T, bool products, class R = Real<T>>
 class TypedDistanceComputer final : public DistanceComputer<R> {
  public:
   using DistanceComputer<R>::bank_size, DistanceComputer<R>::dim,
       DistanceComputer<R>::kQueriesAtOnce, DistanceComputer<R>::kRowsAtOnce;
 
-  TypedDistanceComputer(const Array& queries, const Array& bank)
-      : DistanceComputer<R>(queries, bank), queries_(queries.data<T>()), bank_(bank.data<T>()) {}
+  TypedDistanceComputer(const Array& queries, const Array& bank, const R* query_factors = nullptr,
+                        const R* bank_factors = nullptr)
+      : DistanceComputer<R>(queries, bank, products),
+        queries_(queries.data<T>()),
+        bank_(bank.data<T>()),
+        query_factors_(query_factors),
+        bank_factors_(bank_factors) {}
 
   UNIVFAST_HOT void measure(int64_t query, std::span<Neighbor<R>> neighbors) const override {
     const auto neighbor = [&](size_t i) { return &neighbors[std::min(i, neighbors.size() - 1)]; };
-    const T* const own[] = {queries_ + query * dim};
+    const Row own[] = {query_row(query)};
     for (size_t first = 0; first < neighbors.size(); first += kRowsAtOnce) {
-      const T *rows[kRowsAtOnce], *ahead[kRowsAtOnce];
+      Row rows[kRowsAtOnce];
+      const T* ahead[kRowsAtOnce];
       unroll<kRowsAtOnce>([&](int j) {
-        rows[j] = bank_ + neighbor(first + j)->index * dim;
+        rows[j] = bank_row(neighbor(first + j)->index);
         ahead[j] = bank_ + neighbor(first + j + 2 * kRowsAtOnce)->index * dim;
       });
       const auto distances = measure_tile(own, rows, dim, ahead);
@@ -75,7 +101,7 @@ class TypedDistanceComputer final : public DistanceComputer<R> {
   Buffer<R> centre() const override {
     Buffer<R> centre(round_up(dim, kPanelRows));
     for (int64_t d = 0; d < dim; d += kLanes<R>) {
-      const auto read = [&](int64_t row) { return load_within(bank_ + row * dim, d, dim); };
+      const auto read = [&](int64_t row) { return bank_row(row).within(d, dim); };
       const Vector<R> typical = typical_of_rows(0, bank_size, 81, read);
       store(&centre[d], absolute(typical) < kInfinity<R> ? typical : 0);
     }
@@ -83,45 +109,54 @@ class TypedDistanceComputer final : public DistanceComputer<R> {
   }
 
   void read_queries(Queries queries, const R* centre, Floats* columns) const override {
-    const T* rows[kPanelRows];
-    for (size_t i = 0; i < kPanelRows; ++i) {
-      rows[i] = queries_ + queries[std::min(i, queries.size() - 1)] * dim;
-    }
+    Row rows[kPanelRows];
+    for (size_t i = 0; i < kPanelRows; ++i) rows[i] = query_row(queries, i);
     read_panel(rows, centre, columns);
   }
 
   void read_bank(int64_t first, const R* centre, Floats* columns) const override {
-    const T* rows[kPanelRows];
+    Row rows[kPanelRows];
     for (int i = 0; i < kPanelRows; ++i) rows[i] = bank_row(first + i);
     read_panel(rows, centre, columns);
   }
 
  private:
   using V = Vector<R>;
+  using Row = ScaledRow<T, products>;
   static constexpr int kCopiedRows = 8;
 
-  const T* bank_row(int64_t row) const { return bank_ + std::min(row, bank_size - 1) * dim; }
+  Row row_of(const T* rows, const R* factors, int64_t row) const {
+    return {rows + row * dim, products && factors ? factors[row] : 1};
+  }
 
-  UNIVFAST_HOT void read_panel(const T* const* rows, const R* centre, Floats* columns) const {
+  Row bank_row(int64_t row) const {
+    return row_of(bank_, bank_factors_, std::min(row, bank_size - 1));
+  }
+  Row query_row(int64_t row) const { return row_of(queries_, query_factors_, row); }
+  Row query_row(Queries queries, size_t i) const {
+    return query_row(queries[std::min(i, queries.size() - 1)]);
+  }
+
+  UNIVFAST_HOT void read_panel(const Row* rows, const R* centre, Floats* columns) const {
     const int64_t width = dim;
     transpose_rows(width, columns, [&](int i, int64_t d) {
+      const bool centred = !products || centre;
       if constexpr (std::is_same_v<R, float>) {
-        prefetch(rows[i] + d, kPanelRows * width * sizeof(T));
-        return load_within(rows[i], d, width) - load(centre + d);
+        prefetch(rows[i].start + d, kPanelRows * width * sizeof(T));
+        return rows[i].within(d, width) - (centred ? load(centre + d) : Floats{});
       } else {
-        return narrow_differences(rows[i] + d, centre + d, width - d);
+        const auto wide = rows[i].scale(load_wide(rows[i].start + d, width - d));
+        return __builtin_convertvector(centred ? wide - load_wide(centre + d, width - d) : wide,
+                                       Floats);
       }
     });
   }
 
-  static Floats narrow_differences(const R* row, const R* centre, int64_t available) {
-    using Wide = Vector<R, kPanelRows>;
-    if (available >= kPanelRows) {
-      return __builtin_convertvector(load_bits<Wide>(row) - load_bits<Wide>(centre), Floats);
-    }
-    Floats differences{};
-    for (int i = 0; i < available; ++i) differences[i] = row[i] - centre[i];
-    return differences;
+  static Vector<R, kPanelRows> load_wide(const R* source, int64_t available) {
+    if (available >= kPanelRows) return load_bits<Vector<R, kPanelRows>>(source);
+    Vector<R, kPanelRows> wide{};
+    for (int i = 0; i < available; ++i) wide[i] = source[i];
+    return wide;
   }
 
   // In both of these, a few bank rows meet all the queries, while later rows are fetched.
@@ -130,13 +165,12 @@ class TypedDistanceComputer final : public DistanceComputer<R> {
                                      int64_t stride) const {
     const int64_t lead = std::max<int64_t>(2 * kRowsAtOnce, 2048 / dim);
     for (int64_t row = first; row < end; row += kRowsAtOnce) {
-      const T *rows[kRowsAtOnce], *const ahead[] = {bank_row(row + lead)};
+      Row rows[kRowsAtOnce];
+      const T* const ahead[] = {bank_row(row + lead).start};
       unroll<kRowsAtOnce>([&](int j) { rows[j] = bank_row(row + j); });
       for (size_t top = 0; top < (height == 1 ? 1 : queries.size()); top += height) {
-        const T* own[height];
-        unroll<height>([&](int i) {
-          own[i] = queries_ + queries[std::min(top + i, queries.size() - 1)] * dim;
-        });
+        Row own[height];
+        unroll<height>([&](int i) { own[i] = query_row(queries, top + i); });
         const auto distances = measure_tile<kRowsAtOnce>(own, rows, dim, ahead);
         store_tile(distances, table + top * stride + row, stride);
       }
@@ -149,24 +183,22 @@ class TypedDistanceComputer final : public DistanceComputer<R> {
     const int64_t count = round_up<int64_t>(queries.size(), kQueriesAtOnce);
     const int64_t width = round_up(dim, kLanes<R>);
     const Buffer<R> copies((count + kCopiedRows) * width);
-    const auto copy = [&](const T* row, int64_t place) {
+    const auto copy = [&](Row row, int64_t place) {
       R* target = &copies[place * width];
       for_each_vector(dim, [&](int64_t d, auto read) {
-        store(target, read(row + d));
+        store(target, row.at(d, read));
         target += kLanes<R>;
       });
     };
-    for (int64_t i = 0; i < count; ++i) {
-      copy(queries_ + queries[std::min<size_t>(i, queries.size() - 1)] * dim, i);
-    }
+    for (int64_t i = 0; i < count; ++i) copy(query_row(queries, i), i);
     for (int64_t start = first; start < end; start += kCopiedRows) {
       for (int j = 0; j < kCopiedRows; ++j) copy(bank_row(start + j), count + j);
       for (int64_t top = 0, later = start + kCopiedRows; top < count; top += kQueriesAtOnce) {
-        const R *own[kQueriesAtOnce], *rows[kRowsAtOnce];
-        unroll<kQueriesAtOnce>([&](int i) { own[i] = &copies[(top + i) * width]; });
+        ScaledRow<R, false> own[kQueriesAtOnce], rows[kRowsAtOnce];
+        unroll<kQueriesAtOnce>([&](int i) { own[i].start = &copies[(top + i) * width]; });
         for (int left = 0; left < kCopiedRows; left += kRowsAtOnce) {
-          unroll<kRowsAtOnce>([&](int j) { rows[j] = &copies[(count + left + j) * width]; });
-          const T* const ahead[] = {bank_row(std::min(later++, start + 3 * kCopiedRows))};
+          unroll<kRowsAtOnce>([&](int j) { rows[j].start = &copies[(count + left + j) * width]; });
+          const T* const ahead[] = {bank_row(std::min(later++, start + 3 * kCopiedRows)).start};
           store_tile(measure_tile(own, rows, width, ahead), table + top * stride + start + left,
                      stride);
         }
@@ -198,7 +230,7 @@ class TypedDistanceComputer final : public DistanceComputer<R> {
   // fetches `pace` rows from each of the places `ahead`.
   template <int pace = 1, class E, int height, int fetched>
   UNIVFAST_INLINE static std::array<R, height * kRowsAtOnce> measure_tile(
-      const E* const (&queries)[height], const E* const (&rows)[kRowsAtOnce], int64_t length,
+      const E (&queries)[height], const E (&rows)[kRowsAtOnce], int64_t length,
       const T* const (&ahead)[fetched]) {
     constexpr int size = height * kRowsAtOnce, run = std::min(size, kLanes<R>);
     V sums[size / run][run] = {};
@@ -208,13 +240,16 @@ class TypedDistanceComputer final : public DistanceComputer<R> {
         prefetch(ahead[i / pace], (d * pace + i % pace * kLanes<R>)*sizeof(T));
       }
       V own[height];
-      unroll<height>([&](int i) { own[i] = read(queries[i] + d); });
+      unroll<height>([&](int i) { own[i] = queries[i].at(d, read); });
       unroll<kRowsAtOnce>([&](int j) {
-        const V theirs = read(rows[j] + d);
+        const V theirs = rows[j].at(d, read);
         unroll<height>([&](int i) {
-          const V difference = own[i] - theirs;
           const int cell = i * kRowsAtOnce + j;
-          sums[cell / run][cell % run] += difference * difference;
+          if constexpr (products) {
+            sums[cell / run][cell % run] -= own[i] * theirs;
+          } else {
+            sums[cell / run][cell % run] += (own[i] - theirs) * (own[i] - theirs);
+          }
         });
       });
     });
@@ -227,6 +262,7 @@ class TypedDistanceComputer final : public DistanceComputer<R> {
   }
 
   const T *queries_, *bank_;
+  const R *query_factors_, *bank_factors_;
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

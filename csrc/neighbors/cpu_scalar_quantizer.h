@@ -1,12 +1,20 @@
-// Cheap, guaranteed bounds on the squared distances  |a|^2 + |b|^2 - 2 a.b  of all pairs of rows.
+// Cheap, guaranteed bounds on the squared distances  |a|^2 + |b|^2 - 2 a.b  of all pairs of rows,
+// or on minus their inner products.
 //
 // Each row is rounded to  a' = scale * code + offset  with integer codes. By Cauchy-Schwarz,
 //
 //     |a.b - a'.b'|  <=  |a - a'| |b| + |a'| |b - b'|  <=  error(a) length(b) + length(a) error(b).
 //
+// For distances, both sides are taken from a centre c, which makes them short. For inner products
+// only b is. With u the direction of c, a loses its part along u instead:
+//
+//     a.b  =  (a.u) |c|  +  (a.u) u.(b - c)  +  (a - (a.u) u).(b - c).
+//
 // Rows that are not finite, or so long that a bound could overflow, get NaN bounds. Callers treat
 // NaN as "cannot be ruled out".
 #pragma once
+
+#include <numeric>
 
 #include "common/integer_gemm.h"
 
@@ -18,12 +26,13 @@ struct RowTerms {
   V scale, offset;
   V sum;            // scale * sum(code) + dim * offset / 2
   V error, length;  // the latter is at least that of the row, and of the rounded row
-  V bias, slack;    // the squared length lies in [bias, bias + slack]
+  V bias, slack;    // the row's own term, such as its squared length, is in [bias, bias + slack]
+  V gain;           // on the left, the factor of the right's bias
 };
 
 UNIVFAST_INLINE RowTerms<float> lane_of(const RowTerms<Floats>& all, int64_t i) {
-  return {all.scale[i],  all.offset[i], all.sum[i],  all.error[i],
-          all.length[i], all.bias[i],   all.slack[i]};
+  return {all.scale[i],  all.offset[i], all.sum[i],   all.error[i],
+          all.length[i], all.bias[i],   all.slack[i], all.gain[i]};
 }
 
 // How far above its lower bound a distance may lie.
@@ -32,25 +41,73 @@ UNIVFAST_INLINE V uncertainty(const RowTerms<float>& left, const RowTerms<V>& ri
   return 2 * (left.error * right.length + left.length * right.error) + (left.slack + right.slack);
 }
 
-// The rounded rows of the queries, on the left, or of the bank.
+// More than underflow can take from the length of a row.
+inline float lost_length(int64_t dim) {
+  return 2 * std::sqrt(dim * std::numeric_limits<float>::min());
+}
+
+// The centre, as a direction and a length.
+struct Axis {
+  Buffer<float> direction;
+  float length;
+
+  template <class R>
+  Axis(const R* centre, int64_t dim) : direction(round_up(dim, 4)) {
+    const double squares = std::inner_product(centre, centre + dim, centre, 0.0);
+    length = std::min(std::sqrt(squares), 1e30) + lost_length(dim);
+    for (int64_t d = 0; d < round_up(dim, 4); ++d) direction[d] = d < dim ? centre[d] / length : 0;
+  }
+};
+
+// The rounded rows of the queries, on the left, or of the bank, in memory that is not its own.
 class QuantizedRows {
  public:
   enum Side { left, right };
 
-  QuantizedRows(Side side, Precision precision, int64_t rows, int64_t dim)
-      : side_(side),
-        precision_(precision),
-        dim_(round_up(dim, 4)),
-        depth_(dim_ / (uses_int8() ? 4 : 2)),
-        outlier_count_(side == left && uses_int8() ? std::min(dim / 96, kMaxOutliers) : 0),
-        codes_(ceil_div(rows, kPanelRows) * depth_),
-        terms_(ceil_div(rows, kPanelRows)),
-        outliers_(round_up(rows, kPanelRows) * outlier_count_) {}
+  static int64_t bytes(Side side, Precision precision, int64_t rows, int64_t dim) {
+    const QuantizedRows sizes(side, precision, dim);
+    return panels_for(rows) * (sizes.depth_ * sizeof(Words) + sizeof(RowTerms<Floats>) +
+                               kPanelRows * sizes.outlier_count_ * sizeof(Outlier));
+  }
+
+  QuantizedRows(Side side, Precision precision, int64_t rows, int64_t dim, std::byte* memory)
+      : QuantizedRows(side, precision, dim) {
+    codes_ = reinterpret_cast<Words*>(memory);
+    terms_ = reinterpret_cast<RowTerms<Floats>*>(codes_ + panels_for(rows) * depth_);
+    outliers_ = reinterpret_cast<Outlier*>(terms_ + panels_for(rows));
+  }
+
+  // The bank's rows from one that starts a panel on.
+  QuantizedRows from(int64_t row) const {
+    QuantizedRows rest = *this;
+    rest.codes_ += row / kPanelRows * depth_, rest.terms_ += row / kPanelRows;
+    return rest;
+  }
 
   // Takes a panel as columns, padded with zeros to a multiple of 4, and may overwrite them.
   void set_panel(int64_t panel, Floats* columns) {
-    if (uses_int8()) return encode<kFastestPrecision>(panel, columns);
-    encode<Precision::int16>(panel, columns);
+    encode(panel, columns, side_ == left ? 2 : 1);  // the 2 of 2 a.b
+  }
+
+  // The same for inner products.
+  void set_panel(int64_t panel, Floats* columns, const Axis& axis) {
+    const float* const direction = axis.direction.data();
+    const Floats along = sum_over_row([&](int64_t d) { return columns[d] * direction[d]; });
+    RowTerms<Floats>& terms = terms_[panel];
+    if (side_ == right) {
+      encode(panel, columns, 1);
+      terms.bias = -along, terms.slack = Floats{};
+      return;
+    }
+    const Floats squares = sum_over_row([&](int64_t d) { return columns[d] * columns[d]; });
+    for (int64_t d = 0; d < dim_; ++d) columns[d] -= along * direction[d];
+    encode(panel, columns, 1);
+    // The sums round by this much for each unit of |b - c| + |c|, which is at least |b|.
+    Floats rounding = allowance() * (square_root(squares) + lost_length(dim_));
+    const bool tame = axis.length < kMaxLength;
+    rounding = squares < (tame ? kMaxLength * kMaxLength : 0) ? rounding : NAN;
+    terms.error += rounding, terms.gain = along;
+    terms.bias = -(along + rounding) * axis.length, terms.slack = 2 * rounding * axis.length;
   }
 
   const RowTerms<Floats>& panel_terms(int64_t panel) const { return terms_[panel]; }
@@ -79,7 +136,34 @@ class QuantizedRows {
     uint32_t step, word;
   };
 
+  QuantizedRows(Side side, Precision precision, int64_t dim)
+      : side_(side),
+        precision_(precision),
+        dim_(round_up(dim, 4)),
+        depth_(dim_ / (uses_int8() ? 4 : 2)),
+        outlier_count_(side == left && uses_int8() ? std::min(dim / 96, kMaxOutliers) : 0) {}
+
+  static int64_t panels_for(int64_t rows) {
+    return round_up(ceil_div(rows, kPanelRows), kTilePanels);
+  }
+
   bool uses_int8() const { return precision_ == Precision::int8; }
+
+  // The relative rounding of a sum over a row here, of that which measures a distance, and of a few
+  // more steps.
+  float allowance() const { return (dim_ / 4 + dim_ / kPanelRows + 48) * (kEpsilon / 2); }
+
+  void encode(int64_t panel, Floats* columns, float factor) {
+    if (uses_int8()) return encode<kFastestPrecision>(panel, columns, factor);
+    encode<Precision::int16>(panel, columns, factor);
+  }
+
+  template <class Term>
+  Floats sum_over_row(Term term) const {
+    Floats sum{};
+    for (int64_t d = 0; d < dim_; d += 4) sum += term(d) + term(d + 1) + term(d + 2) + term(d + 3);
+    return sum;
+  }
 
   // The largest element but for the outliers, or 0.
   Floats highest_inlier(const Floats* columns) const {
@@ -111,7 +195,7 @@ class QuantizedRows {
   }
 
   template <Precision precision>
-  UNIVFAST_HOT void encode(int64_t panel, Floats* columns) {
+  UNIVFAST_HOT void encode(int64_t panel, Floats* columns, float factor) {
     constexpr bool bytes = precision == Precision::int8;
     Floats low{}, high{}, squares{};
     for (const Floats* x = columns; x < columns + dim_; x += 4) {
@@ -121,7 +205,7 @@ class QuantizedRows {
     }
     const Floats top = high;
     if (outlier_count_) high = maximum(highest_inlier(columns), low + (top - low) / 15);
-    const float underflow = 2 * std::sqrt(dim_ * std::numeric_limits<float>::min());
+    const float underflow = lost_length(dim_);
     const Floats length = square_root(squares) + underflow;
 
     // Bytes span the row's range. Shorts get the length 32000, so that no dot product overflows.
@@ -164,23 +248,21 @@ class QuantizedRows {
     Floats error = scale * square_root(misses) * (1 + rounding) + underflow + rounding * length +
                    8 * kEpsilon * extent * (extent / length);
     error = length < kMaxLength ? error : std::numeric_limits<float>::quiet_NaN();
-    // This covers the sum of squares above, the sum that measures a distance, and a few more steps.
-    const float allowance = (dim_ / 4 + dim_ / kPanelRows + 48) * (kEpsilon / 2);
-    const float factor = side_ == left ? 2 : 1;  // the 2 of 2 a.b
     terms_[panel] = {.scale = factor * scale,
                      .offset = factor * offset,
                      .sum = factor * (scale * code_sum + float(dim_ / 2) * offset),
                      .error = factor * error,
                      .length = factor * (length + error),
-                     .bias = squares * (1 - allowance),
-                     .slack = squares * (2 * allowance)};
+                     .bias = squares * (1 - allowance()),
+                     .slack = squares * (2 * allowance()),
+                     .gain = broadcast(1.f)};
   }
 
   template <Precision precision, class Take>
   UNIVFAST_HOT void multiply(int64_t first_row, const QuantizedRows& other, int64_t count,
                              Take take) const {
     const int64_t depth = depth_, outlier_count = precision == Precision::int8 ? outlier_count_ : 0;
-    const uint32_t* const rows = row_in_panels(codes_.data(), first_row, depth);
+    const uint32_t* const rows = row_in_panels(codes_, first_row, depth);
     const Outlier* const outliers = &outliers_[first_row * outlier_count];
     RowTerms<float> own[kTileRows];
     for (int i = 0; i < kTileRows; ++i) own[i] = row_terms(first_row + i);
@@ -204,7 +286,7 @@ class QuantizedRows {
       for_each_dot([&](int i, int j) {
         const RowTerms<float>& a = own[i];
         const RowTerms<Floats>& b = terms[j];
-        Floats bound = a.bias + b.bias - a.error * b.length - a.length * b.error;
+        Floats bound = a.bias + a.gain * b.bias - a.error * b.length - a.length * b.error;
         if (precision == Precision::int8) bound = bound - a.sum * b.offset - a.offset * b.sum;
         take(i, panel + j, bound - to_floats(dots[i][j]) * b.scale * a.scale);
       });
@@ -215,9 +297,9 @@ class QuantizedRows {
   Precision precision_;
   int64_t dim_, depth_;  // in elements, and in words of codes
   int64_t outlier_count_;
-  Buffer<Words> codes_;  // [panel][word]
-  Buffer<RowTerms<Floats>> terms_;
-  Buffer<Outlier> outliers_;  // [row][outlier]
+  Words* codes_ = nullptr;  // [panel][word]
+  RowTerms<Floats>* terms_ = nullptr;
+  Outlier* outliers_ = nullptr;  // [row][outlier]
 };
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -15,10 +15,11 @@ UNIVFAST_INLINE uint32_t lanes_within(V values, Element<V> limit) {
   return lanes_not_below(broadcast(limit), values);
 }
 
-// A key that grows as a distance shrinks to zero. NaN comes just below infinity's.
+// A key that grows as a distance falls. NaN comes just below infinity's.
 template <class R, class Key = IntegerLike<R>>
 UNIVFAST_INLINE Key nearness(R distance) {
-  return distance != distance ? -bit_cast<Key>(kInfinity<R>) - 1 : -bit_cast<Key>(distance);
+  const Key size = bit_cast<Key>(std::abs(distance));
+  return distance != distance ? -bit_cast<Key>(kInfinity<R>) - 1 : distance < 0 ? size : -size;
 }
 
 // A number that at least k of the values do not exceed, and not many more than k unless they tie;
@@ -27,11 +28,10 @@ template <class R, class Key = IntegerLike<R>>
 R kth_bound(const R* values, int64_t count, int64_t k, Key* keys) {
   if (count < k) return kInfinity<R>;
   for (int64_t i = 0; i < count; i += kLanes<R>) {
-    const Vector<R> value =
-        maximum(smaller(load(values + i), broadcast(kInfinity<R>)), Vector<R>{});
-    store(keys + i, lane_numbers<R>() < Key(count - i) ? -Vector<Key>(value) : kNoKey<Key>);
+    const Vector<R> value = smaller(load(values + i), broadcast(kInfinity<R>));  // and not NaN
+    store(keys + i, lane_numbers<R>() < Key(count - i) ? -keys_of(value) : kNoKey<Key>);
   }
-  return smaller(bit_cast<R>(-find_cut(keys, count, k, k / 16)), kInfinity<R>);
+  return score_of<R>(-find_cut(keys, count, k, k / 16));
 }
 
 // Values that are dealt into about 2k buckets have minima whose k-th least is nearly as good a

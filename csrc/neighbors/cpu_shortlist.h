@@ -131,7 +131,7 @@ class Reranker {
   int64_t measure_promising(Shortlist<R>& list, float limit, Neighbor<R>* neighbors, int64_t most) {
     const auto test = [=](Floats highs) { return ~lanes_above(highs, broadcast(limit)); };
     const int64_t count = measure(list, neighbors, most, test);
-    R farthest = 0;  // rows with upper bounds are not NaN
+    R farthest = -kInfinity<R>;  // rows with upper bounds are not NaN
     for (int64_t i = 0; i < count; ++i) farthest = std::max(farthest, neighbors[i].distance);
     if (count >= k_) list.cutoff = std::min<float>(list.cutoff, farthest);
     return count;

@@ -12,10 +12,12 @@ constexpr int64_t kMaxUnscreenedQueries = 4;  // these cost less than preparing 
 struct WriteNeighbors {
   float* distances;
   int64_t* indices;
+  bool similarities;
 
   __device__ void operator()(int64_t query, const Candidate* nearest, int k) const {
     for (int i = team_thread(); i < k; i += team_threads()) {
-      distances[query * k + i] = distance_of(nearest[i]);
+      const float distance = distance_of(nearest[i]);
+      distances[query * k + i] = similarities ? 0 - distance : distance;
       indices[query * k + i] = nearest[i].index;
     }
   }
@@ -104,7 +106,8 @@ __global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, 2)
 }
 
 template <class T>
-void search_bank(const Gpu& gpu, const Array& queries, const Array& bank, const Write& write) {
+void search_bank(const Gpu& gpu, const Array& queries, const Array& bank, Metric metric,
+                 const Write& write) {
   Context& context = gpu.context;
   const int size = checked_size("the bank's size", bank.rows());
   const int dim = checked_size("the length of a key", bank.columns());
@@ -114,12 +117,21 @@ void search_bank(const Gpu& gpu, const Array& queries, const Array& bank, const 
       ceil_div(count, std::max<int64_t>(1, gpu.table_elements() / (stride + padded)));
   const int block = static_cast<int>(ceil_div(count, blocks));
   const Array table = context.allocate(Dtype::float32, block, stride);
-  Search<T> search{nullptr, bank.data<T>(), size, dim, table.data<float>(), stride, {}, {}};
+  Search<T> search{nullptr, bank.data<T>(), size, dim, table.data<float>(), stride};
+  search.products = metric != Metric::l2;
+  float* const factors = metric == Metric::cosine ? context.scratch<float>(size + count) : nullptr;
+  if (factors) {
+    gpu.launch(find_inverse_lengths<T>, warp_per_job(size), search.bank, size, dim, factors);
+    gpu.launch(find_inverse_lengths<T>, warp_per_job(count), queries.data<T>(), count, dim,
+               factors + size);
+    search.bank_factors = factors;
+  }
 
   const auto for_each_block = [&](auto fill_table) {
     for (int64_t first = 0; first < count; first += block) {
       const int rows = static_cast<int>(std::min<int64_t>(block, count - first));
       search.queries = queries.data<T>() + first * dim;
+      if (factors) search.query_factors = factors + size + first;
       fill_table(rows);
       gpu.launch(search_rows<T>,
                  selection_launch(gpu, rows, size, search.shortlist_size(write.k), 2), search,
@@ -138,24 +150,28 @@ void search_bank(const Gpu& gpu, const Array& queries, const Array& bank, const 
   float* centre = context.scratch<float>(int64_t{padded} + stride + block);
   float *bank_norms = centre + padded, *query_norms = bank_norms + stride;
   search.bank_norms = bank_norms, search.query_norms = query_norms;
-  gpu.launch(find_centre<T>, warp_per_job(dim), search.bank, size, dim, centre);
-  gpu.launch(split_into_directions<T>, warp_per_job(size), search.bank, size, dim, centre, padded,
-             bank_directions.data<Half>(), bank_norms);
+  if (search.products) centre = nullptr;
+  if (centre) gpu.launch(find_centre<T>, warp_per_job(dim), search.bank, size, dim, centre);
+  gpu.launch(split_into_directions<T>, warp_per_job(size), search.bank, size, dim, centre,
+             search.bank_factors, padded, bank_directions.data<Half>(), bank_norms);
   for_each_block([&](int rows) {
     gpu.launch(split_into_directions<T>, warp_per_job(rows), search.queries, rows, dim, centre,
-               padded, query_directions.data<Half>(), query_norms);
+               search.query_factors, padded, query_directions.data<Half>(), query_norms);
     context.multiply(query_directions, bank_directions, table);
   });
 }
 
 }  // namespace
 
-void knn(Context& context, const Array& queries, const Array& bank, const Array& distances,
-         const Array& indices) {
+void knn(Context& context, const Array& queries, const Array& bank, int metric, const Array&,
+         const Array& distances, const Array& indices) {
   const Gpu gpu(context);
   const Write write{
-      static_cast<int>(indices.columns()), {distances.data<float>(), indices.data<int64_t>()}, {}};
-  dispatch<false>(bank.dtype, [&]<class T>() { search_bank<T>(gpu, queries, bank, write); });
+      static_cast<int>(indices.columns()),
+      {distances.data<float>(), indices.data<int64_t>(), Metric(metric) != Metric::l2},
+      {}};
+  dispatch<false>(bank.dtype,
+                  [&]<class T>() { search_bank<T>(gpu, queries, bank, Metric(metric), write); });
 }
 
 void rectify(Context& context, const Array& scores, const Array& keys, const Array& bank,
@@ -173,7 +189,8 @@ void rectify(Context& context, const Array& scores, const Array& keys, const Arr
       .labels = hard ? labels.data<int64_t>() : nullptr,
       .rectified = rectified.data<float>()};
   const Write write{static_cast<int>(k), {}, vote};
-  dispatch<false>(bank.dtype, [&]<class T>() { search_bank<T>(gpu, keys, bank, write); });
+  dispatch<false>(bank.dtype,
+                  [&]<class T>() { search_bank<T>(gpu, keys, bank, Metric::l2, write); });
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -6,13 +6,8 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
-// A score that ranks distances exactly: the shortest highest, and NaN below infinity.
-__device__ __forceinline__ float closeness(float distance) {
-  return distance == distance ? bit_cast<float>(0x7f800000 - bit_cast<int>(distance)) : -1;
-}
-
 __device__ __forceinline__ float distance_of(Candidate neighbor) {
-  return neighbor.score < 0 ? NAN : closeness(neighbor.score);
+  return reversed(neighbor.score);
 }
 
 // By the whole warp, always in the same order: this defines the result.
@@ -28,15 +23,30 @@ __device__ __forceinline__ float squared_distance(const T* query, const T* row, 
   return lane_sum(sum);
 }
 
+template <class T>
+__device__ __forceinline__ float inner_product(const T* query, float query_factor, const T* row,
+                                               float row_factor, int dim) {
+  float sum = 0;
+#pragma unroll 2
+  for (int first = 4 * lane(); first < dim; first += 4 * kWarp) {
+    const Quad<float> left = load_quad(query, first, dim), right = load_quad(row, first, dim);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum = fmaf(left[i] * query_factor, right[i] * row_factor, sum);
+  }
+  return lane_sum(sum);
+}
+
 // Some of the queries, and their table against the bank. It holds cosines if there are norms, and
-// exact closenesses if not.
+// exact distances, reversed, if not.
 template <class T>
 struct Search {
   const T *queries, *bank;
   int size, dim;
   const float* table;
   int table_stride;
-  const float *query_norms, *bank_norms;
+  const float *query_norms = nullptr, *bank_norms = nullptr;
+  bool products = false;  // whether a distance is minus an inner product
+  const float *query_factors = nullptr, *bank_factors = nullptr;  // for the cosine
 
   // A few more than k nearly always hold the k nearest, and prove that they do.
   UNIVFAST_INLINE int shortlist_size(int k) const {
@@ -47,7 +57,7 @@ struct Search {
   // Returns the k nearest to query `row`, nearest first, in shared memory.
   __device__ Candidate* nearest(int64_t row, int k) const {
     const int listed = shortlist_size(k);
-    const DistanceBound bound(bank_norms ? query_norms[row] : 0, dim);
+    const DistanceBound bound(bank_norms ? query_norms[row] : 0, dim, products);
     WarpSelect<16> selector(listed);
     for_each_coarse_tile(row, bound, [&](const Tile& tile) { selector.offer(tile); });
     const Candidate last = selector.finish(listed)[listed - 1];
@@ -91,8 +101,11 @@ struct Search {
   }
 
   __device__ Candidate measure(int64_t row, uint32_t index) const {
-    return {closeness(squared_distance(queries + row * dim, bank + int64_t{index} * dim, dim)),
-            index};
+    const T *query = queries + row * dim, *theirs = bank + int64_t{index} * dim;
+    if (!products) return {reversed(squared_distance(query, theirs, dim)), index};
+    const float own_factor = bank_factors ? query_factors[row] : 1;
+    const float their_factor = bank_factors ? bank_factors[index] : 1;
+    return {reversed(-inner_product(query, own_factor, theirs, their_factor, dim)), index};
   }
 
  private:

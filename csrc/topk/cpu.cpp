@@ -1,142 +1,256 @@
-// topk and content_sparsity: each thread takes whole rows.
-#include <numbers>
+// topk. A row is the scores along the chosen axis: side by side if that is the last, and otherwise
+// interleaved with those of the neighbouring rows.
+#include <vector>
 
-#include "common/threads.h"
 #include "kernels.h"
 #include "topk/cpu_insertion_select.h"
-#include "topk/cpu_threshold_select.h"
-#include "topk/ranking.h"
+#include "topk/cpu_rows.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 namespace {
 
-constexpr int64_t kScoresPerTask = 1 << 17;
-
-// Calls `body(selector, row)` for each row of `scores`.
-template <class T, class Body>
-void for_each_row(int threads, const Array& scores, int64_t largest_k, Body body) {
-  const int64_t rows = scores.rows(), width = scores.columns();
-  const int64_t step = ceil_div(kScoresPerTask, width + 32 * largest_k);
-  share_tasks(threads, ceil_div(rows, step), [&](Tasks& tasks) {
-    ThresholdSelect<T> selector(width, largest_k);
-    for (int64_t task; tasks.next(task);) {
-      const int64_t end = std::min(rows, (task + 1) * step);
-      for (int64_t row = task * step; row < end; ++row) body(selector, row);
-    }
-  });
-}
-
-// Calls `body(row, column_at)` for each row, where `column_at(place)` gives its k best in order.
-template <class T, class Body>
-void for_each_ranking(int threads, const Array& scores, int64_t k, Body body) {
-  const int64_t rows = scores.rows(), width = scores.columns();
-  if (!InsertionSelect<T>::is_faster(rows, width, k)) {
-    return for_each_row<T>(threads, scores, k, [&](ThresholdSelect<T>& selector, int64_t row) {
-      const int64_t* best = selector.select_sorted(scores.data<T>() + row * width, k);
-      body(row, [best](int64_t place) { return best[place]; });
+// Writes the first `rows` lanes of some squares of keys as rows.
+template <class Key>
+UNIVFAST_HOT void store_transposed(const Vector<Key> (*squares)[kLanes<Key>], int64_t rows,
+                                   Key* target, int64_t stride) {
+  for (int64_t top = 0; top < rows; top += kLanes<Key>, ++squares) {
+    Vector<Key> square[kLanes<Key>];
+    unroll<kLanes<Key>>([&](int i) { square[i] = (*squares)[i]; });
+    transpose(square);
+    unroll<kLanes<Key>>([&](int i) {
+      if (top + i < rows) store(target + (top + i) * stride, square[i]);
     });
   }
-  constexpr int64_t kRows = InsertionSelect<T>::kRows;
-  const int64_t step = round_up(ceil_div(kScoresPerTask, width + 8 * k), kRows);
-  parallel_for(threads, ceil_div(rows, step), [&](int64_t task) {
-    for (int64_t first = task * step; first < std::min(rows, (task + 1) * step); first += kRows) {
-      const int count = std::min(kRows, rows - first);
-      const InsertionSelect<T> best_of(scores.data<T>() + first * width, count, width, k);
-      for (int i = 0; i < count; ++i) {
-        body(first + i, [&](int64_t place) { return best_of.column(i, place); });
+}
+
+template <class Order>
+class Selection {
+  using T = Order::Stored;
+  using Key = Order::Key;
+  using Keys = Vector<Key>;
+  static constexpr int64_t kWidth = kLanes<Key>;
+
+ public:
+  Selection(Order order, const Array& scores, int axis, bool sorted, const Array& values,
+            const Array& indices)
+      : order_(order),
+        sorted_(sorted),
+        outer_(size_of_axes(scores, 0, axis)),
+        width_(scores.shape[axis]),
+        inner_(size_of_axes(scores, axis + 1, scores.shape.size())),
+        k_(values.shape[axis]),
+        scores_(scores.data<T>()),
+        values_(prepare_output<T>(values)),
+        indices_(prepare_output<int64_t>(indices)) {}
+
+  // The limits are where each way is the faster, by measurement.
+  void run(int threads) const {
+    const bool columns_fit = width_ <= std::numeric_limits<Key>::max();
+    const bool insertable = columns_fit && k_ <= InsertionSelect<Key>::kMostPlaces;
+    if (inner_ > 1) {
+      const bool few = k_ <= 6 || width_ * k_ <= 240 * kWidth;
+      return insertable && few ? insert_interleaved(threads) : filter_interleaved(threads);
+    }
+    if (k_ == 1 && columns_fit && width_ >= 4 * kWidth) return find_best(threads);
+    const bool few = outer_ >= kWidth && width_ * (k_ + 1) <= 180 * kWidth;
+    insertable&& few ? insert_rows(threads) : filter_rows(threads);
+  }
+
+ private:
+  // Interleaved rows go by in strips this many vectors wide, so that reads are not too scattered.
+  static constexpr int64_t kStripVectors = 4, kStrip = kStripVectors * kWidth;
+
+  // Writes the result of the row that starts at scores[outer, 0, inner].
+  template <class ColumnAt>
+  void write(int64_t outer, int64_t inner, int64_t stride, ColumnAt column_at) const {
+    const T* const row = scores_ + outer * width_ * stride + inner;
+    T* const values = values_ + outer * k_ * stride + inner;
+    int64_t* const indices = indices_ + outer * k_ * stride + inner;
+    for (int64_t place = 0, k = k_; place < k; ++place) {
+      const int64_t column = indices[place * stride] = column_at(place);
+      values[place * stride] = row[column * stride];
+    }
+  }
+
+  void write(int64_t outer, int64_t inner, int64_t stride, ThresholdSelect<Key>& selector) const {
+    const int64_t* const best = sorted_ ? selector.sorted() : selector.unsorted();
+    if (stride > 1 || k_ < 128) {
+      return write(outer, inner, stride, [best](int64_t place) { return best[place]; });
+    }
+    // A long run of indices is faster copied whole.
+    std::copy_n(best, k_, indices_ + outer * k_);
+    std::transform(best, best + k_, values_ + outer * k_,
+                   [row = scores_ + outer * width_](int64_t column) { return row[column]; });
+  }
+
+  void filter_rows(int threads) const {
+    for_each_row<Key>(threads, outer_, width_, k_, [&](auto& selector, int64_t row) {
+      selector.start(order_, scores_ + row * width_, width_, k_);
+      write(row, 0, 1, selector);
+    });
+  }
+
+  void find_best(int threads) const {
+    const int64_t step = ceil_div(kScoresPerTask, width_);
+    parallel_for(threads, ceil_div(outer_, step), [&](int64_t task) {
+      for (int64_t row = task * step; row < std::min(outer_, (task + 1) * step); ++row) {
+        write(row, 0, 1, [&](int64_t) { return best_column(scores_ + row * width_); });
+      }
+    });
+  }
+
+  // One pass, in which each lane remembers its best key and where that was.
+  UNIVFAST_HOT int64_t best_column(const T* row) const {
+    const Order order = order_;
+    Keys best = order.keys(order.read(row)), starts{};
+    const auto visit = [&](int64_t first, Keys start) {
+      prefetch(row + first, 4096);
+      const Keys keys = order.keys(order.read(row + first));
+      starts = keys > best ? start : starts;
+      best = maximum(keys, best);
+    };
+    const int64_t last = width_ - kWidth;
+    Keys start{};
+    for (int64_t first = kWidth; first < last; first += kWidth) visit(first, start += Key{kWidth});
+    visit(last, broadcast<Key>(last));
+    const Keys columns = starts + lane_numbers<Key>();
+    return -max_of_lanes(best == max_of_lanes(best) ? -columns : kNoKey<Key>);
+  }
+
+  void insert_rows(int threads) const {
+    constexpr int64_t kChunk = 256;
+    const int64_t step = round_up(ceil_div(kScoresPerTask, width_ + 8 * k_), kWidth);
+    parallel_for(threads, ceil_div(outer_, step), [&](int64_t task) {
+      InsertionSelect<Key> selector;
+      Keys chunk[kChunk];
+      for (int64_t top = task * step; top < std::min(outer_, (task + 1) * step); top += kWidth) {
+        const int rows = std::min(kWidth, outer_ - top);
+        selector.start(k_);
+        for (int64_t first = 0; first < width_; first += kChunk) {
+          const int count = std::min(kChunk, width_ - first);
+          read_into_lanes(scores_ + top * width_, rows, first, count, chunk);
+          selector.extend(chunk, first, count);
+        }
+        if (!sorted_) selector.unsort();
+        for (int i = 0; i < rows; ++i) {
+          write(top + i, 0, 1, [&](int64_t place) { return selector.column(i, place); });
+        }
+      }
+    });
+  }
+
+  UNIVFAST_HOT void read_into_lanes(const T* scores, int rows, int first, int count,
+                                    Keys* chunk) const {
+    const Order order = order_;
+    const int width = width_;
+    transpose_rows(count, chunk, [&](int row, int64_t column) {
+      const T* own = scores + std::min(row, rows - 1) * width + first;
+      prefetch(scores, (kWidth * (width + first + column) + row * kWidth) * sizeof(T));
+      return read_keys(order, own + column, count - column);
+    });
+  }
+
+  // A strip's keys in kWidth columns, with one row in each lane.
+  using Block = Keys[kStripVectors][kWidth];
+
+  struct Strip {
+    int64_t outer, inner, rows;
+  };
+
+  // Calls `worker(for_each_strip)` on each thread, which can so set up its own memory first.
+  template <class Worker>
+  void share_strips(int threads, int64_t rows, Worker worker) const {
+    const int64_t strips = ceil_div(inner_, rows), count = outer_ * strips;
+    const int64_t step = ceil_div(kScoresPerTask, std::min(rows, inner_) * (width_ + 8 * k_));
+    share_tasks(threads, ceil_div(count, step), [&](Tasks& tasks) {
+      worker([&](auto body) {
+        for (int64_t task; tasks.next(task);) {
+          for (int64_t i = task * step; i < std::min(count, (task + 1) * step); ++i) {
+            const int64_t inner = i % strips * rows;
+            body(Strip{i / strips, inner, std::min(rows, inner_ - inner)});
+          }
+        }
+      });
+    });
+  }
+
+  UNIVFAST_HOT void read_block(Strip strip, int64_t first, int count, Block& block) const {
+    const Order order = order_;
+    const int64_t stride = inner_;
+    const T* scores = scores_ + (strip.outer * width_ + first) * stride + strip.inner;
+    // What follows is more of this strip or, if the rows are short, the next one.
+    const int64_t ahead = (width_ > 8 * kWidth ? 2 * kWidth * stride : 2 * kStrip) * sizeof(T);
+    for (int column = 0; column < count; ++column, scores += stride) {
+      for (int64_t row = 0; row < strip.rows; row += kWidth) {
+        prefetch(scores + row, ahead);
+        block[row / kWidth][column] = read_keys(order, scores + row, strip.rows - row);
       }
     }
-  });
-}
-
-// log2 of positive normal numbers, and something finite for smaller ones. With x = m 2^e and m
-// within a factor sqrt(2) of 1, the series of ln m = 2 atanh((m - 1) / (m + 1)) converges fast.
-template <class R>
-UNIVFAST_INLINE Vector<R> log2_of(Vector<R> x) {
-  using Signed = IntegerLike<R>;
-  using Bits = std::make_unsigned_t<Signed>;  // may wrap around
-  constexpr int kFractionBits = std::numeric_limits<R>::digits - 1;
-  constexpr int kTerms = sizeof(R) == 4 ? 4 : 10;
-  const auto bits = bit_cast<Vector<Bits>>(x);
-  const auto lowered = bits - bit_cast<Bits>(std::numbers::sqrt2_v<R> / 2);
-  const auto exponent = bit_cast<Vector<Signed>>(lowered) >> kFractionBits;
-  const auto mantissa = bit_cast<Vector<R>>(bits - (lowered >> kFractionBits << kFractionBits));
-  const Vector<R> z = (mantissa - 1) / (mantissa + 1);
-  const auto coefficient = [](int term) { return 2 * std::numbers::log2e_v<R> / (2 * term + 1); };
-  Vector<R> series = broadcast(coefficient(kTerms - 1));
-#pragma GCC unroll 16
-  for (int term = kTerms - 2; term >= 0; --term) series = series * (z * z) + coefficient(term);
-  return z * series + __builtin_convertvector(exponent, Vector<R>);
-}
-
-// The row's K, or -1 if it holds NaN or +inf.
-template <class T>
-int64_t count_to_keep(const T* row, int64_t width, const SparsityRule& rule) {
-  using R = Real<T>;
-  constexpr int64_t kRun = 64 * kLanes<R>;  // longer sums go on in float64
-  Vector<R> maxima{};
-  double sum = 0, sum_s_log2_s = 0;
-  for (int64_t column = 0; column < width;) {
-    Vector<R> sums{}, sums_s_log2_s{};
-    const auto add = [&](Vector<R> scores) {
-      const Vector<R> s = maximum(Vector<R>{}, scores);  // keeps NaN
-      maxima = maximum(s, maxima);
-      sums += s;
-      sums_s_log2_s += s * log2_of<R>(s);
-    };
-    const int64_t end = std::min(width, column + kRun);
-    for (; column + kLanes<R> <= end; column += kLanes<R>) add(load(row + column));
-    if (column < end) add(load_first(row + column, end - column));
-    column = end;
-    sum += sum_of_lanes(sums);
-    sum_s_log2_s += sum_of_lanes(sums_s_log2_s);
   }
-  const double largest = max_of_lanes(maxima);
-  return std::isnan(sum) || std::isinf(largest) ? -1 : rule.count(largest, sum, sum_s_log2_s);
-}
+
+  void insert_interleaved(int threads) const {
+    share_strips(threads, kStrip, [&](auto for_each_strip) {
+      InsertionSelect<Key> selectors[kStripVectors];
+      Block block;
+      for_each_strip([&](Strip strip) {
+        const int vectors = ceil_div(strip.rows, kWidth);
+        for (int i = 0; i < vectors; ++i) selectors[i].start(k_);
+        for (int64_t first = 0; first < width_; first += kWidth) {
+          const int count = std::min(kWidth, width_ - first);
+          read_block(strip, first, count, block);
+          for (int i = 0; i < vectors; ++i) selectors[i].extend(block[i], first, count);
+        }
+        for (int i = 0; i < vectors && !sorted_; ++i) selectors[i].unsort();
+        for (int64_t row = 0; row < strip.rows; ++row) {
+          write(strip.outer, strip.inner + row, inner_,
+                [&](int64_t place) { return selectors[row / kWidth].column(row % kWidth, place); });
+        }
+      });
+    });
+  }
+
+  // A strip's keys are transposed a tile at a time, which stays in the cache.
+  void filter_interleaved(int threads) const {
+    const int64_t length = std::min(width_, round_up(std::max<int64_t>(1024, 8 * k_), kWidth));
+    const int64_t stride = (ceil_div(length, kWidth) | 1) * kWidth;  // so that rows share no set
+    const int64_t rows = std::min(inner_, length <= 4096 ? kStrip : kWidth);
+    share_strips(threads, rows, [&](auto for_each_strip) {
+      const Buffer<Key> tile(rows * stride);
+      std::vector<ThresholdSelect<Key>> selectors;  // rows that fit in a tile share one
+      for (int64_t i = 0; i < (length < width_ ? rows : 1); ++i) selectors.emplace_back(width_, k_);
+      Block block = {};
+      for_each_strip([&](Strip strip) {
+        for (int64_t first = 0; first < width_; first += length) {
+          const int64_t count = std::min(length, width_ - first);
+          for (int64_t column = 0; column < count; column += kWidth) {
+            read_block(strip, first + column, std::min(kWidth, count - column), block);
+            store_transposed(block, strip.rows, &tile[column], stride);
+          }
+          for (int64_t row = 0; row < strip.rows; ++row) {
+            ThresholdSelect<Key>& selector = selectors[length < width_ ? row : 0];
+            if (first == 0) selector.start(IntegerOrder<Key>(), &tile[row * stride], count, k_);
+            if (first > 0) selector.extend(IntegerOrder<Key>(), &tile[row * stride], first, count);
+            if (first + count == width_) write(strip.outer, strip.inner + row, inner_, selector);
+          }
+        }
+      });
+    });
+  }
+
+  const Order order_;
+  const bool sorted_;
+  const int64_t outer_, width_, inner_, k_;
+  const T* const scores_;
+  T* const values_;
+  int64_t* const indices_;
+};
 
 }  // namespace
 
-void topk(Context& context, const Array& scores, const Array& values, const Array& indices) {
-  dispatch(scores.dtype, [&]<class T>() {
-    const int64_t width = scores.columns(), k = values.columns();
-    const T* const input = scores.data<T>();
-    T* const best = prepare_output<T>(values);
-    int64_t* const columns = prepare_output<int64_t>(indices);
-    for_each_ranking<T>(context.threads, scores, k, [=](int64_t row, auto column_at) {
-      for (int64_t place = 0; place < k; ++place) {
-        const int64_t column = columns[row * k + place] = column_at(place);
-        best[row * k + place] = input[row * width + column];
-      }
-    });
-  });
-}
-
-void content_sparsity(Context& context, const Array& scores, double alpha, int64_t k_min,
-                      int64_t k_max, const Array& dense, const Array& counts,
-                      const Array& indices) {
-  dispatch(scores.dtype, [&]<class T>() {
-    const int64_t width = scores.columns();
-    prepare_output<T>(dense);
-    for_each_row<T>(context.threads, scores, k_max, [&](ThresholdSelect<T>& selector, int64_t row) {
-      const T* own = scores.data<T>() + row * width;
-      // A fixed K needs no entropy, and any NaN or +inf then shows among the best.
-      int64_t count = k_min == k_max ? k_max : count_to_keep(own, width, {alpha, k_min, k_max});
-      const int64_t* best = count > 0 ? selector.select(own, count) : nullptr;
-      for (int64_t i = 0; k_min == k_max && i < count; ++i) {
-        if (!(widen(own[best[i]]) < INFINITY)) count = -1;
-      }
-      if (dense) {
-        T* kept = dense.data<T>() + row * width;
-        std::fill_n(kept, width, narrow<T>(count < 0 ? NAN : 0));
-        for (int64_t i = 0; i < count; ++i) kept[best[i]] = own[best[i]];
-      }
-      if (counts) {
-        counts.data<int64_t>()[row] = count;
-        int64_t* columns = indices.data<int64_t>() + row * k_max;
-        std::fill(std::copy_n(best, count, columns), columns + k_max, 0);
-      }
-    });
+void topk(Context& context, const Array& scores, int axis, bool largest, bool sorted,
+          const Array& values, const Array& indices) {
+  dispatch_order(scores.dtype, largest, [&](auto order) {
+    Selection(order, scores, axis, sorted, values, indices).run(context.threads);
   });
 }
 

@@ -4,59 +4,59 @@
 // score whatever the data, and nothing for each row, so it beats a ThresholdSelect on short rows.
 #pragma once
 
-#include "common/memory.h"
 #include "common/simd_lanes.h"
 #include "common/sort_keys.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
-template <class T>
+template <class Key>
 class InsertionSelect {
-  using R = Real<T>;
-  using Key = IntegerLike<R>;
   using Keys = Vector<Key>;
-  static constexpr int kMostPlaces = 16, kChunk = 256;
 
  public:
-  static constexpr int kRows = kLanes<R>;
+  static constexpr int kMostPlaces = 16;
 
-  // Whether this way is the faster, by measurement.
-  static bool is_faster(int64_t rows, int64_t width, int64_t k) {
-    return rows >= kRows && k <= kMostPlaces && width * (k + 1) <= 180 * kRows;
+  void start(int k) {
+    k_ = k;
+    std::fill_n(keys_, k, broadcast(kNoKey<Key>));
+    std::fill_n(columns_, k, Keys{});
   }
 
-  // Takes up to kRows rows that follow each other.
-  InsertionSelect(const T* scores, int rows, int width, int k) {
+  // Takes the next `count` columns, which begin with the column `first`.
+  __attribute__((noinline)) void extend(const Keys* keys, Key first, int count) {
     static constexpr auto kInserts = []<int... i>(std::integer_sequence<int, i...>) {
       return std::array{&InsertionSelect::insert<i + 1>...};
     }(std::make_integer_sequence<int, kMostPlaces>());
-    std::fill_n(keys_, k, broadcast(kNoKey<Key>));
-    std::fill_n(columns_, k, Keys{});
-    for (int first = 0; first < width; first += kChunk) {
-      const int count = std::min(kChunk, width - first);
-      read(scores, rows, width, first, count);
-      (this->*kInserts[k - 1])(first, count);
+    (this->*kInserts[k_ - 1])(keys, first, count);
+  }
+
+  // Puts the columns in ascending order, as a ThresholdSelect has them before it ranks them.
+  __attribute__((noinline)) void unsort() {
+    for (int end = 1, k = k_; end < k; ++end) {
+      Keys moving = columns_[end];
+      for (int place = 0; place < end; ++place) {
+        const Keys held = columns_[place];
+        columns_[place] = smaller(held, moving), moving = maximum(held, moving);
+      }
+      columns_[end] = moving;
     }
   }
 
   int64_t column(int row, int64_t place) const { return columns_[place][row]; }
 
  private:
-  UNIVFAST_HOT void read(const T* scores, int rows, int width, int first, int count) {
-    transpose_rows(count, chunk_, [&](int row, int64_t column) {
-      const T* own = scores + std::min(row, rows - 1) * width + first;
-      prefetch(scores, (kRows * (width + first + column) + row * kRows) * sizeof(T));
-      return load_within(own, column, count);
-    });
-  }
-
   template <int places>
-  UNIVFAST_HOT void insert(int first, int count) {
+  UNIVFAST_HOT void insert(const Keys* newcomers, Key first, int count) {
     Keys keys[places], columns[places];
     unroll<places>([&](int i) { keys[i] = keys_[i], columns[i] = columns_[i]; });
-    Keys column = broadcast<Key>(first);
+    Keys column = broadcast(first);
     for (int i = 0; i < count; ++i, column += 1) {
-      const Keys key = keys_of(chunk_[i]);
+      const Keys key = newcomers[i];
+      // The lowest key beats nothing, not even an empty place, so those are handed to it.
+      if (first + i < places) {
+        unroll<places>(
+            [&](int place) { columns[place] = column <= place ? column : columns[place]; });
+      }
       // From the last place up, each takes the newcomer, or else the one that it pushes down.
       unroll<places>([&](int from_last) {
         const int place = places - 1 - from_last;
@@ -70,7 +70,7 @@ class InsertionSelect {
     unroll<places>([&](int i) { keys_[i] = keys[i], columns_[i] = columns[i]; });
   }
 
-  Vector<R> chunk_[kChunk];
+  int k_;
   Keys keys_[kMostPlaces], columns_[kMostPlaces];
 };
 

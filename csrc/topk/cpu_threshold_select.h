@@ -1,43 +1,67 @@
 // Finds the k best columns of a row in two vectorised passes.
 //
-// The first deals the scores into a few times k groups and keeps each group's maximum. At least k
-// scores reach the k-th largest of those maxima, and seldom many more, so it serves as a threshold.
-// The second lists the columns above the threshold, and only these candidates are ever ranked.
+// The first deals the scores into a few times k groups and keeps each group's best. At least k
+// scores reach the k-th best of those, and seldom many more, so it serves as a threshold. The
+// second lists the columns above the threshold, and only these candidates are ever ranked.
 #pragma once
 
-#include <cmath>
-
 #include "common/memory.h"
-#include "common/sort_keys.h"
 #include "topk/cpu_bitonic_sort.h"
+#include "topk/cpu_order.h"
 
 namespace univfast::UNIVFAST_BACKEND {
 
-template <class T>
+template <class Key>
 class ThresholdSelect {
  public:
   ThresholdSelect(int64_t width, int64_t largest_k)
-      : width_(width),
-        capacity_(std::min(width, max_candidates(largest_k) + kChunk) + kWidth),
-        scores_(capacity_),
+      : capacity_(round_up(std::min(width, max_candidates(largest_k) + kRun) + kWidth, kWidth)),
         keys_(capacity_),
         spare_keys_(capacity_),
         columns_(capacity_),
         spare_columns_(capacity_) {}
 
-  // The k best columns in ascending order, except that ties for the last place may come last.
-  const int64_t* select(const T* row, int64_t k) {
-    collect(row, k);
-    if (count_ > k) keep_best(k);
+  // Takes a new row, or its first k scores or more.
+  template <class Order>
+  __attribute__((noinline)) void start(Order order, const Order::Stored* row, int64_t length,
+                                       int64_t k) {
+    k_ = k, count_ = 0;
+    if (length >= 3 * k + kWidth) {
+      threshold_ = find_threshold(order, row, length);
+      extend(order, row, 0, length);
+      if (count_ < k) add_ties(order, row, length);
+      if (count_ >= k) return;  // not so where NaNs passed for the worst number
+    }
+    count_ = 0, threshold_ = Order::kWorstKey;
+    for_each_run(length, [&](int64_t first, int run) { add_all(order, row + first, first, run); });
+  }
+
+  // Takes more of the row: the scores from the column `first` on.
+  template <class Order>
+  void extend(Order order, const Order::Stored* scores, int64_t first, int64_t length) {
+    // This pass reads from cache, which leaves memory free to deliver the next row.
+    const int64_t bytes = length * sizeof(*scores);
+    const int64_t ahead = bytes <= kMostBytesAhead ? std::max(bytes, kFewestBytesAhead) : 0;
+    for_each_run(length, [&](int64_t offset, int run) {
+      if (k_ * kWidth > first + length) {
+        add_above<true>(order, scores + offset, first + offset, run, ahead);
+      } else {
+        add_above<false>(order, scores + offset, first + offset, run, ahead);
+      }
+    });
+  }
+
+  // The k best columns, in ascending order.
+  const int64_t* unsorted() {
+    if (count_ > k_) keep_best();
     return columns_.data();
   }
 
   // The k best columns, best first.
-  const int64_t* select_sorted(const T* row, int64_t k) {
-    collect(row, k);
-    if (count_ > k + k / 2 + 2 * kWidth) keep_best(k);
-    make_keys();
-    if (sort_in_registers(k)) return spare_columns_.data();
+  __attribute__((noinline)) const int64_t* sorted() {
+    if (count_ > k_ + k_ / 2 + 2 * kWidth) keep_best();
+    pad_keys();
+    if (sort_in_registers()) return spare_columns_.data();
     if (count_ > kMostToCount) {
       radix_sort(keys_.data(), columns_.data(), count_, spare_keys_.data(), spare_columns_.data());
       return columns_.data();
@@ -49,19 +73,24 @@ class ThresholdSelect {
   }
 
  private:
-  using R = Real<T>;
-  using Key = IntegerLike<R>;
-  static constexpr int kWidth = kLanes<R>;
-  static constexpr int kChunk = 4096;               // columns filtered at a time
+  static constexpr int kWidth = kLanes<Key>;
+  static constexpr int kRun = 4096;                 // columns filtered at a time
   static constexpr int kMostToCount = 24 * kWidth;  // counting takes quadratic time
   static constexpr int64_t kFewestBytesAhead = 8 << 10, kMostBytesAhead = 256 << 10;
-  static constexpr R kMinusInfinity = -INFINITY;
 
   // So many candidates show a poor threshold, which is then worth raising.
   static int64_t max_candidates(int64_t k) { return 4 * k + 64; }
 
+  template <class Body>
+  void for_each_run(int64_t length, Body body) {
+    for (int64_t first = 0; first < length; first += kRun) {
+      if (count_ > max_candidates(k_)) keep_best();
+      body(first, std::min<int64_t>(kRun, length - first));
+    }
+  }
+
   // Puts the k best columns into the spare array, unless another way is needed or faster.
-  bool sort_in_registers(int64_t k) {
+  bool sort_in_registers() {
     if constexpr (sizeof(Key) == 4) {
       if (count_ <= 3 * kWidth || count_ > 16 * kWidth) return false;
       const auto sort = count_ <= 4 * kWidth   ? SortingNetwork<4>::sort
@@ -69,108 +98,155 @@ class ThresholdSelect {
                                                : SortingNetwork<16>::sort;
       int32_t order[17 * kWidth];
       if (!sort(keys_.data(), count_, order)) return false;
-      for (int64_t place = 0; place < k; ++place) spare_columns_[place] = columns_[order[place]];
+      for (int64_t i = 0, k = k_; i < k; ++i) spare_columns_[i] = columns_[order[i]];
     }
     return sizeof(Key) == 4;
   }
 
-  // Leaves at least k candidates, which include the k best. Equal ones are in column order.
-  void collect(const T* row, int64_t k) {
-    R threshold = find_threshold(row, k);
-    count_ = 0;
-    for (int64_t first = 0; first < width_; first += kChunk) {
-      if (count_ > max_candidates(k)) threshold = keep_best(k);
-      if (threshold != threshold) return;  // nothing outranks k NaNs
-      add_above(row, first, std::min<int64_t>(kChunk, width_ - first), threshold);
-    }
-    if (count_ < k) add_ties(row, k, threshold);
-  }
-
-  // A value that at least k scores reach. NaNs are left out, which can only lower it.
-  R find_threshold(const T* row, int64_t k) {
-    const int64_t whole = width_ / kWidth * kWidth;
-    const int64_t groups = std::min(whole, round_up(2 * k + k / 2, kWidth));
-    if (groups < k) return kMinusInfinity;
-    R* maxima = scores_.data();
-    for (int64_t i = 0; i < groups; i += kWidth) store(maxima + i, broadcast(kMinusInfinity));
+  // A key that at least k scores reach, if NaN counts as the worst number.
+  template <class Order>
+  Key find_threshold(Order order, const Order::Stored* row, int64_t length) {
+    using Lanes = Order::Lanes;
+    const int64_t whole = length / kWidth * kWidth, groups = round_up(2 * k_ + k_ / 2, kWidth);
+    Key* const best = keys_.data();
+    const auto improve = [&](int64_t i, Lanes scores) {
+      store_bits(best + i, order.better(scores, load_bits<Lanes>(best + i)));
+    };
+    for (int64_t i = 0; i < groups; i += kWidth)
+      store_bits(best + i, broadcast(Order::kWorstNumber));
     int64_t first = 0;
     for (; first + 4 * groups <= whole; first += 4 * groups) {
       for (int64_t i = 0; i < groups; i += kWidth) {
-        const auto round = [&](int number) { return load(row + first + number * groups + i); };
-        const auto best = maximum(maximum(round(0), round(1)), maximum(round(2), round(3)));
-        store(maxima + i, maximum(best, load(maxima + i)));
+        const auto round = [&](int number) {
+          return order.read(row + first + number * groups + i);
+        };
+        improve(i,
+                order.better(order.better(round(0), round(1)), order.better(round(2), round(3))));
       }
     }
     for (int64_t i = 0; first < whole; first += kWidth, i = i + kWidth < groups ? i + kWidth : 0) {
-      store(maxima + i, maximum(load(row + first), load(maxima + i)));
+      improve(i, order.read(row + first));
     }
-    count_ = groups;
-    make_keys();
-    return score_of<R>(find_cut(keys_.data(), groups, k, 2 + k / 8));
+    for (int64_t i = 0; i < groups; i += kWidth) {
+      store(best + i, order.keys(load_bits<Lanes>(best + i)));
+    }
+    return cut_groups(groups, Order::kWorstKey);
   }
 
-  void add_above(const T* row, int64_t first, int length, R threshold) {
-    const T* chunk = row + first;
-    // This pass reads from cache, which leaves memory free to deliver the next row.
-    const int64_t bytes = width_ * sizeof(T);
-    const int64_t ahead = bytes <= kMostBytesAhead ? std::max(bytes, kFewestBytesAhead) : 0;
-    int32_t offsets[kChunk + kLanes<int32_t>];
+  // A few ties are cheaper to let in with the rest than to look for afterwards.
+  __attribute__((noinline)) Key cut_groups(int64_t groups, Key worst) const {
+    const Key cut = find_cut(keys_.data(), groups, k_, 2 + k_ / 8);
+    if (cut == worst || count_above(keys_.data(), groups, cut) >= k_) return cut;
+    return count_above(keys_.data(), groups, cut - 1) <= k_ + k_ / 2 + 2 ? cut - 1 : cut;
+  }
+
+  // Where candidates are `dense`, picking their scores from each vector beats reading them again.
+  template <bool dense, class Order>
+  void add_above(Order order, const Order::Stored* run, int64_t first, int length, int64_t ahead) {
+    const auto bound = order.bound(threshold_);
+    int32_t offsets[kRun + kLanes<int32_t>];
+    typename Order::Score scores[kRun + kWidth];
     int found = 0, offset = 0;
-    for (; offset + kWidth <= length; offset += kWidth) {
-      prefetch(chunk + offset, ahead);
-      const uint32_t above = lanes_above(load(chunk + offset), broadcast(threshold));
+    const auto filter = [&](Order::Lanes lanes, uint32_t present) {
+      const uint32_t above = order.beyond(lanes, bound) & present;
+      if constexpr (dense) store_picked(scores + found, lanes, above);
+      return above;
+    };
+    constexpr int kStep = dense ? kWidth : kLanes<int32_t>;  // as many as can be listed at once
+    for (; offset + kStep <= length; offset += kStep) {
+      uint32_t above = 0;
+      unroll<kStep / kWidth>([&](int i) {
+        prefetch(run + offset + i * kWidth, ahead);
+        above |= filter(order.read(run + offset + i * kWidth), ~0u) << i * kWidth;
+      });
       found += list_lanes(offsets + found, above, offset);
     }
-    const auto rest = load_first(chunk + offset, length - offset, kMinusInfinity);
-    found += list_lanes(offsets + found, lanes_above(rest, broadcast(threshold)), offset);
-    for (int64_t i = 0, count = count_; i < found; ++i) add(row, first + offsets[i], count + i);
+    for (; offset < length; offset += kWidth) {
+      const int rest = std::min(kWidth, length - offset);
+      const uint32_t above = filter(order.read_first(run + offset, rest), first_lanes<Key>(rest));
+      found += list_lanes(offsets + found, above, offset);
+    }
+    for (int i = 0; !dense && i < found; ++i) scores[i] = order.score(run[offsets[i]]);
+    Key* const keys = &keys_[count_];
+    int64_t* const columns = &columns_[count_];
+    for (int i = 0; i < found; i += kWidth) {
+      for (int lane = 0; lane < kWidth; ++lane) columns[i + lane] = first + offsets[i + lane];
+      store(keys + i, order.keys(load(scores + i)));
+    }
     count_ += found;
   }
 
-  void add_ties(const T* row, int64_t k, R threshold) {
-    for (int64_t first = 0; count_ < k && first < width_; first += kWidth) {
-      const auto scores = load_first(row + first, std::min<int64_t>(kWidth, width_ - first), NAN);
-      uint32_t tied = lanes_not_below(scores, broadcast(threshold));
-      for (tied &= ~lanes_above(scores, broadcast(threshold)); tied && count_ < k;
-           tied &= tied - 1) {
-        add(row, first + std::countr_zero(tied), count_++);
+  template <class Order>
+  void add_all(Order order, const Order::Stored* run, int64_t first, int length) {
+    Key* const keys = &keys_[count_];
+    for (int i = 0; i < length; i += kWidth) {
+      prefetch(run + i, kFewestBytesAhead);
+      store(keys + i, read_keys(order, run + i, length - i));
+    }
+    std::iota(&columns_[count_], &columns_[count_ + length], first);
+    count_ += length;
+  }
+
+  // Makes up k with the first scores that equal the threshold.
+  template <class Order>
+  void add_ties(Order order, const Order::Stored* row, int64_t length) {
+    const int64_t wanted = k_ - count_;
+    int64_t found = 0;
+    for (int64_t first = 0; found < wanted && first < length; first += kWidth) {
+      uint32_t tied = lanes_at(read_keys(order, row + first, length - first), threshold_);
+      for (tied &= first_lanes<Key>(length - first); tied; tied &= tied - 1) {
+        spare_columns_[found++] = first + std::countr_zero(tied);
       }
     }
+    merge_ties(std::min(found, wanted));
   }
 
-  void add(const T* row, int64_t column, int64_t place) {
-    scores_[place] = widen(row[column]);
-    columns_[place] = column;
-  }
-
-  void make_keys() {
-    for (int64_t i = 0, count = count_; i < count; i += kWidth) {
-      const auto used = lane_numbers<R>() < static_cast<Key>(std::min<int64_t>(count - i, kWidth));
-      store(&keys_[i], used ? keys_of(load(&scores_[i])) : kNoKey<Key>);
+  // From the back, so that the candidates stay in the order of their columns.
+  __attribute__((noinline)) void merge_ties(int64_t ties) {
+    int64_t others = count_;
+    for (count_ += ties; ties > 0;) {
+      const bool other = others > 0 && columns_[others - 1] > spare_columns_[ties - 1];
+      keys_[others + ties - 1] = other ? keys_[others - 1] : threshold_;
+      columns_[others + ties - 1] = other ? columns_[others - 1] : spare_columns_[ties - 1];
+      others -= other, ties -= !other;
     }
   }
 
-  // Drops all but the k best candidates, and returns a threshold that later columns must exceed.
-  R keep_best(int64_t k) {
-    make_keys();
+  static uint32_t lanes_at(Vector<Key> keys, Key key) {
+    const uint32_t others = lanes_above(keys, broadcast(key)) | lanes_above(broadcast(key), keys);
+    return others ^ first_lanes<Key>(kWidth);
+  }
+
+  void pad_keys() { store(&keys_[count_], broadcast(kNoKey<Key>)); }
+
+  // Drops all but the k best candidates, and raises the threshold to match.
+  __attribute__((noinline)) void keep_best() {
+    pad_keys();
+    Key* const keys = keys_.data();
+    int64_t* const columns = columns_.data();
     const int64_t count = count_;
-    const Key cut = find_cut(keys_.data(), count, k, 0);
-    int64_t kept = 0, ties = k - count_above(keys_.data(), count, cut);
-    for (int64_t i = 0; i < count; ++i) {
-      scores_[kept] = scores_[i];
-      columns_[kept] = columns_[i];
-      const bool tied = keys_[i] == cut;
-      kept += (keys_[i] > cut) | (tied & (ties > 0));
-      ties -= tied;
+    const Key cut = find_cut(keys, count, k_, 0);
+    int64_t kept = 0, ties = k_ - count_above(keys, count, cut);
+    for (int64_t i = 0; i < count; i += kWidth) {
+      const Vector<Key> some = load(keys + i);
+      uint32_t picked = lanes_above(some, broadcast(cut));
+      for (uint32_t tied = ties ? lanes_at(some, cut) : 0; tied && ties; tied &= tied - 1, --ties) {
+        picked |= tied & -tied;
+      }
+      store_picked(keys + kept, some, picked);
+      for (int lane = 0; lane < kWidth; lane += kLanes<int64_t>) {
+        const uint32_t part = picked >> lane & first_lanes<int64_t>(kWidth);
+        store_picked(columns + kept, load(columns + i + lane), part);
+        kept += std::popcount(part);
+      }
     }
-    count_ = k;
-    return score_of<R>(cut);
+    count_ = k_, threshold_ = cut;
   }
 
-  const int64_t width_, capacity_;
-  int64_t count_ = 0;
-  Buffer<R> scores_;
-  Buffer<Key> keys_, spare_keys_;
+  const int64_t capacity_;
+  int64_t k_ = 0, count_ = 0;
+  Key threshold_ = 0;              // k candidates reach it, so a later score must exceed it
+  Buffer<Key> keys_, spare_keys_;  // of the candidates, in the order of their columns
   Buffer<int64_t> columns_, spare_columns_;
 };
 

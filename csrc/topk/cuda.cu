@@ -1,5 +1,6 @@
-// topk and content_sparsity, each from one pass over the scores.
+// topk and content_sparsity. Floats take one pass over the scores.
 #include "kernels.h"
+#include "topk/cuda_rows.cuh"
 #include "topk/cuda_warp_select.cuh"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -18,26 +19,36 @@ struct Selection {
   const int64_t* origins;  // optional: the index to report for each score
   int64_t rows;
   int columns, parts, part_columns, k;
+  int64_t stride, result_stride;
+  bool largest;
   T* values;
   int64_t* indices;
 };
 
-template <class T, int kMaxima>
-__global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, kMaxima == 16 ? 3 : 4)
+// A plain selection is of the largest, without strides, and needs fewer registers.
+template <class T, int kMaxima, bool kPlain>
+__global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, !kPlain         ? 2
+                                                             : kMaxima == 16 ? 3
+                                                                             : 4)
     select_rows(Selection<T> task) {
   if (job() >= task.rows * task.parts) return;
+  const int64_t stride = kPlain ? 1 : task.stride, result_stride = kPlain ? 1 : task.result_stride;
   const int64_t row = task.parts == 1 ? job() : static_cast<int>(job()) / task.parts;
   const int part = static_cast<int>(job() - row * task.parts), first = part * task.part_columns;
-  const T* scores = task.scores + row * task.columns + first;
+  const int columns = part + 1 < task.parts ? task.part_columns : task.columns - first;
+  const T* scores = task.scores + row_start(row, task.columns, stride) + first * stride;
   WarpSelect<kMaxima> selector(task.k);
-  for_each_tile(scores, part + 1 < task.parts ? task.part_columns : task.columns - first,
-                [&](const Tile& tile) { selector.offer(tile); });
+  const auto offer = [&](Tile& tile) {
+    if (!kPlain && !task.largest) tile.reverse(columns);
+    selector.offer(tile);
+  };
+  for_each_tile(scores, columns, offer, stride);
   const Candidate* best = selector.finish(task.k);
   for (int i = team_thread(); i < task.k; i += team_threads()) {
     const int64_t index = best[i].index + task.part_columns * int64_t{part};
-    task.values[job() * task.k + i] = original_score(best[i], scores);
-    task.indices[job() * task.k + i] =
-        task.origins ? task.origins[job() * task.columns + index] : index;
+    const int64_t target = row_start(job(), task.k, result_stride) + i * result_stride;
+    task.values[target] = kPlain ? original_score(best[i], scores) : scores[best[i].index * stride];
+    task.indices[target] = task.origins ? task.origins[job() * task.columns + index] : index;
   }
 }
 
@@ -46,8 +57,9 @@ __global__ void __launch_bounds__(kMaxSelectingWarps* kWarp, kMaxima == 16 ? 3 :
 template <class T>
 void select(const Gpu& gpu, Selection<T> task) {
   const auto launch = [&](const Selection<T>& step) {
+    const bool plain = step.largest && step.stride == 1 && step.result_stride == 1;
     with_maxima_for(step.k, [&]<int kMaxima>() {
-      gpu.launch(select_rows<T, kMaxima>,
+      gpu.launch(plain ? select_rows<T, kMaxima, true> : select_rows<T, kMaxima, false>,
                  selection_launch(gpu, step.rows * step.parts, step.part_columns, step.k), step);
     });
   };
@@ -59,6 +71,7 @@ void select(const Gpu& gpu, Selection<T> task) {
     first.parts = static_cast<int>(parts);
     first.part_columns = task.columns / first.parts / Tile::kSize * Tile::kSize;
     task.columns = task.part_columns = first.parts * task.k;
+    task.stride = first.result_stride = 1;
     task.scores = first.values = gpu.context.scratch<T>(task.rows * task.columns);
     task.origins = first.indices = gpu.context.scratch<int64_t>(task.rows * task.columns);
     launch(first);
@@ -142,18 +155,42 @@ __global__ void scatter_into_rows(const T* __restrict__ values, const int64_t* _
 
 }  // namespace
 
-void topk(Context& context, const Array& scores, const Array& values, const Array& indices) {
+// The result is sorted even where that is not asked for.
+void topk(Context& context, const Array& scores, int axis, bool largest, bool, const Array& values,
+          const Array& indices) {
   const Gpu gpu(context);
-  const int columns = checked_size("the length of a row", scores.columns());
-  const int k = static_cast<int>(values.columns());
+  const int columns = checked_size("the length of a row", scores.shape[axis]);
+  const int k = static_cast<int>(values.shape[axis]);
+  const int64_t stride = size_of_axes(scores, axis + 1, scores.shape.size());
+  const int64_t rows = size_of_axes(scores, 0, axis) * stride;
+  const bool by_passes = stride >= 8 && int64_t{columns} * k <= 1024;
+  const Launch thread_per_row = warp_per_job(ceil_div(rows, kWarp));
+  const auto keyed = [&]<class T>(const T* input, uint64_t flipped_bits) {
+    return KeyedRows<T>{input, rows,         stride,           columns,
+                        k,     flipped_bits, values.data<T>(), indices.data<int64_t>()};
+  };
+  if (is_integer(scores.dtype)) {
+    return dispatch_integers(scores.dtype, largest, [&]<class T>(T bits) {
+      const auto task = keyed(scores.data<T>(), static_cast<uint64_t>(bits) ^ uint64_t{1} << 63);
+      if (by_passes) return gpu.launch(select_by_passes<T>, thread_per_row, task);
+      gpu.launch(select_by_radix<T>, team_per_job(rows, std::clamp(columns / 512, 2, 16)), task);
+    });
+  }
   dispatch<false>(scores.dtype, [&]<class T>() {
+    if (by_passes) {
+      const auto task = keyed(scores.data<T>(), largest ? 0 : ~uint64_t{0});
+      return gpu.launch(select_by_passes<T>, thread_per_row, task);
+    }
     select<T>(gpu, {.scores = scores.data<T>(),
                     .origins = nullptr,
-                    .rows = scores.rows(),
+                    .rows = rows,
                     .columns = columns,
                     .parts = 1,
                     .part_columns = columns,
                     .k = k,
+                    .stride = stride,
+                    .result_stride = stride,
+                    .largest = largest,
                     .values = values.data<T>(),
                     .indices = indices.data<int64_t>()});
   });

@@ -22,6 +22,13 @@ __device__ __forceinline__ Candidate candidate_of(Rank rank) {
   return {score_of_key<float>(rank >> 32), ~static_cast<uint32_t>(rank)};
 }
 
+// Turns the ranking round, with NaN last, and is its own inverse. It is minus the score, but one
+// step up, which frees the place of -inf.
+__device__ __forceinline__ float reversed(float score) {
+  if (!(score > -INFINITY)) return score == score ? NAN : -INFINITY;
+  return score_of_key<float>(rank_key(-score) + 1) + 0.f;
+}
+
 // For a handful of candidates, each goes after as many as outrank it.
 __device__ __forceinline__ void sort_by_counting(Candidate* items, int size) {
   const Candidate own = lane() < size ? items[lane()] : Candidate{};

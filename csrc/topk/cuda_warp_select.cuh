@@ -43,9 +43,22 @@ struct Tile {
     return bits;
   }
 
+  __device__ void reverse(int columns) {
+#pragma unroll
+    for (int i = 0; i < 4 * kQuads; ++i) {
+      if (column_of(i) < columns) quads[i / 4][i % 4] = reversed(quads[i / 4][i % 4]);
+    }
+  }
+
   template <class T>
-  __device__ Tile(const T* row, int start, int columns) : start(start) {
-    if (start + kSize <= columns && is_quad_aligned(row)) {
+  __device__ Tile(const T* row, int start, int columns, int64_t stride = 1) : start(start) {
+    if (stride != 1) {
+#pragma unroll
+      for (int i = 0; i < 4 * kQuads; ++i) {
+        quads[i / 4][i % 4] =
+            column_of(i) < columns ? widen(row[column_of(i) * stride]) : -INFINITY;
+      }
+    } else if (start + kSize <= columns && is_quad_aligned(row)) {
       // Without branches between them, the loads are all in flight together.
 #pragma unroll
       for (int q = 0; q < kQuads; ++q) quads[q] = quad_at(row + column(q));
@@ -63,10 +76,11 @@ struct Tile {
 
 // Calls `visit(Tile&)` on this warp's tiles of a row, from left to right.
 template <class T, class Visit>
-__device__ __forceinline__ void for_each_tile(const T* row, int columns, Visit visit) {
+__device__ __forceinline__ void for_each_tile(const T* row, int columns, Visit visit,
+                                              int64_t stride = 1) {
   for (int start = team_warp() * Tile::kSize; start < columns;
        start += team_warps() * Tile::kSize) {
-    Tile tile(row, start, columns);
+    Tile tile(row, start, columns, stride);
     visit(tile);
   }
 }

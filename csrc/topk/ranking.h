@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
-#include "common/scalars.h"
+#include "common/array.h"
 
 namespace univfast {
 
@@ -23,6 +24,29 @@ template <class R>
 UNIVFAST_INLINE R score_of_key(RankKey<R> key) {
   constexpr RankKey<R> kSign = RankKey<R>{1} << (8 * sizeof(R) - 1);
   return bit_cast<R>(key & kSign ? key ^ kSign : ~key);
+}
+
+// The product of the sizes from the axis `first` to just before `end`.
+inline int64_t size_of_axes(const Array& array, size_t first, size_t end) {
+  int64_t size = 1;
+  for (size_t axis = first; axis < end; ++axis) size *= array.shape[axis];
+  return size;
+}
+
+inline bool is_integer(Dtype dtype) { return dtype >= Dtype::int8; }
+
+// Calls `body(bits)` with the signed type of these integers' size. Once those bits are flipped in
+// each, the best is the highest.
+template <class Body>
+void dispatch_integers(Dtype dtype, bool largest, Body&& body) {
+  const auto call = [&]<class T>(T) {
+    const T sign = dtype >= Dtype::uint8 ? std::numeric_limits<T>::min() : 0;
+    body(static_cast<T>(largest ? sign : ~sign));
+  };
+  if (dtype == Dtype::int8 || dtype == Dtype::uint8) return call(int8_t{});
+  if (dtype == Dtype::int16 || dtype == Dtype::uint16) return call(int16_t{});
+  if (dtype == Dtype::int32 || dtype == Dtype::uint32) return call(int32_t{});
+  call(int64_t{});
 }
 
 // K = clamp(floor(alpha * max(s) * exp(H) + 0.5), k_min, k_max) for s = max(scores, 0). With

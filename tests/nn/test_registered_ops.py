@@ -52,6 +52,8 @@ def calls(device):
         both_passes(make_layer(name, cpu), make_inputs(name, cpu))
         [scores] = make_inputs("TopK", device)
         ops.topk(scores, 4)
+        ops.topk(scores, 2, dim=0, largest=False, sorted=False)
+        ops.knn(scores.detach().requires_grad_(), scores, 2, "cosine")[0].sum().backward()
         ops.content_sparsity(scores, sparse=True)
     return recorder.calls
 
@@ -85,7 +87,7 @@ def test_a_tensor_of_the_wrong_rank_or_type_is_named(calls, name):
     for place in tensors:
         before, value, after = arguments[:place], arguments[place], arguments[place + 1 :]
         with pytest.raises(TypeError, match=r"must be torch|floating-point"):
-            op(*before, value.to(torch.int8), *after)
+            op(*before, value.to(torch.bool), *after)
         if len(tensors) > 1:
             with pytest.raises(ValueError, match="must have shape"):
                 op(*before, value[None, None, None], *after)

@@ -33,6 +33,10 @@ def _votes():
 # name: (the op, with its settings; a maker of its arrays)
 OPS = {
     "topk": (functools.partial(ops.topk, k=9), _scores),
+    "topk down columns": (
+        functools.partial(ops.topk, k=20, dim=0, largest=False),
+        lambda: [torch.randn(300, 20)],
+    ),
     "content_sparsity": (ops.content_sparsity, _scores),
     "gmm_statistics": (ops.gmm_statistics, _mixture),
     "fisher_vector": (ops.fisher_vector, _mixture),
@@ -46,6 +50,7 @@ OPS = {
         lambda: [*_regions(), torch.randn(4, 50)],
     ),
     "knn": (functools.partial(ops.knn, k=9), lambda: _votes()[1:3]),
+    "knn by cosine": (functools.partial(ops.knn, k=9, metric="cosine"), lambda: _votes()[1:3]),
     "rectify": (ops.rectify, _votes),
     "rectify per row": (ops.rectify, lambda: [*_votes(), torch.randint(1, 30, (20,))]),
 }

@@ -57,10 +57,11 @@ def test_neighbours_in_blocks(device, table_elements):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("k", [1, 300])
-def test_a_long_row_in_parts(device, dtype, k):
+@pytest.mark.parametrize("largest", [True, False])
+def test_a_long_row_in_parts(device, dtype, k, largest):
     scores = torch.randint(900, (1, 200_003)).to(device, dtype)
-    values, indices = ops.topk(scores, k)
-    expected = scores.sort(descending=True, stable=True)
+    values, indices = ops.topk(scores, k, largest=largest)
+    expected = scores.sort(descending=largest, stable=True)
     assert torch.equal(indices, expected.indices[:, :k])
     assert torch.equal(values, expected.values[:, :k])
 

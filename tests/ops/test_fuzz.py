@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 import univfast as uf
 from univfast import ops
 from univfast.ops import backends
+from univfast.ops.neighbors import PreparedBank
 
 EXTREMES = [math.nan, math.inf, -math.inf, 0.0, -0.0, 3e38, -3e38, 1e19, 1e-44, 65504.0]
 DTYPES = [torch.float32, torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -74,7 +75,14 @@ def scores(make):
 
 def topk(make):
     rows = scores(make)
-    return ops.topk, rows, make.size(make.choice([min(17, rows.shape[1]), rows.shape[1]]) or 1)
+    k = make.size(make.choice([min(17, rows.shape[1]), rows.shape[1]]) or 1)
+    if make.random() < 0.3:  # Any bits will do as integers.
+        dtype = make.choice([torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64])
+        rows = make.strided(
+            rows.double().view(torch.int64).bitwise_right_shift(make.choice([0, 48])).to(dtype)
+        )
+    rows, dim = make.choice([(rows, 1), (rows.T, 0), (rows.T.contiguous(), 0)])
+    return ops.topk, rows, k, dim, make.random() < 0.5, make.random() < 0.5
 
 
 def content_sparsity(make):
@@ -140,7 +148,12 @@ def neighbors(make):
     labels = make.choice([make.integers(size, 0, classes - 1), make.floats(size, classes, low=0)])
     own_k = make.choice([k, make.integers(count, 1, k)])
     votes = ops.rectify, make.floats(count, classes), keys, bank, labels, own_k
-    return make.choice([(ops.knn, keys, bank, k), votes])
+    metric = make.choice(["l2", "dot", "cosine" if make.wild else "dot"])  # Cosines round.
+
+    def prepared(keys, bank):
+        return PreparedBank(bank, metric).search(keys.detach(), k)
+
+    return make.choice([(ops.knn, keys, bank, k, metric), (prepared, keys, bank), votes])
 
 
 def dense_sift(make):
@@ -187,7 +200,7 @@ def episodes(make):
 
 def outcome(call, *arguments):
     """The results and the gradient of the first argument, or the kind of refusal."""
-    lead = arguments[0].detach().requires_grad_()
+    lead = arguments[0].detach().requires_grad_(arguments[0].is_floating_point())
     try:
         results = call(lead, *arguments[1:])
     except (ValueError, TypeError) as error:

@@ -293,10 +293,12 @@ def test_region_scores(device, monkeypatch, dtype, normalize):
 
 
 @every_dtype
-def test_knn(device, monkeypatch, dtype):
+@pytest.mark.parametrize(("metric", "shift"), [("l2", 50), ("dot", 1), ("cosine", 1)])
+def test_knn(device, monkeypatch, dtype, metric, shift):
     monkeypatch.setattr(neighbors, "_CHUNK_ELEMENTS", {"cpu": 300, "other": 300})
     queries, bank = torch.randn(11, 13, dtype=dtype), torch.randn(40, 13, dtype=dtype)
-    check(device, functools.partial(ops.knn, k=6), queries + 50, bank + 50, layout=strided)
+    search = functools.partial(ops.knn, k=6, metric=metric)
+    check(device, search, queries + shift, bank + shift, layout=strided)
 
 
 @pytest.mark.parametrize("per_row", [False, True])
@@ -341,6 +343,8 @@ class TestEveryOp:
         lead = arrays[1 if name.startswith("rectify") else 0].requires_grad_()
         loss = tree_leaves(op(*arrays))[0].square().sum()
         [grad] = torch.autograd.grad(loss, lead, create_graph=True)
+        if name == "topk down columns":  # Its backward pass is torch's own scatter.
+            return assert_same(torch.autograd.grad(grad.square().sum(), lead)[0], 4 * grad)
         with pytest.raises(RuntimeError, match="double backward is not supported"):
             grad.square().sum().backward()
 

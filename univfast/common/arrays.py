@@ -115,7 +115,9 @@ def _csr_parts(matrix: Tensor, export: Callable[[Tensor], Array]) -> tuple[Array
 
 
 def _export(results: Any, export: Callable[[Tensor], Array]) -> Any:
-    return tuple(map(export, results)) if isinstance(results, tuple) else export(results)
+    if isinstance(results, tuple):
+        return type(results)(tuple(map(export, results)))  # One of torch's has names.
+    return export(results)
 
 
 def keeps_array_kind(op: Callable[P, R]) -> Callable[P, R]:

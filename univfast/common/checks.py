@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,12 @@ def check_positive(name: str, value: Any, high: float = float("inf")) -> float:
     if isinstance(value, numbers.Real) and float(value) <= 0:
         raise ValueError(f"{name} must be positive, got {value}")
     return check_number(name, value, 0, high)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if type(value) is not bool and not isinstance(value, np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:

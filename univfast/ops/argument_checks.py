@@ -31,15 +31,23 @@ maps, which differ only in their last two axes.
 _MOST_REMEMBERED = 1024
 
 
-def argument_checker(spec: ArgumentSpec, names: Sequence[str]) -> Callable[[Sequence[Any]], None]:
-    """Checks positional arguments. That outlasts a small kernel, so it remembers what passed."""
+def argument_checker(
+    spec: ArgumentSpec | Callable[..., object], names: Sequence[str]
+) -> Callable[[Sequence[Any]], None]:
+    """Checks positional arguments. That outlasts a small kernel, so it remembers what passed.
+
+    Where clauses cannot say it, `spec` is a function of all the arguments.
+    """
     passed: set[object] = set()
 
     def check(arguments: Sequence[Any]) -> None:
         signature = tuple(map(_signature, arguments))
         if signature in passed:
             return
-        _check_all(spec, dict(zip(names, arguments, strict=True)))
+        if callable(spec):
+            spec(*arguments)
+        else:  # Torch leaves out the last arguments where they have their defaults.
+            _check_all(spec, dict(zip(names, arguments, strict=False)))
         if len(passed) >= _MOST_REMEMBERED:
             passed.clear()
         passed.add(signature)
@@ -63,7 +71,9 @@ def _check_all(spec: ArgumentSpec, arguments: Mapping[str, Any]) -> None:
     if not known["T"].is_floating_point:
         raise TypeError(f"expected a floating-point type, got {known['T']}")
     for name, clause in spec.items():
-        value = arguments[name]
+        value = arguments.get(name)
+        if value is None:
+            continue
         if callable(clause):
             clause(value)
         elif isinstance(clause, tuple):

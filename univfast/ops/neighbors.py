@@ -1,6 +1,6 @@
 """Exact nearest neighbours, and rectifying scores by their vote."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,14 @@ from univfast.common.arrays import (
     is_array,
     keeps_array_kind,
 )
-from univfast.common.checks import can_read, check_integer, check_number, check_shape, check_values
+from univfast.common.checks import (
+    can_read,
+    check_choice,
+    check_integer,
+    check_number,
+    check_shape,
+    check_values,
+)
 from univfast.ops import backends
 from univfast.ops.reference import neighbors as reference
 from univfast.ops.reference import real_type
@@ -24,16 +31,59 @@ from univfast.ops.registration import Gradient, needs_gradient, operator
 _CHUNK_ELEMENTS = {"cpu": 1 << 18, "other": 1 << 24}
 
 
-@keeps_array_kind
-def knn(queries: Array, bank: Array, k: int) -> tuple[Array, Array]:
-    """For queries [Q, D], the squared distances and indices [Q, k] of the nearest in bank [M, D].
+_METRICS = ("l2", "dot", "cosine")  # In the order in which the kernels number them.
 
-    Distances are sums of squared differences, in ascending order; ties go to the lower index and
-    NaN comes last. 16-bit input gives float32 distances.
+
+@keeps_array_kind
+def knn(queries: Array, bank: Array, k: int, metric: str = "l2") -> tuple[Array, Array]:
+    """For queries [Q, D], the k nearest rows of bank [M, D]: how near they are, and their indices.
+
+    `"l2"` gives sums of squared differences, in ascending order. `"dot"` and `"cosine"` give
+    similarities, in descending order; a row of zeros has the cosine 0 with any other. Ties go to
+    the lower index and NaN comes last. 16-bit input gives float32 results.
     """
     queries = as_floats("queries", queries)
     queries, bank = _comparable("queries", queries, "bank", as_floats("bank", bank, queries))
-    return _search(queries, bank, check_integer("k", k, 0, bank.shape[0]))
+    return _search(queries, bank, check_integer("k", k, 0, bank.shape[0]), _check_metric(metric))
+
+
+class PreparedBank:
+    """`knn` for one bank and many calls, which on the CPU share its lengths and its rounding.
+
+    The rows are not copied, and must not change.
+    """
+
+    def __init__(self, rows: Tensor, metric: str = "l2") -> None:
+        self.rows, self.metric = (
+            as_floats("bank", rows).detach().resolve_neg().contiguous(),
+            _check_metric(metric),
+        )
+        check_shape("bank", self.rows, "M", "D")
+        self._prepared: dict[object, Tensor] = {}  # for each instruction set that has searched
+
+    def __reduce__(self) -> tuple[type, tuple[Tensor, str]]:
+        return PreparedBank, (self.rows, self.metric)  # Another processor may unpickle it.
+
+    def search(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """As `knn(queries, rows, k, metric)`, to the last bit."""
+        queries = as_floats("queries", queries).resolve_neg()
+        rows = as_tensor("bank", self.rows, queries)
+        queries, rows = _comparable("queries", queries, "bank", rows)
+        k = check_integer("k", k, 0, rows.shape[0])
+        # Gradients and tracing need the registered op.
+        plain = can_read(queries) and type(queries) is Tensor and not needs_gradient(queries)
+        if not (plain and rows is self.rows and rows.is_cpu and backends.serves(rows) and k):
+            return _search(queries, rows, k, self.metric)
+        return _run_knn(queries, rows, k, self.metric, self._prepare())
+
+    def _prepare(self) -> Tensor:
+        if backends.cpu not in self._prepared:
+            arguments = "prepare_bank", self.rows, _METRICS.index(self.metric)
+            size = backends.run_on_cpu(*arguments, None)
+            prepared = self.rows.new_empty(size, dtype=torch.uint8)
+            backends.run_on_cpu(*arguments, prepared)
+            self._prepared[backends.cpu] = prepared
+        return self._prepared[backends.cpu]
 
 
 @keeps_array_kind
@@ -87,6 +137,10 @@ def rectify(
     return cast(rectified, scores.dtype)
 
 
+def _check_metric(metric: str) -> str:
+    return check_choice("metric", metric, _METRICS)
+
+
 def _comparable(name: str, queries: Tensor, bank_name: str, bank: Tensor) -> tuple[Tensor, Tensor]:
     check_shape(name, queries, "Q", "D")
     if queries.shape[1] == 0:
@@ -135,41 +189,74 @@ def _check_values(scores: Tensor, labels: Tensor, settings: Tensor | None) -> No
         check_values("bandwidth", settings[:, 2], 0)
 
 
-def _search(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    if not backends.serves(queries, k):
-        return reference.knn(queries, bank, k)
-    return _knn(queries, bank, k)
+def _search(queries: Tensor, bank: Tensor, k: int, metric: str = "l2") -> tuple[Tensor, Tensor]:
+    return (_knn if backends.serves(queries, k) else reference.knn)(queries, bank, k, metric)
 
 
-def _knn_outputs(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _knn_outputs(queries: Tensor, bank: Tensor, k: int, *_: object) -> tuple[Tensor, Tensor]:
     rows, real = queries.shape[0], real_type(queries.dtype)
     return queries.new_empty(rows, k, dtype=real), queries.new_empty(rows, k, dtype=torch.int64)
 
 
 def _knn_gradients(
-    queries: Tensor, bank: Tensor, indices: Tensor, upstream: Tensor, for_bank: bool
+    queries: Tensor, bank: Tensor, indices: Tensor, upstream: Tensor, for_bank: bool, *_: object
 ) -> tuple[Tensor, Tensor]:
     return queries.new_empty(queries.shape), bank.new_empty(bank.shape if for_bank else (0,))
 
 
 @operator(
     _knn_gradients,
-    {"queries": "T Q D", "bank": "T M D", "indices": "int64 Q k", "upstream": "Real Q k"},
+    {
+        "queries": "T Q D",
+        "bank": "T M D",
+        "indices": "int64 Q k",
+        "upstream": "Real Q k",
+        "metric": _check_metric,
+    },
 )
 def _knn_backward(
-    queries: Tensor, bank: Tensor, indices: Tensor, upstream: Tensor, for_bank: bool
+    queries: Tensor,
+    bank: Tensor,
+    indices: Tensor,
+    upstream: Tensor,
+    for_bank: bool,
+    metric: str = "l2",
 ) -> tuple[Tensor, Tensor]:
     grad_queries = upstream.new_empty(queries.shape)
     grad_bank = upstream.new_zeros(bank.shape if for_bank else (0,))
     k, dim = indices.shape[1], bank.shape[1]
     step = max(1, _CHUNK_ELEMENTS["cpu" if bank.is_cpu else "other"] // max(1, k * dim))
-    chunks = (tensor.split(step) for tensor in (queries, indices, -2 * upstream, grad_queries))
+    chunks = (tensor.split(step) for tensor in (queries, indices, upstream, grad_queries))
     for some, theirs, factors, grad in zip(*chunks, strict=True):
-        pulls = bank.index_select(0, theirs.flatten()).to(grad.dtype).view(*theirs.shape, dim)
-        torch.sum(pulls.sub_(some[:, None]).mul_(factors[..., None]), 1, out=grad)
+        rows = bank.index_select(0, theirs.flatten()).to(grad.dtype).view(*theirs.shape, dim)
+        on_queries, on_rows = _pulls(some[:, None], rows, factors[..., None], metric)
+        torch.sum(on_queries, 1, out=grad)
         if for_bank:
-            grad_bank.index_add_(0, theirs.flatten(), pulls.flatten(0, 1).neg_())
+            grad_bank.index_add_(0, theirs.flatten(), on_rows().flatten(0, 1))
     return grad_queries.to(queries.dtype), grad_bank.to(bank.dtype)
+
+
+def _pulls(
+    queries: Tensor, rows: Tensor, upstream: Tensor, metric: str
+) -> tuple[Tensor, Callable[[], Tensor]]:
+    """Each pair's gradient for its query, and a way to that for its row, which may overwrite it."""
+    if metric == "l2":
+        pulls = rows.sub_(queries).mul_(-2 * upstream)
+        return pulls, pulls.neg_
+    if metric == "dot":
+        return rows.mul_(upstream), lambda: queries * upstream
+    (queries, own_factors), (rows, their_factors) = map(reference.unit_rows, (queries, rows))
+    cosines = (queries * rows).sum(-1, keepdim=True)
+    return (
+        (rows - cosines * queries).mul_(upstream * own_factors),
+        lambda: (queries - cosines * rows).mul_(upstream * their_factors),
+    )
+
+
+def _knn_saves(
+    found: Sequence[Tensor], queries: Tensor, bank: Tensor, k: int, metric: str
+) -> tuple[Tensor, Tensor, Tensor, str]:
+    return queries, bank, found[1], metric
 
 
 def _distances_backward(
@@ -178,20 +265,27 @@ def _distances_backward(
     queries: Tensor,
     bank: Tensor,
     indices: Tensor,
+    metric: str,
 ) -> tuple[Tensor, Tensor]:
-    return _knn_backward(queries, bank, indices, upstream[0], wanted[1])
+    return _knn_backward(queries, bank, indices, upstream[0], wanted[1], metric)
 
 
 @operator(
     _knn_outputs,
-    {"queries": "T Q D+", "bank": "T M D", "k": (0, "M")},
-    Gradient(lambda found, queries, bank, k: (queries, bank, found[1]), _distances_backward),
+    {"queries": "T Q D+", "bank": "T M D", "k": (0, "M"), "metric": _check_metric},
+    Gradient(_knn_saves, _distances_backward),
 )
-def _knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    distances, indices = _knn_outputs(queries, bank, k)
-    if indices.numel():
-        backends.run("knn", queries.contiguous(), bank.contiguous(), distances, indices)
-    return distances, indices
+def _knn(queries: Tensor, bank: Tensor, k: int, metric: str = "l2") -> tuple[Tensor, Tensor]:
+    return _run_knn(queries, bank.contiguous(), k, metric, None)
+
+
+def _run_knn(
+    queries: Tensor, bank: Tensor, k: int, metric: str, prepared: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    found = _knn_outputs(queries, bank, k)
+    if found[1].numel():
+        backends.run("knn", queries.contiguous(), bank, _METRICS.index(metric), prepared, *found)
+    return found
 
 
 def _rectify_output(scores: Tensor, *_: object) -> Tensor:

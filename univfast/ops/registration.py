@@ -57,7 +57,9 @@ def needs_gradient(*values: object) -> bool:
 
 
 def operator(
-    outputs: Callable[..., Any], spec: ArgumentSpec, gradient: Gradient | None = None
+    outputs: Callable[..., Any],
+    spec: ArgumentSpec | Callable[..., object],
+    gradient: Gradient | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Makes the function `_name` the op `torch.ops.univfast.name`, and calls it through torch.
 
@@ -98,7 +100,7 @@ def _define(
     name: str,
     kernel: Callable[..., Any],
     outputs: Callable[..., Any],
-    spec: ArgumentSpec,
+    spec: ArgumentSpec | Callable[..., object],
     gradient: Gradient,
 ) -> Callable[..., Any]:
     check = argument_checker(spec, list(inspect.signature(kernel).parameters))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from univfast.common.arrays import Array, as_floats, keeps_array_kind
-from univfast.common.checks import check_integer, check_number, check_shape
+from univfast.common.arrays import Array, as_floats, as_tensor, keeps_array_kind
+from univfast.common.checks import check_flag, check_integer, check_number, check_shape
 from univfast.ops import backends
 from univfast.ops.argument_checks import ArgumentSpec
 from univfast.ops.reference import sparsity as reference
@@ -17,18 +17,28 @@ from univfast.ops.registration import Gradient, needs_gradient, operator
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)", module=__name__)
 
 
-@keeps_array_kind
-def topk(scores: Array, k: int) -> tuple[Array, Array]:
-    """The k largest scores along the last axis, in descending order, and their int64 indices.
+_RANKED_TYPES = frozenset(
+    {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+    | {torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+)
 
-    Exactly `torch.sort(descending=True, stable=True)` cut at k: ties go to the lower index, NaN
-    ranks highest, and the two zeros tie.
+
+@keeps_array_kind
+def topk(
+    scores: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> torch.return_types.topk:
+    """As `torch.topk`: the k best floats or integers along `dim`, as `.values` and `.indices`.
+
+    Exactly `torch.sort(dim, descending=largest, stable=True)` cut at k: ties go to the lower index,
+    NaN is above infinity, and the two zeros tie. `sorted=False` gives the same k, but saves ranking
+    them.
     """
-    scores = _as_scores(scores)
-    k = check_integer("k", k, 0, scores.shape[-1])
-    if not backends.serves(scores, k):
-        return reference.topk(scores, k)
-    return _topk(scores, k)
+    scores = as_tensor("scores", scores)
+    k, dim = _check_selection(scores, k, dim)
+    select = _topk if backends.serves(scores, k) else reference.topk
+    flags = check_flag("largest", largest), check_flag("sorted", sorted)
+    return torch.return_types.topk(select(scores, k, dim, *flags))
 
 
 @keeps_array_kind
@@ -44,7 +54,8 @@ def content_sparsity(
     reconstruction of content-based sparsity, whose published formula was not available. A row with
     NaN or +inf comes out all NaN. `sparse` takes a matrix and gives CSR, never building it densely.
     """
-    scores = _as_scores(scores)
+    scores = as_floats("scores", scores)
+    _check_has_axis(scores)
     alpha = check_number("alpha", alpha, 0)
     k_min = check_integer("k_min", k_min, 0)
     k_max = min(check_integer("k_max", k_max, max(k_min, 1)), scores.shape[-1])
@@ -62,11 +73,17 @@ def content_sparsity(
     return (_keep_as_csr if sparse else reference.keep)(scores, counts, indices)
 
 
-def _as_scores(scores: Array) -> Tensor:
-    tensor = as_floats("scores", scores)
-    if tensor.ndim == 0:
+def _check_has_axis(scores: Tensor) -> None:
+    if scores.ndim == 0:
         raise ValueError("scores must have at least one axis, got a scalar")
-    return tensor
+
+
+def _check_selection(scores: Tensor, k: int, dim: int) -> tuple[int, int]:
+    if scores.dtype not in _RANKED_TYPES:
+        raise TypeError(f"scores must hold floating-point numbers or integers, got {scores.dtype}")
+    _check_has_axis(scores)
+    dim = check_integer("dim", dim, -scores.ndim, scores.ndim - 1)
+    return check_integer("k", k, 0, scores.shape[dim]), dim
 
 
 def _keep_as_csr(scores: Tensor, counts: Tensor, indices: Tensor) -> Tensor:
@@ -98,26 +115,56 @@ def _scatter_rows(values: Tensor, indices: Tensor, counts: Tensor | None, width:
     return dense
 
 
-def _topk_outputs(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    values = scores.new_empty(*scores.shape[:-1], k)
+def _check_topk(scores: Tensor, k: int, dim: int = -1, *_: object) -> None:
+    _check_selection(as_tensor("scores", scores), k, dim)
+    if scores.is_cuda:
+        check_integer("k", k, 0, backends.MAX_CUDA_SELECTION)
+
+
+def _topk_outputs(scores: Tensor, k: int, dim: int = -1, *_: object) -> tuple[Tensor, Tensor]:
+    shape = list(scores.shape)
+    shape[dim] = k
+    values = scores.new_empty(shape)
     return values, torch.empty_like(values, dtype=torch.int64)
 
 
+def _topk_saves(
+    results: Sequence[Tensor], scores: Tensor, k: int, dim: int, *_: object
+) -> tuple[Tensor, int, int]:
+    return results[1], dim % scores.ndim, scores.shape[dim]
+
+
 def _topk_backward(
-    wanted: object, upstream: Sequence[Tensor], indices: Tensor, width: int
+    wanted: object, upstream: Sequence[Tensor], indices: Tensor, dim: int, width: int
 ) -> tuple[Tensor]:
-    return (_scatter_rows(upstream[0], indices, None, width),)
+    if dim == indices.ndim - 1:
+        return (_scatter_rows(upstream[0], indices, None, width),)
+    shape = (*indices.shape[:dim], width, *indices.shape[dim + 1 :])
+    return (upstream[0].new_zeros(shape).scatter_(dim, indices, upstream[0]),)
 
 
-@operator(
-    _topk_outputs,
-    {"scores": "T ... N", "k": (0, "N")},
-    Gradient(lambda results, scores, k: (results[1], scores.shape[-1]), _topk_backward),
-)
-def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    values, indices = _topk_outputs(scores, k)
+@operator(_topk_outputs, _check_topk, Gradient(_topk_saves, _topk_backward))
+def _topk(
+    scores: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    dim %= scores.ndim
+    if scores.is_contiguous():
+        return _select(scores, k, dim, largest, sorted)
+    # With its axes in the order of their strides, a transposed tensor needs no copy.
+    axes = _widest_strides_first(scores)
+    moved = _select(scores.permute(axes).contiguous(), k, axes.index(dim), largest, sorted)
+    values, indices = (part.movedim(tuple(range(len(axes))), axes).contiguous() for part in moved)
+    return values, indices
+
+
+def _widest_strides_first(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def _select(scores: Tensor, k: int, dim: int, *flags: bool) -> tuple[Tensor, Tensor]:
+    values, indices = _topk_outputs(scores, k, dim)
     if values.numel():
-        backends.run("topk", scores.contiguous(), values, indices)
+        backends.run("topk", scores, dim, *flags, values, indices)
     return values, indices
 
 

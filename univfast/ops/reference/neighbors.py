@@ -12,20 +12,35 @@ def squared_distances(queries: Tensor, neighbors: Tensor) -> Tensor:
     return (queries.to(real)[:, None] - neighbors.to(real)).square().sum(-1)
 
 
-def distances_to(queries: Tensor, bank: Tensor, indices: Tensor) -> Tensor:
-    step = rows_per_chunk(indices.shape[1] * bank.shape[1])
+def unit_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows at unit length, and the factors [..., 1] that make them so: 0 for a row of zeros."""
+    rows = rows.to(real_type(rows.dtype))
+    unit = rows.detach().abs().amax(-1, keepdim=True)  # so that no square overflows
+    empty = unit < torch.finfo(rows.dtype).tiny
+    unit = unit.masked_fill(empty, 1)
+    lengths = torch.linalg.vector_norm(rows / unit, dim=-1, keepdim=True).masked_fill(empty, 1)
+    factors = (1 / lengths / unit).masked_fill(empty, 0)
+    return rows / unit / lengths * ~empty, factors
+
+
+def inner_products(queries: Tensor, neighbors: Tensor) -> Tensor:
+    real = real_type(queries.dtype)
+    return (queries.to(real)[:, None] * neighbors.to(real)).sum(-1)
+
+
+def knn(queries: Tensor, bank: Tensor, k: int, metric: str = "l2") -> tuple[Tensor, Tensor]:
+    if metric == "cosine":
+        queries, bank = unit_rows(queries)[0], unit_rows(bank)[0]
+    measure, sign = (squared_distances, 1) if metric == "l2" else (inner_products, -1)
+    nearest = []
+    for some in queries.detach().split(rows_per_chunk(bank.numel())):
+        distances = sign * measure(some, bank.detach())
+        # On CUDA, torch.sort ranks a NaN whose sign bit is set lowest.
+        distances.masked_fill_(distances.isnan(), torch.nan)
+        nearest.append(distances.argsort(stable=True)[:, :k].clone())
+    indices, step = torch.cat(nearest), rows_per_chunk(k * bank.shape[1])
     chunks = zip(queries.split(step), indices.split(step), strict=True)
-    return torch.cat([squared_distances(some, bank[theirs]) for some, theirs in chunks])
-
-
-def knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    chunks = queries.detach().split(rows_per_chunk(bank.numel()))
-    nearest = [
-        squared_distances(some, bank.detach()).argsort(stable=True)[:, :k].clone()
-        for some in chunks
-    ]
-    indices = torch.cat(nearest)
-    return distances_to(queries, bank, indices), indices
+    return torch.cat([measure(some, bank[theirs]) for some, theirs in chunks]), indices
 
 
 def vote_weights(distances: Tensor, k: Tensor, bandwidth: Tensor) -> Tensor:

@@ -6,11 +6,15 @@ from torch import Tensor
 from univfast.ops.reference import real_type
 
 
-def topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    # On CUDA, torch.sort ranks a NaN whose sign bit is set lowest.
-    ranked = scores.detach().masked_fill(scores.isnan(), torch.nan)
-    indices = ranked.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
-    return scores.gather(-1, indices), indices
+def topk(
+    scores: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    ranked = scores.detach()
+    if scores.is_floating_point():  # On CUDA, torch.sort ranks a NaN whose sign bit is set lowest.
+        ranked = ranked.masked_fill(scores.isnan(), torch.nan)
+    indices = ranked.argsort(dim=dim, descending=largest, stable=True).narrow(dim, 0, k)
+    indices = (indices if sorted else indices.sort(dim).values).contiguous()
+    return scores.gather(dim, indices), indices
 
 
 def select_by_content(
