@@ -14,6 +14,7 @@ from . import (
 from .estimators import (
     AveragedLinearSVM,
     GaussianMixture,
+    KNeighborsClassifier,
     LatentSVM,
     LinearSVM,
     LinearSVMCV,
@@ -30,6 +31,7 @@ __version__: str
 __all__ = [
     "AveragedLinearSVM",
     "GaussianMixture",
+    "KNeighborsClassifier",
     "LatentSVM",
     "LinearSVM",
     "LinearSVMCV",

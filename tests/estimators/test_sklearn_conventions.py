@@ -31,6 +31,8 @@ def expected_failures(estimator):
         uf.AveragedLinearSVM(),
         uf.RidgeClassifierCV(),
         uf.GaussianMixture(2),
+        uf.KNeighborsClassifier(),
+        uf.KNeighborsClassifier(metric="cosine", weights="distance"),
     ],
     expected_failed_checks=expected_failures,
 )
@@ -73,6 +75,7 @@ def test_grid_search_over_a_pipeline_of_descriptor_sets():
         (uf.RidgeClassifierCV(), np.asarray, "decision_function"),
         (uf.RidgeClassifierCV(), lambda X: np.tile(X, 4), "decision_function"),
         (uf.GaussianMixture(3, reg_covar=0.1, random_state=0), np.asarray, "score_samples"),
+        (uf.KNeighborsClassifier(metric="cosine"), np.asarray, "predict_proba"),
         (uf.MixtureEncoder(3, random_state=0), lambda X: X.reshape(-1, 16, 4), "transform"),
     ],
 )

@@ -27,6 +27,7 @@ def path(tmp_path):
         (uf.LinearSVM(class_weight={0: 2.0}), X, y, "decision_function"),
         (uf.LinearSVM(), pd.DataFrame(X, columns=list("abcd")), NAMES.astype(object), "predict"),
         (uf.LinearSVMCV(np.logspace(-1, 1, 3)), X.astype(np.float32), NAMES, "predict"),
+        (uf.KNeighborsClassifier(3), X, NAMES.astype(object), "predict"),
         (uf.AveragedLinearSVM(), X, np.eye(3)[y], "predict"),
         (uf.RidgeClassifierCV(store_cv_results=True), X, NAMES, "decision_function"),
         (uf.RidgeClassifierCV(scoring="f1"), X.astype(np.float32), y == 1, "predict"),
@@ -38,9 +39,9 @@ def test_round_trip(estimator, X, y, method, path):
     estimator.fit(X, y).save(path)
     loaded = type(estimator).load(path)
     assert repr(loaded) == repr(estimator) == repr(load(path))
-    assert vars(loaded).keys() == vars(estimator).keys()
     results = (getattr(one, method)(X) for one in (loaded, estimator))
     np.testing.assert_array_equal(*results, strict=True)
+    assert vars(loaded).keys() == vars(estimator).keys()
     assert all(a.flags.writeable for a in vars(loaded).values() if isinstance(a, np.ndarray))
     assert list(path.parent.iterdir()) == [path]
 

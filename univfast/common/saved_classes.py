@@ -9,6 +9,7 @@ T = TypeVar("T")
 HOMES = {
     "AveragedLinearSVM": "univfast.estimators",
     "GaussianMixture": "univfast.estimators",
+    "KNeighborsClassifier": "univfast.estimators",
     "LatentSVM": "univfast.estimators",
     "LinearSVM": "univfast.estimators",
     "LinearSVMCV": "univfast.estimators",

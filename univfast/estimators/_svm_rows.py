@@ -18,7 +18,7 @@ _GRAM_ROWS_PER_PROBLEM = 160
 
 
 class Rows:
-    """Dense rows, each followed by a constant feature whose square is `bias`.
+    """Dense rows, each followed by the feature `constant`, whose square is `bias`.
 
     A problem's `weights` are its duals times `values`.
     """
@@ -27,8 +27,9 @@ class Rows:
     columns: Tensor | None = None
     offsets: Tensor | None = None
 
-    def __init__(self, X: Array, bias: float) -> None:
-        self.X, self.bias = X, bias
+    def __init__(self, X: Array, constant: float) -> None:
+        bias = constant**2
+        self.X, self.constant, self.bias = X, constant, bias
         self.count, self.width = X.shape
         self._hold(X)
         mean, products, squares = (part.double() for part in self._moments())
@@ -38,12 +39,12 @@ class Rows:
         length = (mean.square().sum() + bias).sqrt().item() or 1.0
         along = (products + bias) / length
         self.geometry = torch.stack([along, (squares + bias - along**2).clamp(min=0)], dim=1)
-        self.axis = torch.cat([mean, mean.new_tensor([bias])]) / length
+        self.axis = torch.cat([mean, mean.new_tensor([constant])]) / length
 
     @functools.cached_property
     def padded(self) -> Array:
         """A float64 copy with the constant feature written out."""
-        parts = [self.X, np.full((self.count, 1), self.bias)]
+        parts = [self.X, np.full((self.count, 1), self.constant)]
         return np.hstack(parts) if self.offsets is None else scipy.sparse.hstack(parts, "csr")
 
     def products(self, weights: Tensor) -> Tensor:
@@ -115,11 +116,11 @@ def typical_square(X: Array) -> float:
     return float(np.square(entries, dtype=np.float64).sum() / sample.shape[0])
 
 
-def training_rows(X: Array, fit_intercept: bool, problems: int) -> Rows:
+def training_rows(X: Array, constant: float, problems: int) -> Rows:
     """Prepares a C-ordered or CSR matrix for solving that many binary problems."""
     count, features = X.shape
     if scipy.sparse.issparse(X):
-        return SparseRows(X, float(fit_intercept))
+        return SparseRows(X, constant)
     fits = count <= features or count**2 * X.itemsize <= _GRAM_BYTES
     pays = count <= 2 * features and count <= _GRAM_ROWS_PER_PROBLEM * problems
-    return (GramRows if fits and pays else Rows)(X, float(fit_intercept))
+    return (GramRows if fits and pays else Rows)(X, constant)

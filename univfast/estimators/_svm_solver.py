@@ -89,9 +89,9 @@ class DualSolver:
             self._products[pending] = products = rows.products(self.weights[pending])
 
     def hyperplanes(self) -> Tensor:
-        """[problems, features + 1]: the coefficients, then the intercept."""
+        """[problems, features + 1]: the coefficients, then that of the constant feature."""
         coefficients = self.rows.coefficients(self.duals, self.weights)
-        planes = torch.cat([coefficients, self._intercepts()], dim=1)
+        planes = torch.cat([coefficients, self._last_coefficients()], dim=1)
         planes.addr_(self.shifts, self.rows.axis, alpha=-1)
         for problem, plane in self._by_newton.items():
             planes[problem] = plane
@@ -99,11 +99,11 @@ class DualSolver:
 
     def scores(self) -> Tensor:
         """[problems, rows]: the decision values, also of the rows that a problem leaves out."""
-        scores = self._products + self._intercepts()
+        scores = self._products + self.rows.constant * self._last_coefficients()
         scores.addr_(self.shifts, self.rows.geometry[:, 0], alpha=-1)
         for problem, plane in self._by_newton.items():
             scores[problem] = torch.from_numpy(self.rows.padded @ plane.numpy())
         return scores
 
-    def _intercepts(self) -> Tensor:
-        return self.rows.bias * self.duals.sum(1, keepdim=True)
+    def _last_coefficients(self) -> Tensor:
+        return self.rows.constant * self.duals.sum(1, keepdim=True)

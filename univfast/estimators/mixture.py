@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from univfast import ops
 from univfast.common.arrays import Array, on_host
 from univfast.common.checks import (
     check_choice,
+    check_flag,
     check_integer,
     check_number,
     check_shape,
@@ -25,7 +27,8 @@ from univfast.common.devices import choose_device
 from univfast.estimators.storage import Stored
 from univfast.estimators.validation import as_rows, like, seed_from
 from univfast.ops.clustering.em import Mixture, log_joints, regularized, run_em
-from univfast.ops.clustering.kmeans import kmeans, nearest_mixture
+from univfast.ops.clustering.kmeans import nearest_mixture
+from univfast.ops.clustering.starts import STARTS
 from univfast.ops.reference import real_type
 
 
@@ -40,11 +43,18 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         max_iter: The most EM iterations.
         tol: EM stops once an iteration gains about this little in mean log-likelihood.
         reg_covar: Added to every variance.
-        random_state: Decides the k-means++ start.
+        random_state: Decides the starts.
+        covariance_type: Only `"diag"`, where scikit-learn's default is `"full"`.
+        n_init: How many starts to try. The mixture with the highest likelihood is kept.
+        init_params: `"kmeans"`; `"k-means++"` or `"random_from_data"`, which start from single
+            rows; or `"random"`, which starts from random posteriors.
+        warm_start: Whether a fitted mixture goes on from where it is, in place of new starts.
         weights_init: [K], to replace the start's weights.
         means_init: [K, D], to replace its means.
         precisions_init: [K, D], to replace the inverses of its variances.
         device: Where to work; by default where the rows are. They are sent there in chunks.
+        verbose: Has no effect.
+        verbose_interval: Has none either.
 
     Attributes:
         weights_: [K].
@@ -64,10 +74,15 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         random_state: Any = None,
         *,
         covariance_type: str = "diag",
+        n_init: int = 1,
+        init_params: str = "kmeans",
+        warm_start: bool = False,
         weights_init: Array | None = None,
         means_init: Array | None = None,
         precisions_init: Array | None = None,
         device: str | torch.device | None = None,
+        verbose: int = 0,
+        verbose_interval: int = 10,
     ) -> None:
         self.n_components = n_components
         self.max_iter = max_iter
@@ -75,10 +90,15 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         self.reg_covar = reg_covar
         self.random_state = random_state
         self.covariance_type = covariance_type
+        self.n_init = n_init
+        self.init_params = init_params
+        self.warm_start = warm_start
         self.weights_init = weights_init
         self.means_init = means_init
         self.precisions_init = precisions_init
         self.device = device
+        self.verbose = verbose
+        self.verbose_interval = verbose_interval
 
     def fit(self, X: Array, y: None = None) -> Self:
         """Runs EM on the rows of X. A component left without rows takes half of the heaviest."""
@@ -87,15 +107,25 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         tol = check_number("tol", self.tol, 0)
         check_number("reg_covar", self.reg_covar, 0)
         check_choice("covariance_type", self.covariance_type, ("diag",))
-        rows = self._rows(X, reset=True)
+        check_choice("init_params", self.init_params, STARTS)
+        n_init = check_integer("n_init", self.n_init, 1)
+        warm = check_flag("warm_start", self.warm_start) and hasattr(self, "means_")
+        if warm and len(self.means_) != count:
+            raise ValueError(
+                f"warm_start goes on from {len(self.means_)} components, but n_components={count}"
+            )
+        rows = self._rows(X, reset=not warm)
         if len(rows) < count:
             raise ValueError(f"n_components={count} needs as many rows, got n_samples={len(rows)}")
         device = choose_device(self.device or rows.device)
 
-        start = self._start(rows, device)
-        mixture, self.n_iter_, self.converged_ = run_em(
-            rows, start, device, self.reg_covar, max_iter, tol
-        )
+        fits = []
+        for seed in [None] if warm else self._seeds(n_init):
+            start = self._mixture() if seed is None else self._start(rows, device, seed)
+            fit = run_em(rows, start, device, self.reg_covar, max_iter, tol)
+            rounded = Mixture._make(part.to(real_type(rows.dtype)).double() for part in fit[0])
+            fits.append((self._mean_log_likelihood(rows, rounded), fit))
+        self.lower_bound_, (mixture, self.n_iter_, self.converged_) = max(fits, key=itemgetter(0))
         if max_iter and not self.converged_:
             warnings.warn(
                 f"GaussianMixture did not converge in {max_iter} iterations; raise max_iter or tol",
@@ -105,7 +135,6 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         self.weights_, self.means_, self.covariances_ = (
             part.to(real_type(rows.dtype)).numpy() for part in mixture
         )
-        self.lower_bound_ = self._mean_log_likelihood(rows)
         return self
 
     def fit_predict(self, X: Array, y: None = None) -> Array:
@@ -157,7 +186,17 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         validate_data(self, X, reset=reset, skip_check_array=True)
         return rows
 
-    def _start(self, rows: Tensor, device: torch.device) -> Mixture:
+    def _seeds(self, count: int) -> list[int]:
+        """The first is the same for any count, so that more starts never fit worse."""
+        first = seed_from(self.random_state)
+        count = count if self.means_init is None else 1  # Given means leave nothing to chance.
+        return [first, *np.random.default_rng(first).integers(2**31, size=count - 1).tolist()]
+
+    def _mixture(self) -> Mixture:
+        parts = self.weights_, self.means_, self.covariances_
+        return Mixture._make(torch.from_numpy(part.astype(float)) for part in parts)
+
+    def _start(self, rows: Tensor, device: torch.device, seed: int) -> Mixture:
         shape = (self.n_components, rows.shape[1])
         weights = self._given("weights_init", shape[:1], low=0)
         means = self._given("means_init", shape, low=torch.finfo(real_type(rows.dtype)).min)
@@ -168,7 +207,7 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         if all(part is not None for part in given):
             return Mixture._make(given)
         if means is None:
-            found = kmeans(rows, shape[0], seed_from(self.random_state), device)
+            found = STARTS[self.init_params](rows, shape[0], seed, device)
             if (distinct := len(found.means.unique(dim=0))) < shape[0]:
                 warnings.warn(
                     f"found only {distinct} distinct rows for {shape[0]} components, "
@@ -189,15 +228,16 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         check_values(name, part, low)
         return part
 
-    def _reduce(self, rows: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        parts = self.weights_, self.means_, self.covariances_
-        mixture = Mixture._make(torch.from_numpy(part.astype(float)) for part in parts)
-        tables = log_joints(rows, mixture, choose_device(self.device or rows.device))
+    def _reduce(
+        self, rows: Tensor, reduce: Callable[[Tensor], Tensor], mixture: Mixture | None = None
+    ) -> Tensor:
+        device = choose_device(self.device or rows.device)
+        tables = log_joints(rows, mixture or self._mixture(), device)
         result = torch.cat([reduce(table).to(rows.device) for table in tables])
         return result.to(real_type(rows.dtype)) if result.is_floating_point() else result
 
-    def _mean_log_likelihood(self, rows: Tensor) -> float:
-        return self._reduce(rows, _log_sum).cpu().double().mean().item()
+    def _mean_log_likelihood(self, rows: Tensor, mixture: Mixture | None = None) -> float:
+        return self._reduce(rows, _log_sum, mixture).cpu().double().mean().item()
 
     def _free_parameters(self) -> int:
         return 2 * self.means_.size + len(self.weights_) - 1

@@ -2,7 +2,7 @@
 
 Each binary problem minimises LIBLINEAR's objective, with p = 1 for the hinge and 2 for its square:
 
-    (|w|^2 + b^2) / 2 + C sum_i weight_i max(0, 1 - y_i (w.x_i + b))^p
+    (|w|^2 + (b / intercept_scaling)^2) / 2 + C sum_i weight_i max(0, 1 - y_i (w.x_i + b))^p
 """
 
 import warnings
@@ -27,15 +27,21 @@ from univfast.estimators.targets import Targets
 from univfast.estimators.validation import FLOATS, seed_from
 
 _MAX_FLOAT32_STIFFNESS = 1e4  # C times a row's squared length
+_MAX_INTERCEPT_SCALING = 1e100  # so that sums of its square stay finite
 
 
 class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
     loss: str
     fit_intercept: bool
+    intercept_scaling: float
     class_weight: Any
     tol: float
     max_iter: int
     random_state: Any
+    penalty: str
+    multi_class: str
+    dual: bool | str
+    verbose: int
 
     def decision_function(self, X: Array) -> Array:
         """Scores [rows, classes]; for two classes, [rows] in favour of the second."""
@@ -58,6 +64,11 @@ class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
 
     def _prepare(self, X: Array, y: Array, sample_weight: Array | None) -> tuple[Array, Targets]:
         check_choice("loss", self.loss, ("squared_hinge", "hinge"))
+        check_choice("penalty", self.penalty, ("l2",))
+        check_choice("multi_class", self.multi_class, ("ovr",))
+        if self.dual not in ("auto", True, False):
+            raise ValueError(f"dual must be 'auto', True or False, got {self.dual!r}")
+        check_positive("intercept_scaling", self.intercept_scaling, _MAX_INTERCEPT_SCALING)
         check_number("tol", self.tol, 0)
         check_integer("max_iter", self.max_iter, 1, 2**62)
         X, y = validate_data(
@@ -73,10 +84,11 @@ class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
         return X, Targets(y, on_host(sample_weight), self.class_weight)
 
     def _hold(self, X: Array, C: float, problems: int) -> Rows:
+        constant = float(self.intercept_scaling) if self.fit_intercept else 0.0
         # Rounding errors reach the objective times C; under the plain hinge, without being squared.
-        if self.loss == "hinge" or C * typical_square(X) > _MAX_FLOAT32_STIFFNESS:
+        if self.loss == "hinge" or C * max(typical_square(X), constant**2) > _MAX_FLOAT32_STIFFNESS:
             X = X.astype(np.float64, copy=False)
-        return training_rows(X, self.fit_intercept, problems)
+        return training_rows(X, constant, problems)
 
     def _solver(self, rows: Rows, costs: Array, seed: int) -> DualSolver:
         return DualSolver(rows, torch.from_numpy(costs), self.loss == "squared_hinge", seed)
@@ -104,7 +116,7 @@ class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
     def _keep(self, rows: Rows, targets: Targets, planes: Tensor, passes: int) -> None:
         self.classes_, self.multilabel_, self.n_iter_ = targets.classes, targets.multilabel, passes
         self.coef_ = planes[:, :-1].numpy().astype(rows.X.dtype)
-        self.intercept_ = planes[:, -1].numpy().astype(rows.X.dtype)
+        self.intercept_ = (rows.constant * planes[:, -1]).numpy().astype(rows.X.dtype)
 
 
 class LinearSVM(_LinearClassifier):
@@ -113,11 +125,16 @@ class LinearSVM(_LinearClassifier):
     Args:
         C: The weight of the summed loss.
         loss: `"squared_hinge"` or `"hinge"`.
-        fit_intercept: Whether to append a constant feature of 1.
+        fit_intercept: Whether to append a constant feature.
+        intercept_scaling: That feature's value. A larger one regularises the intercept less.
         class_weight: `"balanced"`, or a dict from class to weight.
         tol: The share by which each objective may exceed its minimum, as the duality gap proves.
         max_iter: The most work for one class, in passes over all rows.
         random_state: Decides the order of the rows, and so the result only within `tol`.
+        penalty: Only `"l2"`.
+        multi_class: Only `"ovr"`.
+        dual: Has no effect, as both of LinearSVC's solvers have this minimum.
+        verbose: Has no effect.
 
     Attributes:
         coef_: [classes, features], with one row for two classes.
@@ -133,18 +150,28 @@ class LinearSVM(_LinearClassifier):
         loss: str = "squared_hinge",
         *,
         fit_intercept: bool = True,
+        intercept_scaling: float = 1.0,
         class_weight: Any = None,
         tol: float = 1e-5,
         max_iter: int = 10_000,
         random_state: Any = 0,
+        penalty: str = "l2",
+        multi_class: str = "ovr",
+        dual: bool | str = "auto",
+        verbose: int = 0,
     ) -> None:
         self.C = C
         self.loss = loss
         self.fit_intercept = fit_intercept
+        self.intercept_scaling = intercept_scaling
         self.class_weight = class_weight
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state
+        self.penalty = penalty
+        self.multi_class = multi_class
+        self.dual = dual
+        self.verbose = verbose
 
     def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
         """Fits to dense or sparse rows. `y` holds classes, or a column of 0 and 1 per label."""
@@ -178,21 +205,31 @@ class LinearSVMCV(_LinearClassifier):
         *,
         loss: str = "squared_hinge",
         fit_intercept: bool = True,
+        intercept_scaling: float = 1.0,
         class_weight: Any = None,
         tol: float = 1e-5,
         cv_tol: float = 1e-4,
         max_iter: int = 10_000,
         random_state: Any = 0,
+        penalty: str = "l2",
+        multi_class: str = "ovr",
+        dual: bool | str = "auto",
+        verbose: int = 0,
     ) -> None:
         self.Cs = Cs
         self.cv = cv
         self.loss = loss
         self.fit_intercept = fit_intercept
+        self.intercept_scaling = intercept_scaling
         self.class_weight = class_weight
         self.tol = tol
         self.cv_tol = cv_tol
         self.max_iter = max_iter
         self.random_state = random_state
+        self.penalty = penalty
+        self.multi_class = multi_class
+        self.dual = dual
+        self.verbose = verbose
 
     def fit(
         self, X: Array, y: Array, sample_weight: Array | None = None, groups: Array | None = None
@@ -264,20 +301,30 @@ class AveragedLinearSVM(_LinearClassifier):
         n_rounds: int = 3,
         negative_fraction: float = 0.1,
         fit_intercept: bool = True,
+        intercept_scaling: float = 1.0,
         class_weight: Any = None,
         tol: float = 1e-5,
         max_iter: int = 30,
         random_state: Any = 0,
+        penalty: str = "l2",
+        multi_class: str = "ovr",
+        dual: bool | str = "auto",
+        verbose: int = 0,
     ) -> None:
         self.C = C
         self.loss = loss
         self.n_rounds = n_rounds
         self.negative_fraction = negative_fraction
         self.fit_intercept = fit_intercept
+        self.intercept_scaling = intercept_scaling
         self.class_weight = class_weight
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state
+        self.penalty = penalty
+        self.multi_class = multi_class
+        self.dual = dual
+        self.verbose = verbose
 
     def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
         """Fits to dense or sparse rows. `y` holds classes, or a column of 0 and 1 per label."""

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from sklearn.svm import LinearSVC
 from sklearn.utils.class_weight import compute_sample_weight
 
 from univfast.common.sampling import stratified_folds
+from univfast.evaluation.classifiers.heads import NeighborHead
 from univfast.evaluation.classifiers.probes import FOLDS, PROBES, fit_probe
 
 
@@ -103,6 +106,18 @@ def test_knn_matches_a_grid_search():
     search = grid_search(voter, {"n_neighbors": PROBES["knn"].values}, rows, labels)
     assert setting == {"k": search.best_params_["n_neighbors"]}
     np.testing.assert_allclose(decisions + 0.5, search.predict_proba(rows), atol=1e-4)
+
+
+def test_a_knn_head_searches_the_bank_that_it_has_now():
+    torch.manual_seed(0)
+    members, k = torch.eye(3, dtype=torch.bool).repeat(200, 1), torch.tensor(2)
+    head, other = (NeighborHead(torch.randn(600, 20), members, k) for _ in range(2))
+    queries = torch.randn(30, 20)
+    assert not head(queries).equal(other(queries))
+    head.load_state_dict(other.state_dict())
+    assert head(queries).equal(other(queries))
+    head.bank = -head.bank
+    assert copy.deepcopy(head)(-queries).equal(other(queries))
 
 
 @pytest.mark.parametrize("name", ["svm", "logistic"])

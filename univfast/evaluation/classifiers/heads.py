@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from univfast import ops
 from univfast.evaluation.classifiers.calibration import fit_temperature, probabilities
+from univfast.ops.neighbors import PreparedBank
 
 # DINO's weighted vote: a neighbour counts exp(cosine / temperature).
 NEIGHBOR_TEMPERATURE = 0.07
@@ -60,17 +60,19 @@ class LinearHead(Head):
 class NeighborHead(Head):
     """Decides by each class's share of the k nearest training rows' votes, less a half.
 
-    `weights` multiplies each row's vote.
+    `weights` multiplies each row's vote. Heads that are given one `PreparedBank` share its work.
     """
 
     def __init__(
-        self, bank: Tensor, members: Tensor, k: Tensor, weights: Tensor | None = None
+        self, bank: Tensor | PreparedBank, members: Tensor, k: Tensor, weights: Tensor | None = None
     ) -> None:
         super().__init__()
-        self.bank = nn.Buffer(bank)
+        self._prepared = bank if isinstance(bank, PreparedBank) else PreparedBank(bank)
+        self.register_load_state_dict_post_hook(NeighborHead._prepare_anew)
+        self.bank = nn.Buffer(self._prepared.rows)
         self.members = nn.Buffer(members)  # [rows, classes] of bool
         self.k = nn.Buffer(k)
-        self.weights = nn.Buffer(bank.new_ones(len(bank)) if weights is None else weights)
+        self.weights = nn.Buffer(self.bank.new_ones(len(members)) if weights is None else weights)
         self.temperature = nn.Buffer(self.usual_temperature(multilabel=False))
         self._voters = int(k)  # An exported graph cannot take a shape from a buffer's value.
 
@@ -89,9 +91,14 @@ class NeighborHead(Head):
             return self.bank.new_full((2, classes), 0.5 / math.log(_USUAL_ODDS_OF_UNANIMITY))
         return self.bank.new_tensor(1 / math.log(_USUAL_ODDS_OF_UNANIMITY * max(classes - 1, 1)))
 
+    def _prepare_anew(self, *_: object) -> None:
+        self._prepared = PreparedBank(self.bank)
+
     def _nearest(self, features: Tensor) -> tuple[Tensor, Tensor]:
         if not torch.compiler.is_exporting():
-            return ops.knn(features, self.bank, self._voters)
+            if self._prepared.rows.data_ptr() != self.bank.data_ptr():  # as after `to`
+                self._prepare_anew()
+            return self._prepared.search(features, self._voters)
         # An exported file runs without our kernels. The vote ignores a query's own length.
         distances = self.bank.square().sum(1) - 2 * features @ self.bank.T
         return distances.topk(self._voters, largest=False)

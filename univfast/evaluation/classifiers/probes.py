@@ -24,6 +24,7 @@ from univfast.common.sampling import (
 )
 from univfast.evaluation.classifiers.heads import Head, LinearHead, NeighborHead
 from univfast.metrics.classification import task_score
+from univfast.ops.neighbors import PreparedBank
 from univfast.ops.ridge import Problem, prepare_ridge
 
 FOLDS = 3
@@ -218,8 +219,9 @@ def _logistic_regressions(sample: _Sample, Cs: Sequence[float]) -> Iterator[Head
 
 def _neighbor_votes(sample: _Sample, ks: Sequence[float]) -> Iterator[Head]:
     bank, members, weights, _ = sample
+    prepared = PreparedBank(bank)
     for k in ks:
-        yield NeighborHead(bank, members, torch.tensor(min(int(k), len(bank))), weights)
+        yield NeighborHead(prepared, members, torch.tensor(min(int(k), len(bank))), weights)
 
 
 PROBES = {

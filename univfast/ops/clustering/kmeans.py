@@ -33,14 +33,22 @@ def kmeans(
     It settles on a sample, then on all rows, each in at most `max_iter` iterations. With hundreds
     of clusters, k-means++ takes longer than those do; `"random"` starts from distinct rows.
     """
-    generator, device = np.random.default_rng(seed), device or rows.device
+    device = device or rows.device
+    sample, seeds, variance = choose_seeds(rows, count, seed, init)
+    clusters = _lloyd(sample, seeds, variance, min(max_iter, _SAMPLE_ITERATIONS), device)
+    return clusters if sample is rows else _lloyd(rows, clusters.means, variance, max_iter, device)
+
+
+def choose_seeds(
+    rows: Tensor, count: int, seed: int, init: Literal["k-means++", "random"]
+) -> tuple[Tensor, Tensor, float]:
+    """A sample of the rows, `count` seeds among them, and the sample's variance about those."""
+    generator = np.random.default_rng(seed)
     sample, size = rows, max(_MIN_SAMPLE, _SAMPLE_PER_COMPONENT * count)
     if len(rows) > size:
         sample = rows[np.sort(generator.choice(len(rows), size, replace=False))]
     choose = _random_seeds if init == "random" else _kmeans_plusplus
-    seeds, variance = choose(sample, count, generator)
-    clusters = _lloyd(sample, seeds, variance, min(max_iter, _SAMPLE_ITERATIONS), device)
-    return clusters if sample is rows else _lloyd(rows, clusters.means, variance, max_iter, device)
+    return sample, *choose(sample, count, generator)
 
 
 def kmeans_labels(rows: Tensor, count: int, seed: int) -> NDArray[np.int64]:
