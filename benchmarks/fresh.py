@@ -3,7 +3,7 @@
 import math
 import random
 
-from benchmarks import alignment, estimators, mixtures, neighbors, regions, sparsity
+from benchmarks import alignment, estimators, mixtures, neighbors, regions, similarity, sparsity
 
 COUNT = 6
 
@@ -40,3 +40,12 @@ def replace_shapes(seed: int) -> None:
         (1, count, 16 * blocks, side, generator.choice([0, 2, 2]))
         for count, blocks, side in zip(spread(100, 1000), spread(8, 32), spread(5, 14), strict=True)
     ]
+    similarity.SHAPES = list(
+        zip(
+            spread(500, 2000),
+            spread(10_000, 50_000),
+            2 * [384, 512, 1024],
+            spread(5, 100),
+            strict=True,
+        )
+    )

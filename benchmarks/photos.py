@@ -24,13 +24,13 @@ class Crops(NamedTuple):
     cells: Tensor  # [up to MAPS_KEPT, 36, 64]: the stride-8 map after PCA
 
 
-def _tiles() -> list[Tensor]:
-    tiles = []
+def tiles() -> list[Tensor]:
+    found = []
     for name in PHOTOS:
         pixels = np.atleast_3d(getattr(skimage.data, name)())
         photo = torch.tensor(pixels).permute(2, 0, 1).expand(3, -1, -1)
-        tiles += [tile for band in photo.chunk(TILES, 1) for tile in band.chunk(TILES, 2)]
-    return tiles
+        found += [tile for band in photo.chunk(TILES, 1) for tile in band.chunk(TILES, 2)]
+    return found
 
 
 @functools.cache
@@ -38,8 +38,8 @@ def _tiles() -> list[Tensor]:
 def crops(count: int, classes: int) -> Crops:
     """Random crops of `classes` tiles. The classes take turns, so any prefix is balanced."""
     torch.manual_seed(0)
-    tiles = _tiles()
-    chosen = torch.randperm(len(tiles))[:classes]
+    pieces = tiles()
+    chosen = torch.randperm(len(pieces))[:classes]
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, features_only=True).eval()
     crop = v2.Compose([v2.RandomResizedCrop(SIDE, (0.1, 0.6)), v2.RandomHorizontalFlip()])
     normalize = v2.Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
@@ -47,7 +47,7 @@ def crops(count: int, classes: int) -> Crops:
     labels = torch.arange(count) % classes
     pooled, maps = [], []
     for batch in labels.split(200):
-        images = normalize(torch.stack([crop(tiles[tile]) for tile in chosen[batch]]) / 255)
+        images = normalize(torch.stack([crop(pieces[tile]) for tile in chosen[batch]]) / 255)
         stages = model(images.contiguous(memory_format=torch.channels_last))
         pooled.append(F.normalize(stages[-1].mean((2, 3))))
         maps.append(stages[2].flatten(2).mT)

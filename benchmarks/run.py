@@ -21,7 +21,9 @@ from benchmarks import (
     neighbors,
     rectifier,
     regions,
+    similarity,
     sparsity,
+    tokens,
     utilities,
     words,
 )
@@ -35,6 +37,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         sparsity.topk,
+        sparsity.topk_keywords,
         sparsity.content_sparsity,
         mixtures.fisher_vector,
         mixtures.both_encodings,
@@ -45,6 +48,8 @@ BENCHMARKS = {
         alignment.pyramid_align,
         alignment.pyramid_align_both_passes,
         neighbors.rectify,
+        similarity.cosine_knn,
+        similarity.k_neighbors_classifier,
         rectifier.rectifier,
         layers.layers,
         layers.layer_overhead,
@@ -82,6 +87,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--fresh", type=int, metavar="SEED", help="draw new headline shapes")
     parser.add_argument("--keep", action="store_true", help="keep results, so memory is fresh")
     parser.add_argument("--save", type=Path, metavar="FILE.csv", help="also write the table there")
+    parser.add_argument("--images", type=Path, metavar="DIR", help="JPEGs whose features to search")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"unknown op {unknown.pop()!r}")
@@ -149,6 +155,7 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
 
 def main() -> None:
     arguments = parse_arguments()
+    tokens.FOLDER = arguments.images
     if arguments.fresh is not None:
         fresh.replace_shapes(arguments.fresh)
     report(measure(arguments), 4, arguments.save)

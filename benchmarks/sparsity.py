@@ -1,12 +1,13 @@
 """topk and content_sparsity."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Case, on_all_threads, torch_peers
+from benchmarks.harness import Call, Case, on_all_threads, torch_peers
 from univfast import ops
 
 # (rows, columns, k)
@@ -36,13 +37,14 @@ def _torch_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return torch.topk(scores, k)
 
 
-def numpy_select(scores: np.ndarray, k: int) -> np.ndarray:
+def numpy_select(scores: np.ndarray, k: int, largest: bool = True) -> np.ndarray:
     """The k best columns, unsorted. Blocks keep argpartition's full-width result in the cache."""
+    place, kept = (-k, slice(-k, None)) if largest else (k - 1, slice(k))
     if (step := max(1, (1 << 16) // scores.shape[1])) >= len(scores):
-        return np.argpartition(scores, -k)[:, -k:]
+        return np.argpartition(scores, place)[:, kept]
     best = np.empty((len(scores), k), np.int64)
     for first in range(0, len(scores), step):
-        best[first : first + step] = np.argpartition(scores[first : first + step], -k)[:, -k:]
+        best[first : first + step] = np.argpartition(scores[first : first + step], place)[:, kept]
     return best
 
 
@@ -81,3 +83,32 @@ def content_sparsity(device: torch.device) -> Iterator[Case]:
             2 * scores.nbytes,
             in_mean=_is_headline(scores),
         )
+
+
+def _keyword_tables(device: torch.device) -> Iterator[tuple[str, Tensor, int, dict[str, Any]]]:
+    for rows, columns, k in SHAPES[device.type]:
+        scores = torch.randn(rows, columns, device=device)
+        yield "largest=False", scores, k, {"largest": False}
+        yield "sorted=False", scores, k, {"sorted": False}
+        yield "sorted=False", scores[: rows // 2], min(columns // 5, 10 * k), {"sorted": False}
+        yield "dim=0", scores.T.contiguous(), k, {"dim": 0}
+        for dtype in torch.int32, torch.int64:
+            yield str(dtype).removeprefix("torch."), (1e4 * scores).to(dtype), k, {}
+
+
+def _numpy_keywords(scores: Tensor, k: int, dim: int = 1, largest: bool = True, **_: bool) -> Call:
+    """NumPy is spared the ranking, and taking the values."""
+    rows = scores.numpy() if dim else scores.numpy().T
+    parts = np.array_split(rows, torch.get_num_threads())
+    return on_all_threads(lambda part: numpy_select(part, k, largest), parts)
+
+
+def topk_keywords(device: torch.device) -> Iterator[Case]:
+    for note, scores, k, keywords in _keyword_tables(device):
+        peers: dict[str, Call] = {"torch": lambda: scores.topk(k, **keywords)}
+        if scores.is_cpu:
+            peers["numpy"] = _numpy_keywords(scores, k, **keywords)
+        kept = scores.numel() // scores.shape[keywords.get("dim", 1)] * k
+        moved = scores.nbytes + kept * (scores.itemsize + 8)
+        shape = f"{len(scores):,} x {scores.shape[1]:,}, k {k:,}, {note}"
+        yield Case(shape, lambda: ops.topk(scores, k, **keywords), peers, moved)
