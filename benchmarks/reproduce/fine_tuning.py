@@ -90,13 +90,14 @@ class _Tuner:
     """Trains copies of one pretrained network."""
 
     def __init__(self, model: str, classes: int, flip: bool, seed: int) -> None:
-        self.pretrained: Any = timm.create_model(
+        network: Any = timm.create_model(
             model.removeprefix("timm/"), pretrained=True, num_classes=classes
         )
         # A random head would send noise into the pretrained layers.
-        for parameter in self.pretrained.get_classifier().parameters():
+        for parameter in network.get_classifier().parameters():
             nn.init.zeros_(parameter)
-        self.preprocessing = Preprocessing(**resolve_model_data_config(self.pretrained))
+        self.pretrained = network
+        self.preprocessing = Preprocessing(**resolve_model_data_config(network))
         self.augmentation, self.seed = Augmentation(MIN_AREA, flip), seed
         self.device = choose_device(None)
 
