@@ -28,6 +28,8 @@ def print_evaluation(evaluation: Evaluation, out: str | None) -> None:
         print()
         vdc_factor = evaluation.details["settings"]["vdc_factor"]
         print_ranking(evaluation.metrics, evaluation.ranked_by, evaluation.reference, vdc_factor)
+    if tied := evaluation.tied_with_best:
+        print(f"\nWithin noise of the first: {', '.join(tied)}")
     print()
     for title, lines in _conclusion(evaluation, out).items():
         for place, line in enumerate(lines):
@@ -65,11 +67,10 @@ def _conclusion(evaluation: Evaluation, out: str | None) -> dict[str, list[str]]
         return f"{means[pair]:.1f}% {measure(details['tasks'])} (95% interval {interval}){time}"
 
     lines = {"Best": [best, summary(best)]}
-    if len(means) > 1:
-        rivals = f"{counted(len(tied), 'other')} {'is' if len(tied) == 1 else 'are'} within noise"
-        lines["Best"].append(f"{rivals} of it" if tied else "every other is clearly behind")
-    if tied and fastest == best:
-        lines["Best"][-1] += ", with no faster network"
+    if len(means) > 1 and not tied:
+        lines["Best"].append("every other candidate is clearly behind")
+    elif tied and fastest == best:
+        lines["Fastest"] = ["no candidate within noise of it has a faster network"]
     elif tied and fastest:
         lines["Fastest"] = [f"{fastest}, of those within noise", summary(fastest)]
     if out is None:

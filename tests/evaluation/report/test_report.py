@@ -58,6 +58,17 @@ def test_what_was_left_out_is_named_with_the_reason(evaluate, hard_task, tiny_ba
     assert "Not scored, for want of a test image: green." in text
 
 
+def test_the_experts_weights_are_shown_by_part(evaluate, hard_task, tiny_backbone):
+    result = evaluate(hard_task, [(tiny_backbone, "color")], ["avg", "fused"])
+    experts = result.details["probes"]["tiny+color:fused"]["hard"]["experts"]
+    tables = re.findall(r'<table class="heat experts">.*?</table>', result.report, re.DOTALL)
+    assert len(tables) == 2
+    cells = re.findall(r'<td class="gain"[^>]*>(\d*)<', "".join(tables))
+    assert sorted(int(cell or 0) for cell in cells) == sorted(
+        round(100 * e["weight"]) for e in experts
+    )
+
+
 def test_noise_is_not_recommended(evaluate, ready_task):
     rows = np.random.default_rng(0).normal(size=(200, 5))
     text = words(evaluate(ready_task(labels=np.arange(200) % 4, x=rows)).report)

@@ -71,11 +71,21 @@ def test_a_drawn_split_given_again_is_the_same_task(
     form(table).to_csv(tmp_path / "my.task.csv", index=False)
     first = evaluate(tmp_path / "my.task.csv", tiny_backbone, out=tmp_path / "out", **options)
     facts = first.details["tasks"]["my.task"]
+    options = {name: value for name, value in options.items() if name != "shots"}
     again = evaluate(tmp_path / "out" / facts["manifest"], tiny_backbone, **options)
     assert again.details["tasks"]["my.task"]["digest"] == facts["digest"]  # Pixels, labels, groups.
     assert again.details["diagnoses"] == first.details["diagnoses"]
     pd.testing.assert_frame_equal(again.scores, first.scores)
     pd.testing.assert_frame_equal(again.intervals.scores.low, first.intervals.scores.low)
+
+
+def test_a_manifest_finds_its_folder_after_a_move(evaluate, hard_task, tiny_backbone, tmp_path):
+    photos = (hard_task / "train").rename(tmp_path / "photos")
+    for _ in range(2):  # The results' own tables do not make the folder another task.
+        first = evaluate(photos, tiny_backbone, out=photos / "results")
+    moved = photos.rename(hard_task / "photos")
+    again = evaluate(moved / "results/splits/photos.csv", tiny_backbone, images=moved)
+    assert again.details["tasks"]["photos"]["digest"] == first.details["tasks"]["photos"]["digest"]
 
 
 def test_a_manifest_outlives_the_results_that_are_made_from_it(
