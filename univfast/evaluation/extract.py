@@ -74,8 +74,8 @@ class Extractor:
             ready = np.concatenate([task.train.features[name], task.test.features[name]])
             rows = torch.from_numpy(ready)
             F.normalize(rows, out=rows)  # In place, so that this is the only copy.
-            for block in blocks or [slice(None)]:
-                yield dict.fromkeys(encoders, rows[block])
+            for own in (rows[block] for block in blocks) if blocks else [rows]:
+                yield dict.fromkeys(encoders, own)
             return
 
         job, later, held = (self.part, prepared.name), len(prepared.digests), _Held([], Record())

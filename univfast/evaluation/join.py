@@ -61,9 +61,7 @@ def model_features(
     """
     parts = [extractor.part for extractor in extractors]
     if FUSED not in encoders:
-        (by_part,) = zip(
-            *(own.blocks(task, encoders, None, whole) for own in extractors), strict=True
-        )
+        by_part = [next(extractor.blocks(task, encoders, None, whole)) for extractor in extractors]
         tables = {e: _side_by_side(by_part, e) for e in encoders}
         fusion = None
     else:
@@ -100,16 +98,15 @@ def _fused(
                 [extractor.part.card for extractor in extractors],
                 train.labels[landmarks],
                 weighed[:0] if task.episodes else weighed,
+                is_sample=len(landmarks) < len(train),
                 for_neighbors=settings.fused_probe == "knn" and not task.episodes,
                 device=settings.device,
             )
         else:
             fused = fusion(experts)
         del experts
-        for name, rows in {
-            FUSED: fused,
-            **{e: _side_by_side(by_part, e) for e in by_part[0]},
-        }.items():
+        others = {encoder: _side_by_side(by_part, encoder) for encoder in by_part[0]}
+        for name, rows in {FUSED: fused, **others}.items():
             if name not in tables:
                 tables[name] = rows.new_empty(len(task.digests), rows.shape[1])
             tables[name][torch.from_numpy(block)] = rows

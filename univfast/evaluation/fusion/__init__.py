@@ -7,8 +7,8 @@ images, the landmarks (Nystrom's method). All of this is affine, and a linear pr
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,36 +20,35 @@ from torch import Tensor, nn
 from univfast.common.records import as_arrays
 from univfast.common.sampling import Labels, Rows
 from univfast.evaluation.classifiers.heads import Head, LinearHead
+from univfast.evaluation.fusion.basis import Basis, products
 from univfast.evaluation.fusion.weights import evidence_weights, fixed_weights, pruned
 from univfast.features.backbones.experts import OUTPUT, Expert, every_expert
 from univfast.features.encodings.stage_poolings import pooled_dimension
-from univfast.ops.products import row_products
-
-NEIGHBOR_AXES = 128  # A vote cannot absorb its axes, and has to store them.
 
 # Experts are cached in float16, whose rounding must not be scaled up into a signal.
 _VARIANCE_FLOOR = 1e-5
-_JITTER = 1e-3
 _ROWS_AT_ONCE = 512
 
 
 class _Member(NamedTuple):
     part: int
     expert: Expert
-    columns: slice  # In its part's table.
+    start: int  # In its part's table.
+    width: int
+
+    def read(self, tables: Sequence[Tensor], rows: slice) -> Tensor:
+        return tables[self.part][rows, self.start : self.start + self.width]
 
 
 @dataclass(frozen=True, eq=False)
 class Fusion:
     """Takes a table of experts for each part, as `ExpertReader` gives them."""
 
-    members: list[_Member]
-    weights: list[float]  # Of each member. D counts the columns of those that have any.
-    for_neighbors: bool  # Then the rows are short, and of unit length.
-    centre: Tensor  # [D]
+    weights: dict[_Member, float]
+    centre: Tensor  # [D], for the columns of the members that have weight.
     scale: Tensor  # [D]
-    landmarks: Tensor | None = None  # [L, D], centred and scaled. None if D is the fewer.
-    axes: Tensor | None = None  # From products with the landmarks, to coordinates.
+    basis: Basis
+    for_neighbors: bool  # Then the rows are short, and of unit length.
 
     @classmethod
     def fit(
@@ -58,6 +57,8 @@ class Fusion:
         cards: Sequence[Mapping[str, Any]],
         labels: Labels,
         weighed: Rows,
+        *,
+        is_sample: bool,
         for_neighbors: bool,
         device: torch.device,
     ) -> tuple[Self, Tensor]:
@@ -66,51 +67,41 @@ class Fusion:
         Args:
             labels: Of the landmarks.
             weighed: The landmarks to weigh the experts on. Too few leave the weights fixed.
+            is_sample: Whether there are other training images. The landmarks do not span those, so
+                the networks' outputs are then kept whole, and a probe has all that `avg` gives.
         """
         members, prior = _members(tables, cards)
-        centres, variances = [], prior.new_empty(len(members))
         truth = _informative(labels[weighed]) if len(members) > 1 else None
-        count = 0 if truth is None else len(weighed)
-        grams = torch.empty(len(members), count, count, device=device)
-        for index, member in enumerate(members):
-            rows = tables[member.part][:, member.columns].to(device, torch.float32, copy=True)
-            centres.append(rows.mean(0))
-            rows -= centres[-1]
-            variances[index] = rows.norm().square() / len(rows) + _VARIANCE_FLOOR
-            if count:
-                rows = rows[torch.from_numpy(weighed)]
-                torch.div(_products(rows, rows), variances[index], out=grams[index])
+        weighed = weighed[:0] if truth is None else weighed
+        centres, variances, grams = _moments(tables, members, weighed, device)
         # The evidence has nothing against an expert that is the same for every image.
         constant = variances < 1.1 * _VARIANCE_FLOOR
-        prior = F.normalize(prior.where(~constant, 1e-6 * prior), p=1, dim=0)
+        shares = F.normalize(prior.to(device) * torch.where(constant, 1e-6, 1), p=1, dim=0)
         if truth is not None:
-            prior = evidence_weights(grams, truth.to(device), prior.to(device))
+            shares = evidence_weights(grams, truth.to(device), shares)
         del grams
-        weights = pruned(prior).tolist()
+        shares = pruned(shares)
 
-        kept = [index for index, weight in enumerate(weights) if weight]
-        scale = [
-            centres[i].new_full(centres[i].shape, math.sqrt(weights[i] / variances[i]))
-            for i in kept
-        ]
-        centre = torch.cat([centres[index] for index in kept])
-        fusion = cls(members, weights, for_neighbors, centre, torch.cat(scale))
-        landmarks = fusion._scaled(tables, slice(None))
-        if landmarks.shape[1] <= len(landmarks) and not for_neighbors:
-            return fusion, landmarks.cpu()
-        gram = _products(landmarks, landmarks)
-        axes = _principal_axes(gram) if for_neighbors else _cholesky_axes(gram)
-        fusion = replace(fusion, landmarks=landmarks, axes=axes)
-        return fusion, fusion._coordinates(gram).cpu()
+        weights = dict(zip(members, shares.tolist(), strict=True))
+        widths = torch.tensor([member.width for member in members], device=device) * (shares > 0)
+        centre = torch.cat(list(compress(centres, weights.values())))
+        scale = (shares / variances).sqrt().repeat_interleave(widths)
+        rows = _columns(tables, weights, slice(None), device).sub_(centre).mul_(scale)
+        if for_neighbors:
+            basis, rows = Basis.principal(rows)
+        else:
+            whole = torch.tensor([is_sample and member.expert == OUTPUT for member in members])
+            basis, rows = Basis.spanning(rows, whole.to(device).repeat_interleave(widths))
+        fusion = cls(weights, centre, scale, basis, for_neighbors)
+        return fusion, fusion._finished(rows)
 
     def __call__(self, tables: Sequence[Tensor]) -> Tensor:
         """The rows that a probe takes, on the CPU."""
         chunks = []
         for start in range(0, len(tables[0]), _ROWS_AT_ONCE):
-            rows = self._scaled(tables, slice(start, start + _ROWS_AT_ONCE))
-            if self.landmarks is not None:
-                rows = self._coordinates(_products(rows, self.landmarks))
-            chunks.append(rows.cpu())
+            own = slice(start, start + _ROWS_AT_ONCE)
+            rows = _columns(tables, self.weights, own, self.centre.device)
+            chunks.append(self._finished(self.basis(rows.sub_(self.centre).mul_(self.scale))))
         return torch.cat(chunks)
 
     def absorbed_by(self, head: Head, parts: int) -> dict[str, NDArray]:
@@ -119,10 +110,8 @@ class Fusion:
             weight, shift = self._pull_back(head.weight, parts)
             state = {**head.state_dict(), "weight": weight, "bias": head.bias + shift}
             return as_arrays("head", state)
-        assert self.axes is not None
-        weight, bias = self._pull_back(torch.eye(len(self.axes)).to(self.axes), parts)
-        projection = as_arrays("projection", {"weight": weight, "bias": bias})
-        return as_arrays("head", head) | projection
+        weight, bias = self._pull_back(torch.eye(len(self.basis.axes)).to(self.scale), parts)
+        return as_arrays("head", head) | as_arrays("projection", {"weight": weight, "bias": bias})
 
     def describe(self, names: Sequence[str], cards: Sequence[Mapping[str, Any]]) -> list[dict]:
         """Every expert with its weight, ready for JSON. `experts_in_use` reads it back."""
@@ -134,30 +123,15 @@ class Fusion:
                 "weight": weight,
                 "place": [part, stage],
             }
-            for (part, (stage, pooling), _), weight in zip(self.members, self.weights, strict=True)
+            for (part, (stage, pooling), *_), weight in self.weights.items()
         ]
 
-    @cached_property
-    def _kept(self) -> list[_Member]:
-        return [member for member, weight in zip(self.members, self.weights, strict=True) if weight]
-
-    def _scaled(self, tables: Sequence[Tensor], rows: slice) -> Tensor:
-        scaled = self.centre.new_empty(len(tables[0][rows]), len(self.centre))
-        widths = [member.columns.stop - member.columns.start for member in self._kept]
-        for member, columns in zip(self._kept, scaled.split(widths, dim=1), strict=True):
-            columns.copy_(tables[member.part][rows, member.columns])
-        return scaled.sub_(self.centre).mul_(self.scale)
-
-    def _coordinates(self, products: Tensor) -> Tensor:
-        assert self.axes is not None
-        rows = _products(products, self.axes)
-        return F.normalize(rows) if self.for_neighbors else rows
+    def _finished(self, rows: Tensor) -> Tensor:
+        return (F.normalize(rows) if self.for_neighbors else rows).cpu()
 
     def _pull_back(self, weight: Tensor, parts: int) -> tuple[Tensor, Tensor]:
         """A linear map of the rows, as an affine one of what `concatenate` makes of the experts."""
-        if self.landmarks is not None and self.axes is not None:
-            weight = weight @ self.axes @ self.landmarks
-        weight = weight * self.scale
+        weight = self.basis.pull_back(weight) * self.scale
         return weight * math.sqrt(parts), -weight @ self.centre
 
 
@@ -190,7 +164,7 @@ def _members(
             stop = table.shape[1]
             if expert != OUTPUT:
                 stop = start + pooled_dimension(expert.pooling, stages[expert.stage]["channels"])
-            members.append(_Member(part, expert, slice(start, stop)))
+            members.append(_Member(part, expert, start, stop - start))
             start = stop
         depths = [0.0 if expert.stage is None else expert.stage + 1.0 for expert in experts]
         weights.append(fixed_weights(torch.tensor(depths)) / len(tables))
@@ -204,16 +178,25 @@ def _informative(labels: Labels) -> Tensor | None:
     return torch.from_numpy(members) if ((sizes > 1) & (sizes < len(members))).any() else None
 
 
-def _products(left: Tensor, right: Tensor) -> Tensor:
-    return row_products(left, right) if left.is_cpu else F.linear(left, right)
+def _moments(
+    tables: Sequence[Tensor], members: Sequence[_Member], weighed: Rows, device: torch.device
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """Each member's mean, its variance, and the Gram matrix of `weighed` at unit variance."""
+    centres, variances = [], torch.empty(len(members), device=device)
+    grams = torch.empty(len(members), len(weighed), len(weighed), device=device)
+    for index, member in enumerate(members):
+        rows = member.read(tables, slice(None)).to(device, torch.float32, copy=True)
+        centres.append(rows.mean(0))
+        rows -= centres[-1]
+        variances[index] = rows.norm(dim=1).square().mean() + _VARIANCE_FLOOR
+        if len(rows := rows[torch.from_numpy(weighed)]):
+            torch.div(products(rows, rows), variances[index], out=grams[index])
+    return centres, variances, grams
 
 
-def _cholesky_axes(gram: Tensor) -> Tensor:
-    identity = torch.eye(len(gram)).to(gram)
-    factor = torch.linalg.cholesky(torch.add(gram, identity, alpha=_JITTER))
-    return torch.linalg.solve_triangular(factor, identity, upper=False).contiguous()
-
-
-def _principal_axes(gram: Tensor) -> Tensor:
-    variances, axes = (own[..., -NEIGHBOR_AXES:] for own in torch.linalg.eigh(gram))
-    return (axes / (variances.relu() + _JITTER).sqrt()).T.contiguous()
+def _columns(
+    tables: Sequence[Tensor], weights: Mapping[_Member, float], rows: slice, device: torch.device
+) -> Tensor:
+    """Those of the members that have weight, in float32."""
+    kept = [member.read(tables, rows) for member, weight in weights.items() if weight]
+    return torch.cat(kept, dim=1).to(device, torch.float32)
