@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -17,7 +18,7 @@ from univfast.data import read_image
 FOLDER: Path | None = None  # of JPEGs, in place of the few photos inside scikit-image
 
 # The number of channels: the network, its stage, and its other settings.
-NETWORKS: dict[int, tuple[str, int, dict[str, int]]] = {
+NETWORKS: dict[int, tuple[str, int, dict[str, Any]]] = {
     384: ("vit_small_patch14_dinov2.lvd142m", 11, {"img_size": 224}),
     512: ("resnet50.a1_in1k", 2, {}),
     1024: ("resnet50.a1_in1k", 3, {}),
@@ -43,7 +44,7 @@ def tokens(channels: int) -> Tensor:
     model = timm.create_model(name, out_indices=[stage], **settings).eval()
     normalize = v2.Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
     crop, images = v2.RandomResizedCrop(224, (0.3, 1)), itertools.cycle(_images())
-    cells = []
+    cells: list[Tensor] = []
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         while sum(map(len, cells)) < COUNT:

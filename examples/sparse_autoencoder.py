@@ -48,6 +48,9 @@ sizes = parser.parse_args()
 torch.manual_seed(0)
 model = SparseAutoencoder(sizes.width, sizes.latents, sizes.k)
 batch = torch.randn(sizes.batch, sizes.width)  # in place of a network's activations
+with torch.no_grad():  # Of two latents that tie for the last place, torch may take either.
+    last, next_best = model.encoder(batch).topk(sizes.k + 1).values[:, -2:].T
+batch = batch[last > next_best]
 
 expected, before = train(copy.deepcopy(model), batch, torch.topk)
 actual, after = train(model, batch, uf.ops.topk)  # the one change

@@ -65,6 +65,8 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         lower_bound_: The mean log-likelihood of the training rows.
     """
 
+    means_: Array
+
     def __init__(
         self,
         n_components: int = 1,

@@ -18,7 +18,6 @@ from univfast.common.devices import choose_device
 from univfast.estimators.storage import Stored
 from univfast.estimators.validation import as_rows
 from univfast.ops.neighbors import PreparedBank
-from univfast.ops.reference import real_type
 
 _METRICS = ("minkowski", "euclidean", "l2", "sqeuclidean", "cosine")
 _ALGORITHMS = ("auto", "ball_tree", "kd_tree", "brute")
@@ -88,7 +87,8 @@ class KNeighborsClassifier(MultiOutputMixin, ClassifierMixin, Stored, BaseEstima
         classes, labels = zip(*(np.unique(own, return_inverse=True) for own in y.T), strict=True)
         self.classes_ = list(classes) if outputs_2d else classes[0]
         self.labels_, self.outputs_2d_ = np.stack(labels, 1), outputs_2d
-        self.bank_ = np.array(on_host(rows.to(real_type(rows.dtype))), order="C")
+        self.bank_ = np.empty(rows.shape, float if rows.dtype == torch.float64 else np.float32)
+        torch.from_numpy(self.bank_).copy_(rows)  # on all threads, and from any device
         self.n_samples_fit_ = len(rows)
         self.effective_metric_ = "euclidean" if self.metric == "minkowski" else self.metric
         self._prepare(self.device or rows.device)
