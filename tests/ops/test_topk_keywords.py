@@ -17,6 +17,10 @@ from univfast.ops import topk
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
 
+def bits(tensor):
+    return tensor.cpu().view(getattr(torch, f"int{8 * tensor.itemsize}"))
+
+
 def check(device, scores, k, dim=-1, largest=(True, False)):
     """Against a stable sort. Unsorted, the same k may come in any order."""
     for descending in largest:
@@ -26,10 +30,8 @@ def check(device, scores, k, dim=-1, largest=(True, False)):
         assert_equal(unranked.indices.sort(dim).values, expected.sort(dim).values)
         for values, indices in ranked, unranked:
             assert values.is_contiguous() & indices.is_contiguous()
-            chosen = scores.gather(dim, indices.cpu())
-            assert (
-                values.cpu().flatten().view(torch.uint8).equal(chosen.flatten().view(torch.uint8))
-            )
+            chosen = bits(scores).gather(dim, indices.cpu())
+            assert (values.dtype, bits(values).tolist()) == (scores.dtype, chosen.tolist())
 
 
 def integers(dtype, kind, *shape):

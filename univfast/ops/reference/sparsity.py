@@ -5,10 +5,16 @@ from torch import Tensor
 
 from univfast.ops.reference import real_type
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def topk(
     scores: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
+    if signed := _SIGNED.get(scores.dtype):  # Torch has few ops for these, so they are shifted.
+        shift = torch.iinfo(signed).min
+        values, indices = topk(scores.view(signed) ^ shift, k, dim, largest, sorted)
+        return (values ^ shift).view(scores.dtype), indices
     ranked = scores.detach()
     if scores.is_floating_point():  # On CUDA, torch.sort ranks a NaN whose sign bit is set lowest.
         ranked = ranked.masked_fill(scores.isnan(), torch.nan)
