@@ -153,6 +153,10 @@ def small(scratch: Path) -> Iterator[Row]:
     predict = "-m", "univfast", "predict", scratch / "run-results", "task"
     yield row("`predict` on one", measure(*predict, next(task.rglob("*.jpg"))), scores=False)
     yield row("`predict` on 1,000", measure(*predict, task / "test"), scores=False)
+    fused = "--encoder=fused"
+    yield row("The 2,000 under `fused`", ours(task, [RESNET18], scratch / "fused", fused), script)
+    yield row("The 2,000, MobileNetV3", ours(task, [MOBILENET], scratch / "light"))
+    yield row("The same under `fused`", ours(task, [MOBILENET], scratch / "light fused", fused))
 
 
 def float32(scratch: Path) -> Iterator[Row]:

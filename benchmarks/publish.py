@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+from benchmarks import fused_tables
 from benchmarks.tables import Row, markdown, read_run
 
 ROOT = Path(__file__).parents[1]
-PAGES = ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/guides/scale.md"
+_PAGES = "README.md", "docs/benchmarks.md", "docs/guides/scale.md", "docs/guides/fused.md"
+PAGES = [ROOT / page for page in _PAGES]
 MEAN = "geometric mean"
 PEERS = {
     "topk": "torch, NumPy, CuPy",
@@ -90,6 +92,10 @@ TABLES: dict[str, tuple[Callable[[], Iterable[Row]], int]] = {
     "others": (others, 2),
     "slow": (slow, 3),
     "evaluate": (partial(read_run, "evaluate"), 1),
+    "fused-headline": (fused_tables.headline, 1),
+    "fused-tasks": (fused_tables.by_task, 1),
+    "fused-models": (fused_tables.by_model, 2),
+    "fused-shots": (fused_tables.by_shots, 1),
     "reduced": (partial(read_run, "reduced-decoding"), 1),
 }
 
@@ -99,7 +105,7 @@ def with_tables(page: str) -> str:
         rows, text_columns = TABLES[found[2]]
         return "\n".join([found[1], "", *markdown(rows(), text_columns), "", found[3]])
 
-    return re.sub(r"(<!-- table: (\w+) -->).*?(<!-- end -->)", table, page, flags=re.DOTALL)
+    return re.sub(r"(<!-- table: ([\w-]+) -->).*?(<!-- end -->)", table, page, flags=re.DOTALL)
 
 
 def draw_plot(image: Path) -> None:

@@ -77,6 +77,15 @@ print(len(decoded))
 """
 
 
+def test_two_processes_fuse_as_one_does(univfast, hard_task, checkpoint_model, tmp_path):
+    common = [hard_task, f"--model={checkpoint_model}+color", "--encoder=fused", "--device=cpu"]
+    univfast("evaluate", *common, "--no-cache", "--out", tmp_path / "alone")
+    outputs = run_two_processes(lambda _: [*common, "--no-cache", f"--out={tmp_path}/shared"])
+    assert [status for _, status in outputs] == [0, 0], outputs
+    alone, shared = (results(tmp_path / name) for name in ("alone", "shared"))
+    assert (shared["scores"], shared["diagnoses"]) == (alone["scores"], alone["diagnoses"])
+
+
 def test_two_processes_decode_each_large_image_once(tmp_path):
     generator = np.random.default_rng(0)
     for number in range(20):

@@ -96,9 +96,10 @@ def aggregate(
         }
 
 
-def rank(metrics: pd.DataFrame, by: str = "mNRG") -> pd.DataFrame:
-    """Sort the result of `universality`, best first. RG breaks ties, and then the name."""
+def rank(metrics: pd.DataFrame, by: str = "mNRG", costs: pd.Series | None = None) -> pd.DataFrame:
+    """Sort the result of `universality`, best first. Ties go by RG, the lower cost, the name."""
     keys = metrics[list(dict.fromkeys([by, "RG"]))].round(9).sort_index()
+    keys = keys.assign(saving=0 if costs is None else -costs)
     return metrics.loc[keys.sort_values(list(keys), ascending=False, kind="stable").index]
 
 

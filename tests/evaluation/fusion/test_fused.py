@@ -181,3 +181,18 @@ def test_related_rows_do_not_make_what_recognises_them_look_good(evaluate, tmp_p
 def test_local_descriptors(evaluate, places):
     scores = evaluate(places, "hog", ["avg", "fused"]).scores["places"]
     assert scores["hog:fused"] > scores["hog:avg"] + 20
+
+
+def test_of_two_perfect_pairs_the_cheaper_network_wins(evaluate, places):
+    evaluation = evaluate(places, {"a": (network(), network(seed=1)), "b": network()}, "fused")
+    assert evaluation.scores["places"].to_dict() == {"b:fused": 100, "a:fused": 100}
+    assert evaluation.best == "b:fused"
+
+
+def test_beyond_the_landmarks_a_probe_still_has_all_that_avg_gives(evaluate, tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "LANDMARKS", 6)
+    generator, labels = np.random.default_rng(0), np.arange(600) % 20
+    rows = generator.normal(size=(20, 40))[labels] + generator.normal(size=(600, 40))
+    save_file({"rows": rows, "labels": labels}, tmp_path / "t.safetensors")
+    scores = evaluate(tmp_path / "t.safetensors", None, ["avg", "fused"], probe="ridge").scores["t"]
+    assert scores.min() > 90

@@ -104,11 +104,12 @@ def test_a_task_in_any_format_gets_its_thumbnails(evaluate, hard_task, tiny_back
     assert evaluate(hard_task, tiny_backbone).confusions["hard"][0].examples
 
 
+@pytest.mark.parametrize("option", ["--probe=knn", "--encoder=fused"])
 def test_the_reports_command_repeats_the_run(
-    univfast, hard_task, checkpoint_model, tmp_path, monkeypatch
+    univfast, hard_task, checkpoint_model, tmp_path, monkeypatch, option
 ):
     monkeypatch.chdir(tmp_path)
-    options = "--probe=knn", "--shots=3", "--seed=4", "--encoder=spm", "--encoder=cbs", "--no-cache"
+    options = option, "--shots=3", "--seed=4", "--encoder=spm", "--encoder=cbs", "--no-cache"
     univfast("evaluate", hard_task, "--model", checkpoint_model, *options, "--out=first")
     assert not (tmp_path / ".cache").exists()
     page = (tmp_path / "first/report.html").read_text("utf-8")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from univfast.evaluation.plan import Plan
+from univfast.evaluation.plan import Plan, pair_name
 from univfast.evaluation.plan.settings import Settings
 from univfast.evaluation.plan.tasks import PreparedTask
 from univfast.evaluation.probe import Trials
@@ -52,7 +52,12 @@ def compare(plan: Plan, trials: Trials, settings: Settings) -> Comparison:
     reference = plan.reference or scores.index[0]
     metrics = universality(scores, reference, vdc_factor=VDC_FACTOR)
     ranked_by = gain_metric(metrics) if plan.reference else "Avg"
-    metrics = rank(metrics, ranked_by)
+    costs = {
+        pair_name(model.name, encoder): sum(p.card.get("multiply_adds") or 0 for p in model.parts)
+        for model, encoders in plan.encoders.items()
+        for encoder in encoders
+    }
+    metrics = rank(metrics, ranked_by, pd.Series(costs))
     scores = scores.loc[metrics.index]
 
     resamples, accuracies = [], {}

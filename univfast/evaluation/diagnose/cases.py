@@ -117,7 +117,8 @@ def _contradictions(labels: Labels, decisions: NDArray, probabilities: NDArray) 
         columns, rows = against.argmax(axis=1), np.flatnonzero(wrong.any(axis=1))
         rival = against[rows, columns[rows]]
         own = 1 - rival
-    return np.rec.fromarrays([rows, columns[rows], rival, own], names="row,column,rival,own")
+    fields = [("row", int), ("column", int), ("rival", rival.dtype), ("own", own.dtype)]
+    return np.rec.fromarrays([rows, columns[rows], rival, own], fields)
 
 
 def _disputes(task: Task, found: NDArray, first: int) -> list[Dispute]:

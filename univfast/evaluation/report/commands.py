@@ -40,6 +40,8 @@ def repeat_command(comparison: Comparison, details: Mapping[str, Any]) -> str | 
     settings = details["settings"]
     if not all(_has_name(model, cards) for model, cards in details["models"].items()):
         return None
+    if settings["probe"] != settings["fused_probe"]:  # Each encoder had its default.
+        settings = {**settings, "probe": None}
     pairs = details["probes"] | details["skipped"]
     encoders = dict.fromkeys(pair.rpartition(":")[2] for pair in pairs)
     # Only the default models differ in their encoders.

@@ -100,7 +100,7 @@ def find_readout(network: nn.Module, images: Tensor) -> Readout:
 
 
 def _readout_of_mapping(
-    network: nn.Module, output: Mapping[Any, Any], called: Mapping[str, Tensor]
+    network: nn.Module, output: Mapping[Any, Any], called: dict[str, Tensor]
 ) -> Readout:
     logits = output.get(LOGITS)
     has_logits = isinstance(logits, Tensor) and logits.ndim == 2

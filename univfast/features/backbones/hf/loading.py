@@ -77,7 +77,7 @@ def _model_class(config: Any) -> Any:
     has_head = saved.endswith(("ForImageClassification", "VisionModelWithProjection"))
     if has_head and hasattr(transformers, saved):
         return getattr(transformers, saved)
-    kind = transformers.MODEL_MAPPING[type(config)]
+    kind: Any = transformers.MODEL_MAPPING[type(config)]
     if kind.main_input_name != "pixel_values" and not hasattr(kind, "get_image_features"):
         raise ValueError(f"a {kind.__name__} does not take images")
     return kind

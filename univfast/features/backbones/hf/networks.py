@@ -74,13 +74,14 @@ def needs_resampling(module: nn.Module, size: int) -> bool:
         is_from_transformers(module)
         and _RESAMPLING in signature(module.forward).parameters
         and own_side(module) != size
-        and _ask_for_resampling not in module._forward_pre_hooks.values()
+        and not hasattr(module, "resamples_positions")
     )
 
 
-def resample_positions(module: nn.Module) -> None:
+def resample_positions(module: Any) -> None:
     """The library does that within each forward pass, if it is asked to."""
     module.register_forward_pre_hook(_ask_for_resampling, with_kwargs=True)
+    module.resamples_positions = True
 
 
 def _ask_for_resampling(_module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
