@@ -1,6 +1,7 @@
 """replace_pooling, on small networks of each family with random weights."""
 
 import copy
+import io
 
 import pytest
 import timm
@@ -213,3 +214,35 @@ def test_a_model_that_keeps_only_its_class_token_is_refused():
     model = timm.create_model("pit_ti_224", depth=[1, 1, 1], base_dims=[4, 4, 4])
     with pytest.raises(ValueError, match="must end in a map or in patch tokens"):
         nn.replace_pooling(model, nn.RegionPool(1))
+
+
+def pickled(network):
+    file = io.BytesIO()
+    torch.save(network, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+def stochastic_network():
+    """Its batch norms read their own modes, whereas a trace fixes that of its dropout function."""
+    return models.DenseNet(4, (1, 1), 8, drop_rate=0.5, num_classes=7)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_copy_of_a_traced_network_keeps_its_mode_and_can_change_it(duplicate, training):
+    images = torch.randn(2, 3, 32, 32)
+    network = nn.replace_pooling(stochastic_network(), nn.RegionPool(1), example=images)
+    network.train(training).trunk.network.features.norm0.eval()  # frozen
+    clone = duplicate(network)
+    assert [m.training for m in clone.modules()] == [m.training for m in network.modules()]
+    assert next(iter(clone.state_dict())) == "trunk.network.features.conv0.weight"
+    for mode in training, not training:
+        outputs = []
+        for own in network, clone:
+            torch.manual_seed(0)
+            own = own if mode == training else own.train(mode)
+            outputs.append((own(images), own(images)))
+        assert_close(*outputs)
+        assert torch.equal(*outputs[1]) != mode
+    assert_close(clone.double().eval()(images.double()).float(), clone.float()(images))

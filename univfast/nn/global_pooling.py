@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from univfast.common.checks import check_integer, check_shape
 from univfast.common.eval_mode import eval_mode
@@ -48,7 +48,7 @@ def replace_pooling(
             num_classes = own.num_classes if _is_timm(model) else model(images).shape[1]
         trunk = Trunk((_timm_body if _is_timm(model) else _traced_body)(model, images), images)
         maps = trunk(images)
-        trunk.train(training)  # a traced body has one graph for each mode
+        trunk.train(training)
 
     pool = (pool if isinstance(pool, nn.Module) else pool(maps.shape[1])).to(maps)
     classes = check_integer("num_classes", num_classes, 0)
@@ -165,7 +165,29 @@ def _traced_body(model: nn.Module, images: Tensor) -> nn.Module:
         grids = [name for name, output in outputs.items() if _is_grid(output)]
         if not grids:
             raise ValueError("model must compute a map or patch tokens, and no layer of it does")
-        return create_feature_extractor(model, {grids[-1]: "map"}).eval()
+        return _TracedBody(create_feature_extractor(model, {grids[-1]: "map"})).eval()
+
+
+class _TracedBody(nn.Module):
+    """The layers of torchvision's feature extractor, run by the graph of the current mode.
+
+    The extractor itself turns to training when it is copied, and keeps one graph when pickled.
+    """
+
+    def __init__(self, extractor: Any) -> None:
+        super().__init__()
+        for name, child in extractor.named_children():
+            self.add_module(name, child)
+        for name, parameter in extractor.named_parameters(recurse=False):
+            self.register_parameter(name, parameter)
+        for name, buffer in extractor.named_buffers(recurse=False):
+            self.register_buffer(name, buffer)
+        graphs = extractor.eval_graph, extractor.train_graph
+        self._traces = [fx.GraphModule(extractor, graph) for graph in graphs]  # not as children
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        trace: Any = type(self._traces[1 if self.training else 0])
+        return trace.forward(self, images)
 
 
 def _blank_images(model: Any) -> Tensor:
