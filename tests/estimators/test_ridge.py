@@ -226,3 +226,18 @@ def test_mistakes_are_named(arguments, given, message):
     X, y, _ = clusters(12, 3, 3)
     with pytest.raises(ValueError, match=message):
         uf.RidgeClassifierCV(**arguments).fit(**{"X": X, "y": y} | given)
+
+
+@pytest.mark.parametrize("scale", [1e7, 1e9, 1e12])
+@pytest.mark.parametrize("size", [1, 3, 20])
+def test_a_huge_column_does_not_drown_the_others(scale, size):
+    X, y, weights = clusters(60, 7, 3)
+    X[:, 3] *= scale  # such as a time in milliseconds
+    groups, targets = np.arange(60) // size, 2.0 * np.eye(3)[y] - 1
+    ours = uf.RidgeClassifierCV(ALPHAS).fit(X, y, weights, groups)
+    # At a scale of 1e4, that column is already as good as free of the penalty.
+    tame = X * np.where(np.arange(7) == 3, 1e4 / scale, 1)
+    errors = [(refitted(tame, y, weights, groups, alpha) - targets) ** 2 for alpha in ALPHAS]
+    assert ours.best_score_ == pytest.approx(-min((e.T * weights).mean() for e in errors))
+    peer = linear_model.RidgeClassifier(ours.alpha_).fit(tame, y, weights)
+    np.testing.assert_allclose(ours.decision_function(X), peer.decision_function(tame), atol=1e-5)

@@ -14,10 +14,12 @@ from univfast.ops.ridge.problem import (
     Ridge,
     check_rounding,
     groups_by_size,
+    plus_diagonal,
     products,
 )
 
 _LEAST_BLOCK_ROWS = 512
+_MAX_VARIANCE_RATIO = 1e8  # of two columns; it leaves the smaller half the digits of float64
 
 
 class _Moments(NamedTuple):
@@ -67,17 +69,35 @@ def _class_sums(rows: Tensor, weights: Tensor, labels: Tensor, classes: int) -> 
     return F.embedding_bag(order, rows, starts, mode="sum", per_sample_weights=weights[order])
 
 
+def _principal_axes(covariance: Tensor, least_alpha: float) -> tuple[Tensor, Tensor]:
+    """Variances and axes: `axes / (variances + alpha) @ axes.T` inverts `covariance + alpha I`."""
+    own = covariance.diagonal()
+    if own.dtype == torch.float64 and own.max() > _MAX_VARIANCE_RATIO * (own.min() + least_alpha):
+        # Eigenvalues are only as exact as the largest, whereas a Cholesky factor ignores scales.
+        penalty = least_alpha + FLOAT64_ROUNDING * len(own) * own
+        factor, failed = torch.linalg.cholesky_ex(plus_diagonal(covariance, penalty))
+        if not failed:
+            identity = torch.eye(len(own), dtype=own.dtype, device=own.device)
+            whitening = torch.linalg.solve_triangular(factor, identity, upper=False)
+            inverses, axes = torch.linalg.eigh(whitening @ whitening.T)
+            inverses = inverses.clamp(min=FLOAT64_ROUNDING * inverses[-1])
+            return 1 / inverses - least_alpha, whitening.T @ axes / inverses.sqrt()
+    variances, axes = torch.linalg.eigh(covariance)
+    return variances.clamp(min=FLOAT64_ROUNDING * variances.abs().sum()), axes
+
+
 class _Spectrum:
     """The solution for every penalty, along the principal axes."""
 
-    def __init__(self, moments: _Moments, origin: Tensor, intercept: bool) -> None:
+    def __init__(
+        self, moments: _Moments, origin: Tensor, intercept: bool, least_alpha: float
+    ) -> None:
         mean, self.target_mean, covariance, cross = (
             part.to(origin) for part in moments.centered(intercept)
         )
         self.mean = origin + mean
         self.mean_leverage = float(intercept / moments.with_rows[-1, -1])
-        variances, self.axes = torch.linalg.eigh(covariance)
-        self.variances = variances.clamp(min=FLOAT64_ROUNDING * variances.abs().sum())
+        self.variances, self.axes = _principal_axes(covariance, least_alpha)
         self.cross = cross.T @ self.axes
 
     def project(self, features: Tensor) -> Tensor:
@@ -105,7 +125,7 @@ class PrimalRidge(Ridge):
             )
             covariance = self.moments.centered(problem.intercept)[2]
             check_rounding(covariance, covariance.new_tensor(least_alpha), dtype)
-            self.spectrum = _Spectrum(self.moments, self.origin, problem.intercept)
+            self.spectrum = _Spectrum(self.moments, self.origin, problem.intercept, least_alpha)
 
     def solve(self, alpha: float) -> tuple[Tensor, Tensor]:
         spectrum = self.spectrum
@@ -155,7 +175,7 @@ class PrimalRidge(Ridge):
         """Fits again, to the moments less the group's."""
         own = _Moments.of(self.problem, members, self.origin)
         others = _Moments(*(whole - part for whole, part in zip(self.moments, own, strict=True)))
-        spectrum = _Spectrum(others, self.origin, self.problem.intercept)
+        spectrum = _Spectrum(others, self.origin, self.problem.intercept, min(alphas))
         weights = spectrum.weights(alphas)
         for rows in members[wanted[members]].split(step):
             yield rows, self._fitted(spectrum, rows, weights)[1]
