@@ -118,3 +118,9 @@ def test_a_warm_start_goes_on_from_the_last_fit():
 def test_what_a_mixture_cannot_do_is_named(name, value):
     with pytest.raises(ValueError, match=f"{name} must be .*got '?{value}"):
         uf.GaussianMixture(**{name: value}).fit(BLOBS)
+
+
+def test_a_mixture_has_scikit_learns_precisions():
+    kinds = uf.GaussianMixture, mixture.GaussianMixture
+    ours, theirs = (kind(covariance_type="diag").fit(BLOBS) for kind in kinds)
+    np.testing.assert_allclose(ours.precisions_cholesky_, theirs.precisions_cholesky_)

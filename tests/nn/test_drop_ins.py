@@ -178,3 +178,16 @@ def test_accelerate_keeps_hooks_and_sharing_and_leaves_subclasses(capsys):
 def test_torchvision_is_loaded_only_for_the_drop_ins():
     code = "import sys, univfast.nn; assert 'torchvision' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", ["RoIAlign", "RoIPool"])
+def test_fx_traces_a_layer_as_it_does_torchvisions(name):
+    maps, boxes = torch.randn(1, 2, 6, 6), torch.tensor([[0.0, 1, 1, 4, 5]])
+    layer = getattr(nn, name)(2, 1.0)
+    assert_close(torch.fx.symbolic_trace(layer)(maps, boxes), layer(maps, boxes))
+
+
+def test_fx_traces_the_pyramid_as_it_does_torchvisions():
+    inputs = pyramid("cpu"), 2 * [torch.tensor([[1.0, 1, 150, 200]])], 2 * [(256, 384)]
+    traced = torch.fx.symbolic_trace(nn.MultiScaleRoIAlign(NAMES, 2, 2))
+    assert_close(traced(*inputs), torchvision.ops.MultiScaleRoIAlign(NAMES, 2, 2)(*inputs))

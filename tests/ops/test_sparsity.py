@@ -185,7 +185,7 @@ class TestTopk:
             (torch.ones(3), 2**70, ValueError, "k must be between 0 and 3"),
             (torch.ones(3), True, TypeError, "k must be an integer, got bool"),
             (torch.ones(3), 1.0, TypeError, "k must be an integer, got float"),
-            (torch.ones(()), 1, ValueError, "scores must have at least one axis"),
+            (torch.ones(()), 2, ValueError, "k must be between 0 and 1, got 2"),
             (torch.ones(3).bool(), 1, TypeError, "scores must hold .* got torch.bool"),
             ([1.0, 2.0], 1, TypeError, "scores must be a torch tensor.* got list"),
         ],

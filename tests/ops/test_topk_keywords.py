@@ -196,3 +196,18 @@ def test_compiles_and_exports(how):
 def test_bad_keywords(keywords, error, message):
     with pytest.raises(error, match=message):
         topk(torch.ones(2, 5), 3, **keywords)
+
+
+@pytest.mark.parametrize("k", [torch.tensor(2), torch.tensor([2])])
+def test_k_may_be_a_tensor_as_in_torch(device, k):
+    scores = torch.randn(3, 5, device=device)
+    assert_equal(topk(scores, k.to(device)).indices, scores.topk(k).indices.cpu())
+
+
+@pytest.mark.parametrize("dim", [-1, 0])
+def test_a_scalar_is_its_own_best_as_in_torch(device, dim):
+    score = torch.tensor(3.0, device=device, requires_grad=True)
+    ours = topk(score, 1, dim)
+    torch.testing.assert_close(tuple(ours), tuple(score.topk(1, dim)))
+    assert torch.autograd.grad(ours.values, score)[0] == 1
+    assert topk(np.array(3.0), 1, dim).values.tolist() == 3

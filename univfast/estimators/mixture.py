@@ -181,6 +181,11 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         """The inverse variances [K, D]."""
         return 1 / self.covariances_
 
+    @property
+    def precisions_cholesky_(self) -> Array:
+        """The inverse standard deviations [K, D]."""
+        return np.sqrt(self.precisions_)
+
     def _rows(self, X: Array, reset: bool = False) -> Tensor:
         if not reset:
             check_is_fitted(self, "means_")

@@ -74,6 +74,8 @@ class MultiScaleRoIAlign(torchvision.ops.MultiScaleRoIAlign):
             boxes: For each image, its boxes [L, 4] in pixels.
             image_shapes: Each image's height and width in pixels.
         """
+        if isinstance(x, torch.fx.Proxy):
+            return super().forward(x, boxes, image_shapes)
         named = {name: maps for name, maps in x.items() if name in self.featmap_names}
         if not named:
             raise ValueError(f"x must hold one of the maps {self.featmap_names}, got {list(x)}")
@@ -97,6 +99,8 @@ DROP_INS = {ours.__base__: ours for ours in (RoIPool, RoIAlign, MultiScaleRoIAli
 
 def _is_left_to_torchvision(maps: Tensor) -> bool:
     """It has kernels for other devices and for quantised maps, and its ops translate to ONNX."""
+    if isinstance(maps, torch.fx.Proxy):
+        return True
     return isinstance(maps, Tensor) and (
         maps.is_quantized
         or not backends.serves(maps)

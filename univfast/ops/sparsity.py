@@ -26,7 +26,7 @@ _RANKED_TYPES = frozenset(
 
 @keeps_array_kind
 def topk(
-    scores: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    scores: Array, k: int | Tensor, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> torch.return_types.topk:
     """As `torch.topk`: the k best floats or integers along `dim`, as `.values` and `.indices`.
 
@@ -35,6 +35,9 @@ def topk(
     them.
     """
     scores = as_tensor("scores", scores)
+    if scores.ndim == 0:
+        values, indices = topk(scores[None], k, dim, largest, sorted)
+        return torch.return_types.topk((values.squeeze(0), indices.squeeze(0)))
     k, dim = _check_selection(scores, k, dim)
     select = _topk if backends.serves(scores, k) else reference.topk
     flags = check_flag("largest", largest), check_flag("sorted", sorted)
@@ -78,12 +81,13 @@ def _check_has_axis(scores: Tensor) -> None:
         raise ValueError("scores must have at least one axis, got a scalar")
 
 
-def _check_selection(scores: Tensor, k: int, dim: int) -> tuple[int, int]:
+def _check_selection(scores: Tensor, k: int | Tensor, dim: int) -> tuple[int, int]:
     if scores.dtype not in _RANKED_TYPES:
         raise TypeError(f"scores must hold floating-point numbers or integers, got {scores.dtype}")
     _check_has_axis(scores)
     dim = check_integer("dim", dim, -scores.ndim, scores.ndim - 1)
-    return check_integer("k", k, 0, scores.shape[dim]), dim
+    count = k.item() if isinstance(k, Tensor) and k.numel() == 1 else k  # such as `mask.sum()`
+    return check_integer("k", count, 0, scores.shape[dim]), dim
 
 
 def _keep_as_csr(scores: Tensor, counts: Tensor, indices: Tensor) -> Tensor:
