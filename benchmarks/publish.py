@@ -31,6 +31,12 @@ RUNS = {
     "One thread": "cpu-one-thread",
     "H100": "h100",
 }
+_DROP_INS = {
+    "pyramid_align": ("`MultiScaleRoIAlign`", "torchvision"),
+    "cosine_knn": ("`knn` by cosine", "torch, NumPy, faiss"),
+    "k_neighbors_classifier": ("`KNeighborsClassifier`", "scikit-learn"),
+    "ridge_classifier_cv": ("`RidgeClassifierCV`", "scikit-learn"),
+}
 _EVALUATIONS = {
     "300 JPEGs of 12 megapixels": "12-megapixel photographs",
     "2,000 JPEGs of 500 x 375": "small images",
@@ -57,6 +63,9 @@ def readme() -> Iterator[Row]:
         name = "LinearSVMCV" if op == "linear_svm_cv" else op
         ratios = (_ratio(run[op]["Ratio"]) if op in run else "" for run in (cpu, gpu))
         yield dict(zip(columns, (f"`{name}`", peers, *ratios), strict=True))
+    fresh = means("cpu-drop-ins")
+    for op, (name, peers) in _DROP_INS.items():
+        yield dict(zip(columns, (name, peers, _ratio(fresh[op]["Ratio"]), ""), strict=True))
     runs = {row["Run"]: row["Ratio"] for row in read_run("evaluate")}
     for run, work in _EVALUATIONS.items():
         cells = f"`univfast evaluate`, {work}", "a plain timm script", _ratio(runs[run]), ""
@@ -66,16 +75,26 @@ def readme() -> Iterator[Row]:
 def others() -> Iterator[Row]:
     for op, mean in means("cpu").items():
         if op not in PEERS and op != _OWN_RACE:
-            cases = _cases(op)
-            ratios = sorted(float(row["Ratio"]) for row in cases)
-            yield {
-                "Benchmark": f"`{op}`",
-                "Fastest peers": ", ".join(
-                    sorted({r["Fastest peer"].split(",")[0] for r in cases})
-                ),
-                "Mean ratio": _ratio(mean["Ratio"]),
-                "Range": " to ".join(dict.fromkeys(map(_ratio, (ratios[0], ratios[-1])))),
-            }
+            yield {"Benchmark": f"`{op}`", **_spread(mean, _cases(op))}
+
+
+def drop_ins() -> Iterator[Row]:
+    kept = means("cpu-drop-ins-kept")
+    for op, mean in means("cpu-drop-ins").items():
+        yield {
+            "Benchmark": f"`{op}`",
+            **_spread(mean, _cases(op, "cpu-drop-ins")),
+            "With results kept": _ratio(kept[op]["Ratio"]) if op in kept else "",
+        }
+
+
+def _spread(mean: Row, cases: list[Row]) -> Row:
+    ratios = sorted(float(row["Ratio"]) for row in cases)
+    return {
+        "Fastest peers": ", ".join(sorted({row["Fastest peer"].split(",")[0] for row in cases})),
+        "Mean ratio": _ratio(mean["Ratio"]),
+        "Range": " to ".join(dict.fromkeys(map(_ratio, (ratios[0], ratios[-1])))),
+    }
 
 
 def slow() -> Iterator[Row]:
@@ -90,6 +109,7 @@ TABLES: dict[str, tuple[Callable[[], Iterable[Row]], int]] = {
     "headline": (headline, 1),
     "readme": (readme, 2),
     "others": (others, 2),
+    "drop-ins": (drop_ins, 2),
     "slow": (slow, 3),
     "evaluate": (partial(read_run, "evaluate"), 1),
     "fused-headline": (fused_tables.headline, 1),
@@ -131,9 +151,9 @@ def draw_plot(image: Path) -> None:
     figure.savefig(image, dpi=110)
 
 
-def _cases(op: str) -> list[Row]:
+def _cases(op: str, run: str = "cpu") -> list[Row]:
     """The shapes in its mean: the others are in parentheses."""
-    own = [row for row in read_run("cpu") if row["Op"] == op and row["Shape"] != MEAN]
+    own = [row for row in read_run(run) if row["Op"] == op and row["Shape"] != MEAN]
     return [row for row in own if not row["Shape"].startswith("(")]
 
 

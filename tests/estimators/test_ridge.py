@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import univfast as uf
 from univfast.estimators import ridge
-from univfast.ops.ridge import dual, leave_out_residuals, primal, problem
+from univfast.ops.ridge import dual, primal, problem
 
 ALPHAS = (0.1, 10, 1000)
 
@@ -118,22 +118,6 @@ def test_leaving_out_a_group_is_fitting_without_it(sizes, width, intercept, seed
         np.testing.assert_allclose(ours.cv_results_[..., index], expected, atol=1e-8)
 
 
-@pytest.mark.parametrize("groups", [None, torch.tensor([5, 2, 5, 9, 2, 2])])
-def test_residuals_from_gram_matrices_are_differentiable(groups):
-    rows = torch.randn(2, 6, 4, dtype=torch.float64, requires_grad=True)
-    alphas = torch.tensor([[0.5], [2.0]], dtype=torch.float64, requires_grad=True)
-    _, y, weights = clusters(6, 1, 3)
-    targets = 2 * torch.eye(3)[y] - 1
-
-    def residuals(rows, alphas):
-        return leave_out_residuals(rows @ rows.mT, targets, alphas, torch.tensor(weights), groups)
-
-    own = np.arange(6) if groups is None else groups.numpy()
-    expected = refitted(rows[1].numpy(force=True), y, weights, own, 2.0)
-    np.testing.assert_allclose((targets - residuals(rows, alphas)[1]).detach(), expected)
-    assert torch.autograd.gradcheck(residuals, (rows, alphas))
-
-
 @pytest.mark.parametrize("cv", [None, 4, GroupKFold(4)], ids=str)
 def test_siblings_do_not_make_random_labels_look_learnable(cv):
     groups = np.arange(80).repeat(4)
@@ -229,15 +213,22 @@ def test_mistakes_are_named(arguments, given, message):
 
 
 @pytest.mark.parametrize("scale", [1e7, 1e9, 1e12])
-@pytest.mark.parametrize("size", [1, 3, 20])
-def test_a_huge_column_does_not_drown_the_others(scale, size):
-    X, y, weights = clusters(60, 7, 3)
+@pytest.mark.parametrize(("size", "columns"), [(1, 7), (3, 7), (20, 7), (1, 90)])
+def test_a_huge_column_does_not_drown_the_others(scale, size, columns):
+    X, y, weights = clusters(60, columns, 3)
     X[:, 3] *= scale  # such as a time in milliseconds
     groups, targets = np.arange(60) // size, 2.0 * np.eye(3)[y] - 1
     ours = uf.RidgeClassifierCV(ALPHAS).fit(X, y, weights, groups)
     # At a scale of 1e4, that column is already as good as free of the penalty.
-    tame = X * np.where(np.arange(7) == 3, 1e4 / scale, 1)
+    tame = X * np.where(np.arange(columns) == 3, 1e4 / scale, 1)
     errors = [(refitted(tame, y, weights, groups, alpha) - targets) ** 2 for alpha in ALPHAS]
     assert ours.best_score_ == pytest.approx(-min((e.T * weights).mean() for e in errors))
     peer = linear_model.RidgeClassifier(ours.alpha_).fit(tame, y, weights)
     np.testing.assert_allclose(ours.decision_function(X), peer.decision_function(tame), atol=1e-5)
+
+
+def test_a_huge_column_among_too_many_is_refused_by_its_number():
+    X, y, _ = clusters(12, 9000, 3)
+    X[:, 5] *= 1e9
+    with pytest.raises(ValueError, match="column 5 varies"):
+        uf.RidgeClassifierCV().fit(X, y)

@@ -6,11 +6,14 @@ and -1 for the others.
 
 import torch
 
-from univfast.ops.ridge.dual import DualRidge, leave_out_residuals
+from univfast.ops.ridge.dual import DualRidge
 from univfast.ops.ridge.primal import PrimalRidge
 from univfast.ops.ridge.problem import Problem, Ridge, RoundingError
 
-__all__ = ["Problem", "Ridge", "leave_out_residuals", "prepare_ridge"]
+__all__ = ["Problem", "Ridge", "prepare_ridge"]
+
+_MAX_GRAM_SPREAD = 1e10  # A column's variance over the median's: it leaves the rest five digits.
+_MAX_COVARIANCE_COLUMNS = 8192
 
 
 def prepare_ridge(problem: Problem, least_alpha: float) -> Ridge:
@@ -26,4 +29,20 @@ def prepare_ridge(problem: Problem, least_alpha: float) -> Ridge:
             return form(problem, least_alpha, torch.float32)
         except RoundingError:
             pass
+    if wide and _has_huge_column(problem, least_alpha):
+        form = PrimalRidge
     return form(problem, least_alpha, torch.float64)
+
+
+def _has_huge_column(problem: Problem, least_alpha: float) -> bool:
+    """Whether one would drown the rest in the rows' products. A covariance keeps them apart."""
+    rows = problem.read(problem.weights.nonzero()[:, 0])
+    spreads = rows.std(0, correction=0) if problem.intercept else rows.abs().mean(0)
+    variances = spreads.double().square()
+    ratio = variances.max() / (variances.median() + least_alpha / len(variances))
+    if ratio > _MAX_GRAM_SPREAD and len(variances) > _MAX_COVARIANCE_COLUMNS:
+        raise ValueError(
+            f"column {variances.argmax()} varies {ratio.sqrt():.0e} times as much as most, and "
+            "would drown them: scale the columns first"
+        )
+    return bool(ratio > _MAX_GRAM_SPREAD)

@@ -17,31 +17,6 @@ from univfast.ops.ridge.problem import (
 _PANELS, _LEAST_PANEL = 8, 64
 
 
-def leave_out_residuals(
-    gram: Tensor,
-    targets: Tensor,
-    alpha: Tensor | float,
-    weights: Tensor | None = None,
-    groups: Tensor | None = None,
-    intercept: bool = True,
-) -> Tensor:
-    """Each row's targets less what a ridge regression without its group predicts. Differentiable.
-
-    Args:
-        gram: [..., N, N], the rows' inner products. They need not be centred.
-        targets: [N, outputs].
-        alpha: The penalty: a number, or [..., 1] to give each Gram matrix its own.
-        weights: [N], all positive.
-        groups: [N] integers, of which two or more differ. By default each row is its own.
-
-    Returns:
-        [..., N, outputs].
-    """
-    penalty = alpha / (gram.new_ones(len(targets)) if weights is None else weights.to(gram))
-    lifted = gram + _lift(gram) if intercept else gram
-    return _Solution(lifted, penalty, targets.to(gram), intercept).residuals(groups)
-
-
 def _lift(gram: Tensor) -> Tensor:
     """Centred rows have a singular Gram matrix. A constant mends it, and the intercept hides it."""
     diagonal = gram.detach().diagonal(dim1=-2, dim2=-1)
