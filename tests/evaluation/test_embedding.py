@@ -73,3 +73,15 @@ def test_no_other_file_is_overwritten(univfast, hard_task, checkpoint_model, tmp
         assert status == 1
         assert cause in errors
     assert checkpoint.read_bytes() == before
+
+
+def test_classes_are_the_folders_that_a_task_would_take(univfast, hard_task, out):
+    for image in sorted(hard_task.glob("train/*/*.png")):
+        (year := image.parent / str(2020 + int(image.stem) % 2)).mkdir(exist_ok=True)
+        image.rename(year / image.name)
+    assert univfast("embed", hard_task / "train", "--model=color", "--out", out)[0] == 0
+    assert load_task(out).classes == ("blue", "green", "red")
+
+    status, _, errors = univfast("embed", hard_task, "--model=color", "--out", out)
+    assert (status, list(load_file(out))) == (0, ["features"])
+    assert "embed each split alone" in errors

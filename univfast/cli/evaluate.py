@@ -1,6 +1,7 @@
 """Rank models and encoders on your labelled images."""
 
 import argparse
+from itertools import chain, count
 from pathlib import Path
 
 from univfast.cli.options import DEVICE_HELP, add_cache, chosen_cache
@@ -86,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
     from univfast.evaluation import evaluate
     from univfast.evaluation.cache import DEFAULT_GIGABYTES
 
-    out = DEFAULT_OUT if arguments.out is None else arguments.out
+    out = _default_out(arguments.tasks) if arguments.out is None else arguments.out
     if arguments.out is None and all(holds_arrays(Path(task)) for task in arguments.tasks):
         raise ValueError("ready features need --out DIR, a folder for the report and the results")
     evaluation = evaluate(
@@ -115,3 +116,12 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if torchrun.is_main():
         print_evaluation(evaluation, out)
+
+
+def _default_out(tasks: list[str]) -> str:
+    """The first that holds no results of other tasks, which nobody asked to replace."""
+    from univfast.evaluation.results.folder import saved_sources
+
+    wanted = {Path(task).resolve() for task in tasks}
+    folders = chain([DEFAULT_OUT], (f"{DEFAULT_OUT}-{number}" for number in count(2)))
+    return next(folder for folder in folders if saved_sources(Path(folder)) <= wanted)

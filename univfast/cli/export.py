@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from univfast.common.progress import show_progress
     from univfast.evaluation.predictor.export import check_exportable
     from univfast.evaluation.results import load_results
 
@@ -27,6 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
         check_exportable(predictor, arguments.out)  # Before the long part.
         refit, cache = arguments.data or True, chosen_cache(arguments)
         predictor = results.predictor(*pair, refit=refit, cache=cache)
-    predictor.export(arguments.out)
-    model = arguments.model or results.scores.index[0]
+    model = arguments.model or results.best
+    with show_progress(True) as progress:
+        progress.start(f"tracing {model}")
+        predictor.export(arguments.out)
     print(f"Exported {model} to {arguments.out} ({arguments.out.stat().st_size / 1e6:.1f} MB)")

@@ -1,8 +1,10 @@
 """Write a model's features for any images, as a file that is also a task of ready features."""
 
 import json
+import os
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +24,7 @@ from univfast.data.images.decoding import AnyImage, measure
 from univfast.data.images.grey_range import nominal_grey_range
 from univfast.data.images.reduced import ReducedImage, least_side
 from univfast.data.images.unreadable import Attempt
-from univfast.data.tasks.examples import clean_name
+from univfast.data.tasks.examples import SPLIT_NAMES, clean_name
 from univfast.data.tasks.formats.ready_features import EMBEDDED
 from univfast.evaluation.encoders import concatenate
 from univfast.evaluation.plan.models import name_models
@@ -57,8 +59,7 @@ def load_parts(model: str, size: int | None) -> list[Backbone]:
     ((_, sources),) = name_models(model)
     names = [str(source) for source in sources]
     if size is not None:
-        size, parsed = check_integer("size", size, 1), map(ModelName.parse, names)
-        names = [str(replace(name, size=name.size or size)) for name in parsed]
+        names = [str(ModelName.at_size(name, check_integer("size", size, 1))) for name in names]
     return list(map(load_backbone, names))
 
 
@@ -95,11 +96,22 @@ def save_embedding(embedding: Embedding, model: str, path: Path) -> None:
     """The names go in the metadata, since a task takes every other array for features."""
     arrays: dict[str, NDArray] = {"features": embedding.features}
     metadata = {"format": EMBEDDED, "model": clean_name(model), "images": _names(embedding.images)}
-    folders = [clean_name(image.absolute().parent.name) for image in embedding.images]
-    classes, labels = np.unique_inverse(folders)
-    if len(classes) > 1:
+    if folders := _class_folders(embedding.images):
+        classes, labels = np.unique_inverse(folders)
         arrays["labels"], metadata["classes"] = labels, json.dumps(classes.tolist())
     write_atomically({path: safetensors.numpy.save(arrays, metadata)})
+
+
+def _class_folders(images: Sequence[Path]) -> list[str]:
+    """Each image's folder within the one that holds all, as a task reads them, if all have one."""
+    parents = [Path(os.path.abspath(image)).parent for image in images]  # noqa: PTH100
+    root = os.path.commonpath(parents)
+    below = [parent.relative_to(root).parts for parent in parents]
+    if any(len(parts) > 1 and parts[0].lower() in SPLIT_NAMES for parts in below):
+        message = f"no labels are written, since one file would lose the splits of {root}"
+        warnings.warn(f"{message}: embed each split alone", stacklevel=2)
+        return []
+    return [clean_name(parts[0]) for parts in below] if all(below) else []
 
 
 def _names(images: Sequence[Path]) -> str:

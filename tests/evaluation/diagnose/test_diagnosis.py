@@ -196,7 +196,12 @@ def test_the_curve_is_what_fewer_labels_score(evaluate, ready_task, monkeypatch)
 )
 def test_a_curve_promises_only_what_its_intervals_show(score, from_quarter, from_half, verdict):
     gains = [Point(10, *from_quarter), Point(20, *from_half)]
-    assert Curve([Point(40, score, 0, 100)], gains).verdict == verdict
+    assert Curve([Point(40, score, score - 1, 100)], gains).verdict == verdict
+
+
+def test_a_perfect_score_on_few_images_does_not_rule_out_a_gain():
+    gains = [Point(4, 83, -3, 99), Point(8, 50, -9, 90)]
+    assert Curve([Point(16, 100, 53, 100)], gains).verdict == "unclear"
 
 
 @given(

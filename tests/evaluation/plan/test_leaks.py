@@ -152,3 +152,11 @@ def test_copies_stay_together_in_a_drawn_split(evaluate, photos, coins, pixels, 
     assert (facts["test_images"], facts["test_groups"], facts["left_out"]) == (72, 24, {})
     assert facts["train_groups"] == (40 if shots else 56)
     assert result.intervals.scores.low.iat[0, 0] < 50
+
+
+def test_one_image_in_two_classes_is_named_in_the_report(evaluate, hard_task, tiny_backbone):
+    assert evaluate(hard_task, tiny_backbone).details["tasks"]["hard"]["notes"] == []
+    (hard_task / "train/red/copy.png").write_bytes((hard_task / "train/blue/3.png").read_bytes())
+    (note,) = evaluate(hard_task, tiny_backbone).details["tasks"]["hard"]["notes"]
+    assert "blue/3.png" in note
+    assert "red/copy.png" in note

@@ -15,8 +15,9 @@ from safetensors.torch import save
 from univfast.common.records import digest
 from univfast.evaluation import load_predictor
 from univfast.evaluation.plan.models import name_models
+from univfast.evaluation.results import load_results
 from univfast.features import load_backbone
-from univfast.features.backbones.names import SHORT_NAMES
+from univfast.features.backbones.names import SHORT_NAMES, ModelName
 
 TINY = ["test_efficientnet.r160_in1k", "test_resnet.r160_in1k", "test_vit.r160_in1k"]
 FUSION = "+".join(SHORT_NAMES)
@@ -152,3 +153,22 @@ def test_the_real_short_list_shares_one_resize_and_crop():
     framings = {(p.input_size, p.crop_pct, p.crop_mode, p.interpolation) for p in settings}
     assert framings == {((3, 224, 224), 1.0, "center", "bicubic")}
     assert name_models(FUSION) == [(FUSION, list(SHORT_NAMES))]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("dinov2-small", 98), ("dinov2-small@112px", 112), ("timm/resnet18@64px", 64), ("hog", 98)],
+)
+def test_a_size_gives_way_only_to_one_that_was_written(name, size):
+    assert ModelName.at_size(name, 98).size == size
+
+
+def test_the_default_folder_never_loses_another_tasks_results(
+    univfast, make_task, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for task in make_task("first"), make_task("second"), "first/", "second":
+        assert univfast("evaluate", task, "--model=color", "--size=32")[0] == 0
+    saved = {own.name: list(load_results(own).scores) for own in tmp_path.glob("univfast-results*")}
+    assert saved == {"univfast-results": ["first"], "univfast-results-2": ["second"]}
+    assert univfast("predict", "univfast-results", "first/", "first/test/red/0.png")[0] == 0

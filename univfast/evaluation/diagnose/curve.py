@@ -38,7 +38,7 @@ class Curve(NamedTuple):
         last = self.gains[-1]
         if last.low > 0:
             return "yes"
-        if min(last.high, 100 - self.points[-1].score) < _SMALL_GAIN:
+        if min(last.high, 100 - self.points[-1].low) < _SMALL_GAIN:
             return "little"
         return "probably" if last.score > 0 and self.gains[0].low > 0 else "unclear"
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -73,10 +73,10 @@ class Part:
             self.ready_features = source.removeprefix(READY_PREFIX)
             self.card = {"ready_features": self.ready_features}
         elif isinstance(source, str):
-            parsed = ModelName.parse(source)
-            if size and not parsed.size:
-                self.source = source = str(replace(parsed, size=size))
-            self._size = parsed.size or size
+            parsed = ModelName.at_size(source, size)
+            if parsed != ModelName.parse(source):
+                self.source = source = str(parsed)
+            self._size = parsed.size
             self.card = self._remembered_card(source)
             if not self.card:
                 check_model_name(source)

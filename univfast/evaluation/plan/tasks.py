@@ -18,6 +18,8 @@ from univfast.evaluation.plan.episodes import task_episodes
 from univfast.evaluation.plan.scan import Scanner
 from univfast.evaluation.plan.settings import Run, Settings
 
+_PAIRS_NAMED = 10
+
 
 @dataclass(frozen=True, eq=False)
 class PreparedTask:
@@ -88,6 +90,7 @@ def prepare_task(task: Task, run: Run, scanner: Scanner | None = None) -> Prepar
     if images := task.train.images + task.test.images:
         run.progress.start(f"checking {task.name}", len(images))
         scan = (scanner or Scanner(run)).scan(images)
+        task = replace(task, notes=(*task.notes, *_contradictions(task, scan.pixel_digests)))
         task, rows = settle(scan.originals, scan.pixel_digests)
         task = settle_groups(task, scan.originals[rows])
         levels, count = [scan.levels[row] for row in rows], len(task.train)
@@ -105,6 +108,16 @@ def prepare_task(task: Task, run: Run, scanner: Scanner | None = None) -> Prepar
         digests = [every[row] for row in rows]
     episodes = task_episodes(task, settings.episodes, settings) if settings.episodes else None
     return PreparedTask(task, digests, files, grey_range, episodes)
+
+
+def _contradictions(task: Task, pixels: list[str]) -> list[str]:
+    """A note on equal images with different labels, of which at least one must be wrong."""
+    _, first, inverse = np.unique(pixels, return_index=True, return_inverse=True)
+    labels, twins = np.concatenate([task.train.labels, task.test.labels]), first[inverse]
+    rows = np.flatnonzero((labels != labels[twins]).reshape(len(labels), -1).any(axis=1))
+    pairs = [f"{task.row_name(twins[row])} and {task.row_name(row)}" for row in rows[:_PAIRS_NAMED]]
+    more = f"; and {len(rows) - len(pairs)} more" * (len(rows) > len(pairs))
+    return [f"equal images have different labels: {'; '.join(pairs)}{more}"] if pairs else []
 
 
 def _shown(split: Split, grey_range: GreyRange) -> Split:

@@ -98,6 +98,7 @@ class Evaluation(Comparison):
                 changed. The results stay as they are.
             cache: The evaluation's, whose features spare a refit most of its work.
         """
+        task = task if task in self.scores else task.rstrip("/")  # As a shell completes a folder.
         pair = self._choose_pair(task, model)
         if refit and self._format_version == 1:
             raise ValueError(

@@ -119,6 +119,14 @@ def read_fitted(folder: Path, name: str) -> Record:
         raise ValueError(f"cannot load {file}: {error}") from error
 
 
+def saved_sources(folder: Path) -> set[Path]:
+    """Where the tasks of the results there were read, if it holds any."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        tasks = read_summary(folder / SUMMARY)["tasks"].values()
+        return {Path(task["source"]).resolve() for task in tasks}
+    return set()
+
+
 def _recorded_checksums(folder: Path) -> set[str]:
     recorded: set[str] = set()
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):

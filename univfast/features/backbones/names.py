@@ -76,6 +76,13 @@ class ModelName:
         given = _options(preset, name) | _options(options, name)
         return cls(library, model, checkpoint=file, key=key or None, **given)
 
+    @classmethod
+    def at_size(cls, name: str, size: int | None) -> Self:
+        """With that size, unless one is written in `name`. A short name's own gives way."""
+        parsed, (head, *options) = cls.parse(name), name.partition("=")[0].split("@")
+        is_preset = head in SHORT_NAMES and not any(map(_SIZE.fullmatch, options))
+        return replace(parsed, size=size) if size and (is_preset or not parsed.size) else parsed
+
     def __str__(self) -> str:
         """The name in a form that holds in any working directory."""
         options = self.layer, self.size and f"{self.size}px", self.crop and f"{self.crop:g}%"
