@@ -53,7 +53,7 @@ def by_model() -> Iterator[Row]:
                 "`avg`": f"{scores['avg'].mean():.1f}",
                 "`fused`": f"{scores['fused'].mean():.1f}",
                 "Median error removed": f"{(gains / (100 - scores['avg'])).median():.0%}",
-                "Least gain": f"{gains.min():+.1f}",
+                "Least gain": f"{gains.min():+z.1f}",
             }
 
 
@@ -65,7 +65,7 @@ def by_shots() -> Iterator[Row]:
             "Images a class": title,
             "Cases": str(len(table)),
             "Mean gain": f"{gains.mean():+.1f}",
-            "Least gain": f"{gains.min():+.1f}",
+            "Least gain": f"{gains.min():+z.1f}",
             "Clearly ahead": str((table["low", "fused"] > 0).sum()),
             "Clearly behind": str((table["high", "fused"] < 0).sum()),
         }

@@ -110,6 +110,7 @@ TABLES: dict[str, tuple[Callable[[], Iterable[Row]], int]] = {
     "readme": (readme, 2),
     "others": (others, 2),
     "drop-ins": (drop_ins, 2),
+    "examples": (partial(read_run, "examples"), 2),
     "slow": (slow, 3),
     "evaluate": (partial(read_run, "evaluate"), 1),
     "fused-headline": (fused_tables.headline, 1),

@@ -35,11 +35,12 @@ def test_the_table_holds_every_class_that_can_be_saved():
         if module.name != "univfast.__main__":
             importlib.import_module(module.name)
     only_bases = {"_LinearClassifier", "Augmenter", "GalleryAugmenter", "ImageAugmenter"}
+    never_saved = {*only_bases, "RecordingSVM"}  # A probe keeps only its weights.
     ours = {
         kind
         for kind in descendants(Stored) | descendants(StoredModule)
         if kind.__module__.startswith("univfast.")
-        and not (inspect.isabstract(kind) or kind.__name__ in only_bases)
+        and not (inspect.isabstract(kind) or kind.__name__ in never_saved)
     }
     assert {kind.__name__ for kind in ours} == set(HOMES)
     assert all(saved_class(saved_name(kind), object) is kind for kind in ours)

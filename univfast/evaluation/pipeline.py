@@ -145,6 +145,7 @@ def _extract_and_probe(plan: Plan, run: Run) -> Trials:
             for task in plan.tasks
             if len(cached[model, task.name]) < len(encoders)
             for part in model.parts
+            if part.ready_features is None
         }
     )
     for model, encoders in plan.encoders.items():

@@ -6,10 +6,12 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 import timm
 import torch
 from huggingface_hub import constants
+from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import save
 
 from univfast.common.records import digest
@@ -172,3 +174,11 @@ def test_the_default_folder_never_loses_another_tasks_results(
     saved = {own.name: list(load_results(own).scores) for own in tmp_path.glob("univfast-results*")}
     assert saved == {"univfast-results": ["first"], "univfast-results-2": ["second"]}
     assert univfast("predict", "univfast-results", "first/", "first/test/red/0.png")[0] == 0
+
+
+def test_ready_features_are_not_expected_to_take_the_time_of_images(univfast, tmp_path):
+    labels = np.arange(2000) % 2
+    rows = np.random.default_rng(0).normal(size=(2000, 4)) + labels[:, None]
+    save_arrays({"x": rows, "labels": labels}, tmp_path / "t.safetensors")
+    status, _, told = univfast("evaluate", tmp_path / "t.safetensors", "--out", tmp_path / "out")
+    assert (status, " left" in told) == (0, False)
