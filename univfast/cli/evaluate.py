@@ -1,6 +1,7 @@
 """Rank models and encoders on your labelled images."""
 
 import argparse
+import warnings
 from itertools import chain, count
 from pathlib import Path
 
@@ -90,6 +91,8 @@ def run(arguments: argparse.Namespace) -> None:
     out = _default_out(arguments.tasks) if arguments.out is None else arguments.out
     if arguments.out is None and all(holds_arrays(Path(task)) for task in arguments.tasks):
         raise ValueError("ready features need --out DIR, a folder for the report and the results")
+    if len(arguments.tasks) == 1 and not arguments.reference:  # Those metrics are not printed.
+        warnings.filterwarnings("ignore", "left out of VDC")
     evaluation = evaluate(
         arguments.tasks,
         arguments.model,

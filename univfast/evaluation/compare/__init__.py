@@ -1,6 +1,5 @@
 """Score every trial, rank the pairs, and say which differences are more than noise."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,10 +50,7 @@ def compare(plan: Plan, trials: Trials, settings: Settings) -> Comparison:
         columns=[task.name for task in plan.tasks],
     )
     reference = plan.reference or scores.index[0]
-    with warnings.catch_warnings():
-        if len(plan.tasks) == 1 and not plan.reference:  # Then only the scores are shown.
-            warnings.filterwarnings("ignore", "left out of VDC")
-        metrics = universality(scores, reference, vdc_factor=VDC_FACTOR)
+    metrics = universality(scores, reference, vdc_factor=VDC_FACTOR)
     ranked_by = gain_metric(metrics) if plan.reference else "Avg"
     costs = {
         pair_name(model.name, encoder): sum(p.card.get("multiply_adds") or 0 for p in model.parts)
