@@ -10,9 +10,10 @@ from univfast.common.checks import check_shape, check_values
 def as_descriptors(x: Tensor, dim: int | None, lengths: Tensor | None) -> Tensor:
     """[B, N, dim], from that or from maps [B, dim, H, W]."""
     x, width = as_floats("x", x), "D" if dim is None else dim
-    if x.ndim == 3 and dim in (None, x.shape[2]):
+    # Older compilers of torch take `in` to be false for a symbolic size.
+    if x.ndim == 3 and (dim is None or x.shape[2] == dim):
         return x
-    if x.ndim != 4 or dim not in (None, x.shape[1]):
+    if x.ndim != 4 or (dim is not None and x.shape[1] != dim):
         raise ValueError(
             f"x must have shape [B, {width}, H, W] or [B, N, {width}], got {list(x.shape)}"
         )
