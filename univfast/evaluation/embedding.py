@@ -31,7 +31,7 @@ from univfast.evaluation.plan.models import name_models
 from univfast.evaluation.plan.settings import default_batch_size
 from univfast.features import Backbone, load_backbone
 from univfast.features.backbones.names import ModelName
-from univfast.features.backbones.precision import keeps_features
+from univfast.features.backbones.precision import tuned_if_faithful
 
 _MAX_NAME_BYTES = 90_000_000  # The header of a safetensors file may have 100 MB.
 
@@ -128,8 +128,8 @@ def _is_embedding(path: Path) -> bool:
 
 def _tuned(backbone: Backbone, precision: str, device: torch.device) -> Backbone:
     chosen = choose_precision(precision, device)
-    if (precision, chosen) == ("auto", "bfloat16") and not keeps_features(backbone, device):
-        chosen = "float32"
+    if (precision, chosen) == ("auto", "bfloat16"):
+        return tuned_if_faithful(backbone, device) or backbone.for_inference(torch.float32)
     return backbone.for_inference(PRECISIONS[chosen])
 
 

@@ -31,12 +31,10 @@ class Features:
     fusion: Fusion | None = None
 
     def notes(self) -> dict[str, object]:
-        notes: dict[str, object] = {"dimension": self.rows.shape[1]}
-        if self.fusion:
-            names, cards = zip(*((part.name, part.card) for part in self.parts), strict=True)
-            notes = {"dimension": len(self.fusion.centre)}
-            notes["experts"] = self.fusion.describe(names, cards)
-        return notes
+        if not self.fusion:
+            return {"dimension": self.rows.shape[1]}
+        names, cards = [part.name for part in self.parts], [part.card for part in self.parts]
+        return {"dimension": len(self.fusion.centre), "experts": self.fusion.describe(names, cards)}
 
     def stored_with(self, head: Head) -> Record:
         """All that a predictor needs beside the networks."""

@@ -1,4 +1,4 @@
-"""Inner products of rows on the CPU, for the package's own solvers."""
+"""Inner products of rows, for the package's own solvers."""
 
 from torch import Tensor
 
@@ -12,9 +12,17 @@ def row_products(left: Tensor, right: Tensor) -> Tensor:
 
     It computes only half of a Gram matrix, and keeps its speed when one side has few rows.
     """
-    products = left.new_empty(len(left), len(right))
+    table = left.new_empty(len(left), len(right))
     step = max(1, _PRODUCTS_PER_CALL // right.numel())
     for first in range(0, len(left), step):
         end = min(first + step, len(left))
-        backends.run_on_cpu("row_products", left, right, first, end, products)
-    return products
+        backends.run_on_cpu("row_products", left, right, first, end, table)
+    return table
+
+
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`. On a CPU our kernel is the faster, by far for a Gram matrix."""
+    if not left.is_cpu:
+        return left @ right.T
+    own = left.contiguous()
+    return row_products(own, own if right is left else right.contiguous())

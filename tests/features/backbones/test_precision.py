@@ -8,7 +8,7 @@ from torch import nn
 
 from univfast.data.images.preprocessing import Preprocessing
 from univfast.features.backbones.backbone import Backbone
-from univfast.features.backbones.precision import drift, keeps_features
+from univfast.features.backbones.precision import drift, tuned_if_faithful
 
 CPU = torch.device("cpu")
 SMALL = Preprocessing(input_size=(3, 32, 32))
@@ -23,7 +23,7 @@ def patches(offset=0.0):
 
 
 def kept(network):
-    return keeps_features(Backbone("net", network, SMALL), CPU)
+    return tuned_if_faithful(Backbone("net", network, SMALL), CPU) is not None
 
 
 def test_a_robust_network_is_kept_and_left_as_it_was():

@@ -20,10 +20,11 @@ from torch import Tensor, nn
 from univfast.common.records import as_arrays
 from univfast.common.sampling import Labels, Rows
 from univfast.evaluation.classifiers.heads import Head, LinearHead
-from univfast.evaluation.fusion.basis import Basis, products
+from univfast.evaluation.fusion.basis import Basis
 from univfast.evaluation.fusion.weights import evidence_weights, fixed_weights, pruned
 from univfast.features.backbones.experts import OUTPUT, Expert, every_expert
 from univfast.features.encodings.stage_poolings import pooled_dimension
+from univfast.ops.products import products
 
 # Experts are cached in float16, whose rounding must not be scaled up into a signal.
 _VARIANCE_FLOOR = 1e-5

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from univfast.ops.products import row_products
+from univfast.ops.products import products
 
 NEIGHBOR_AXES = 128  # A vote cannot absorb its axes, and has to store them.
 
@@ -56,8 +55,3 @@ class Basis:
         """A linear map of the narrowed rows, as one of the wide ones."""
         own, rest = weight.tensor_split([len(self.whole)], dim=1)
         return (rest @ self.axes @ self.landmarks).index_copy_(1, self.whole, own)
-
-
-def products(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`."""
-    return row_products(left, right) if left.is_cpu else F.linear(left, right)

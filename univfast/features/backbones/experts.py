@@ -54,8 +54,7 @@ class ExpertReader(nn.Module):
 
         def pool(index: int, _module: nn.Module, _inputs: object, output: Tensor) -> None:
             stage, step = self.stages[index]
-            maps = stage.view(output[0] if isinstance(output, tuple) else output)
-            found[index] = self.pools[index](maps[:, :, ::step, ::step])
+            found[index] = self.pools[index](stage.view(output)[:, :, ::step, ::step])
 
         with ExitStack() as hooks:
             for index, (stage, _) in enumerate(self.stages):

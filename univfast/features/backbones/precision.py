@@ -30,13 +30,8 @@ def sample_photographs() -> list[Path]:
     return [Path(str(files("skimage") / "data" / name)) for name in _PHOTOGRAPHS]
 
 
-def keeps_features(backbone: Backbone, device: torch.device) -> bool:
-    """Whether its pooled output, map and logits all stay in place when it runs in bfloat16."""
-    return tuned_if_faithful(backbone, device) is not None
-
-
 def tuned_if_faithful(backbone: Backbone, device: torch.device) -> Backbone | None:
-    """The backbone for inference in bfloat16, if that `keeps_features`."""
+    """The backbone for inference in bfloat16, if its pooled output, map and logits stay put."""
     photographs = sample_photographs()
     (images,) = backbone.preprocessing.batches(photographs, len(photographs), device)
     exact = _outputs(backbone, images)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univfast.ops.products import products
 from univfast.ops.ridge.problem import (
     BLOCK_ELEMENTS,
     FLOAT64_ROUNDING,
@@ -15,7 +16,6 @@ from univfast.ops.ridge.problem import (
     check_rounding,
     groups_by_size,
     plus_diagonal,
-    products,
 )
 
 _LEAST_BLOCK_ROWS = 512

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from univfast.common.arrays import Array
-from univfast.ops.products import row_products
+from univfast.ops.products import products
 
 BLOCK_ELEMENTS = 1 << 21
 FLOAT64_ROUNDING = 1e-15  # times a Gram matrix's trace: eigenvalues below that are noise
@@ -118,14 +118,6 @@ def groups_by_size(groups: Tensor) -> list[Tensor]:
     distinct, counts = sizes.unique(return_counts=True)
     parts = order.split((distinct * counts).tolist())
     return [part.view(-1, size) for part, size in zip(parts, distinct.tolist(), strict=True)]
-
-
-def products(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`. On a CPU our kernel is the faster, by far for a Gram matrix."""
-    if not left.is_cpu:
-        return left @ right.T
-    own = left.contiguous()
-    return row_products(own, own if right is left else right.contiguous())
 
 
 def check_rounding(gram: Tensor, penalty: Tensor, dtype: torch.dtype) -> None:
