@@ -88,7 +88,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, optimizer, as_dat
     with pytest.raises(KeyboardInterrupt):
         train(model, as_data(data), interrupted, training)
     model, _, loss = noisy_problem()
-    steps = iter(range(10))  # Only the last two epochs are left.
+    steps = iter(range(15))  # Only the last two epochs are left, and the pass for the statistics.
     assert train(model, as_data(data), interrupted, training) == history
     assert_same_weights(model, whole)
 
@@ -132,6 +132,41 @@ def test_parts_in_eval_mode_keep_their_statistics():
     train(model, data, loss, QUIET, in_eval_mode=[model[1]])
     assert not model[1].running_mean.any()
     assert not model.training
+
+
+@given(st.integers(1, 3), st.sampled_from([0.01, 0.1, None]), st.booleans())
+def test_statistics_are_those_of_the_weights_in_use(epochs, momentum, validated):
+    model, (x, y), loss = problem(nn.Dropout(), norm := nn.BatchNorm1d(8, momentum=momentum))
+
+    def check():
+        expected = torch.var_mean(model[0](x).detach(), dim=0)
+        torch.testing.assert_close((norm.running_var, norm.running_mean), expected)
+        return 0
+
+    training = replace(QUIET, epochs=epochs, batch_size=len(x))
+    train(model, (x, y), loss, training, validate=check if validated else None)
+    check()
+    assert norm.momentum == momentum
+
+
+def test_statistics_that_the_training_does_not_move_are_not_recomputed():
+    model, data, loss = problem(still := nn.BatchNorm1d(8, momentum=0), nn.BatchNorm1d(8))
+    unused = nn.BatchNorm1d(8)
+    unused.running_mean.fill_(3)
+    train(nn.ModuleList([model, unused]), data, loss, QUIET)
+    assert not still.running_mean.any()
+    assert (unused.running_mean == 3).all()
+
+
+def test_a_loss_may_take_gradients_of_its_own():
+    model, (x, _), _ = noisy_problem()
+
+    def penalty(x):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_())[0], x, create_graph=True)
+        return slope.square().sum()
+
+    losses = train(model, (x,), penalty, QUIET).losses
+    assert losses[-1] < losses[0]
 
 
 @pytest.mark.parametrize("first", [1, torch.nan])
@@ -185,9 +220,14 @@ def test_two_processes_under_torchrun_learn_what_one_does(tmp_path):
     train(model, data, loss, QUIET)
     for rank in range(2):
         torch.testing.assert_close(load_file(tmp_path / f"{rank}"), model.state_dict())
+        mean = load_file(tmp_path / f"{rank}-norm")["running_mean"]
+        torch.testing.assert_close(mean, data[0][:28].mean(0))  # Of both processes' rows.
 
 
 if __name__ == "__main__":
     shared = problem()
     train(*shared, replace(QUIET, checkpoints=sys.argv[1]))
     save_file(shared[0].state_dict(), f"{sys.argv[1]}/{os.environ['RANK']}")
+    norm, rows = nn.BatchNorm1d(3), shared[1][0][:28]
+    train(norm, (rows,), lambda x: norm(x).square().mean(), replace(QUIET, batch_size=14))
+    save_file(norm.state_dict(), f"{sys.argv[1]}/{os.environ['RANK']}-norm")

@@ -27,6 +27,7 @@ class State:
     identity: dict[str, Any]  # What another run would differ in.
     history: History = field(default_factory=History)
     best: dict[str, Tensor] = field(default_factory=dict)
+    recomputes_statistics: bool = True  # A run from an early file ends as it began, without.
 
     def add_score(self, score: float) -> None:
         """Remember the weights if no earlier ones scored as high. NaN is never the best."""
@@ -41,6 +42,7 @@ class State:
         for index, own in moments.items():
             arrays |= as_arrays(f"optimizer.{index}", own)
         notes = {"run": self.identity, "history": asdict(self.history), "moments": list(moments)}
+        notes["recomputes_statistics"] = self.recomputes_statistics
         write_atomically({path: Record(arrays, notes).to_bytes()})
 
     def restore(self, path: Path) -> None:
@@ -61,3 +63,4 @@ class State:
             for name in [name for name, moment in own.items() if moment.ndim > 1]:
                 own[name] = torch.empty_like(parameter).copy_(own[name])
         self.history, self.best = History(**record.notes["history"]), record.tensors("best")
+        self.recomputes_statistics = record.notes.get("recomputes_statistics", False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -15,11 +16,13 @@ from univfast.common.files import prepare_folder
 from univfast.common.processes import ProcessGroup, default_group
 from univfast.common.progress import Progress, show_progress
 from univfast.common.records import digest
+from univfast.training.batch_norm import averaging_statistics, learning_norms
 from univfast.training.batches import Batches, Data
 from univfast.training.checkpoint import History, State
 from univfast.training.settings import Training, seeded
 
 Rates = Mapping[nn.Module | nn.Parameter, float]
+_BATCHES_FOR_STATISTICS = 32
 
 
 def train(
@@ -35,6 +38,9 @@ def train(
     depends_on: Mapping[str, object] | None = None,
 ) -> History:
     """Train `model` in place, and leave it in eval mode on the device that it came from.
+
+    Before each validation and at the end, `loss` is called on up to 32 more batches, with no step,
+    to recompute the batch norms' statistics.
 
     Args:
         data: Tensors with a row for each item, or a `Dataset` whose items are tuples.
@@ -60,7 +66,7 @@ def train(
     ):
         state = State(model, training.make_optimizer(trained), training.essentials())
         path = _resume(state, training, name, batches, processes, depends_on or {})
-        objective: nn.Module = _Objective(model, loss, reduced)
+        objective: nn.Module = (local := _Objective(model, loss, reduced))
         if processes.size > 1:  # All start from the main one's weights, and average gradients.
             objective = DistributedDataParallel(objective, find_unused_parameters=True)
         done = len(state.history.losses)
@@ -78,7 +84,13 @@ def train(
                     "check the data for NaN, or lower the learning rate"
                 )
             state.history.losses.append(mean)
-            if processes.size > 1:  # Each has just updated the running statistics by itself.
+            will_be_used = validate or epoch + 1 == training.epochs
+            if will_be_used and state.recomputes_statistics and learning_norms(model):
+                # Gradients stay on, since a loss may take some of its own.
+                with averaging_statistics(model, processes), seeded(training.seed, processes.rank):
+                    for batch, _, _ in islice(batches.of_epoch(epoch), _BATCHES_FOR_STATISTICS):
+                        local(*batch)
+            if processes.size > 1:  # Each has updated its buffers by itself.
                 for buffer in model.buffers():
                     torch.distributed.broadcast(buffer, 0)
             if validate:
