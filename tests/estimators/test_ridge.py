@@ -1,5 +1,7 @@
 """RidgeClassifierCV against scikit-learn's, and against fitting again without each group."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -227,8 +229,19 @@ def test_a_huge_column_does_not_drown_the_others(scale, size, columns):
     np.testing.assert_allclose(ours.decision_function(X), peer.decision_function(tame), atol=1e-5)
 
 
-def test_a_huge_column_among_too_many_is_refused_by_its_number():
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+def test_a_huge_column_among_too_many_is_refused_by_its_number(kind):
     X, y, _ = clusters(12, 9000, 3)
     X[:, 5] *= 1e9
     with pytest.raises(ValueError, match="column 5 varies"):
-        uf.RidgeClassifierCV().fit(X, y)
+        uf.RidgeClassifierCV().fit(kind(X), y)
+
+
+def test_wide_sparse_rows_are_never_made_dense():
+    generator = np.random.default_rng(0)
+    X = scipy.sparse.random(400, 100_000, 1e-3, "csr", random_state=generator)
+    tracemalloc.start()
+    uf.RidgeClassifierCV().fit(X, np.arange(400) % 3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 400 * 100_000 * 8 / 10

@@ -13,6 +13,7 @@ from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
 from sklearn.utils import Tags, check_array, check_consistent_length
 from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.sparsefuncs import mean_variance_axis
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
@@ -235,6 +236,11 @@ class _SparseProblem(Problem):
     def gram(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         own = self.features[rows.numpy()].astype(np.float64)
         return torch.from_numpy((own @ own.T).toarray())
+
+    def variances(self, rows: Tensor) -> Tensor:
+        own = self.features[rows.numpy()].astype(np.float64)
+        means, variances = mean_variance_axis(own, axis=0)
+        return torch.from_numpy(variances if self.intercept else variances + means**2)
 
     def combine(self, rows: Tensor, duals: Tensor) -> Tensor:
         return torch.from_numpy(duals.numpy().T @ self.features[rows.numpy()])

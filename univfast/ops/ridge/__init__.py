@@ -36,9 +36,7 @@ def prepare_ridge(problem: Problem, least_alpha: float) -> Ridge:
 
 def _has_huge_column(problem: Problem, least_alpha: float) -> bool:
     """Whether one would drown the rest in the rows' products. A covariance keeps them apart."""
-    rows = problem.read(problem.weights.nonzero()[:, 0])
-    spreads = rows.std(0, correction=0) if problem.intercept else rows.abs().mean(0)
-    variances = spreads.double().square()
+    variances = problem.variances(problem.weights.nonzero()[:, 0])
     ratio = variances.max() / (variances.median() + least_alpha / len(variances))
     if ratio > _MAX_GRAM_SPREAD and len(variances) > _MAX_COVARIANCE_COLUMNS:
         raise ValueError(

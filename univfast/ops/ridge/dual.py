@@ -19,8 +19,7 @@ _PANELS, _LEAST_PANEL = 8, 64
 
 def _lift(gram: Tensor) -> Tensor:
     """Centred rows have a singular Gram matrix. A constant mends it, and the intercept hides it."""
-    diagonal = gram.detach().diagonal(dim1=-2, dim2=-1)
-    return diagonal.mean(-1)[..., None, None] / diagonal.shape[-1]
+    return gram.diagonal().mean() / len(gram)
 
 
 class _Solution:
@@ -32,37 +31,35 @@ class _Solution:
         self.factor = torch.linalg.cholesky(plus_diagonal(gram, penalty))
         sides = torch.cat([targets, torch.ones_like(targets[:, :1])], dim=1)
         halfway = torch.linalg.solve_triangular(self.factor, sides, upper=False)
-        solved = torch.linalg.solve_triangular(self.factor.mT, halfway, upper=True)
-        self.of_ones = solved[..., -1:]
-        self.shares = self.of_ones * (intercept / self.of_ones.sum(-2, keepdim=True))
-        self.bias = self.shares.mT @ targets
-        self.duals = solved[..., :-1] - self.of_ones * self.bias
+        solved = torch.linalg.solve_triangular(self.factor.T, halfway, upper=True)
+        self.of_ones = solved[:, -1:]
+        self.shares = self.of_ones * (intercept / self.of_ones.sum())
+        self.bias = self.shares.T @ targets
+        self.duals = solved[:, :-1] - self.of_ones * self.bias
 
     def residuals(self, groups: Tensor | None) -> Tensor:
-        root = _triangular_inverse(self.factor).mT  # A = root @ root.T
+        root = _triangular_inverse(self.factor).T  # A = root @ root.T
         if groups is None:
             diagonal = torch.linalg.vector_norm(root, dim=-1, keepdim=True).square()
             return self.duals / (diagonal - self.of_ones * self.shares)
         residuals = torch.empty_like(self.duals)
         for members in groups_by_size(groups):
             own, of_ones, shares, duals = (
-                part[..., members, :] for part in (root, self.of_ones, self.shares, self.duals)
+                part[members] for part in (root, self.of_ones, self.shares, self.duals)
             )
-            residuals[..., members, :] = torch.linalg.solve(
-                own @ own.mT - of_ones * shares.mT, duals
-            )
+            residuals[members] = torch.linalg.solve(own @ own.mT - of_ones * shares.mT, duals)
         return residuals
 
 
 def _triangular_inverse(lower: Tensor) -> Tensor:
     """A panel of columns at a time, which skips the zeros above it: a third of the work."""
-    count, inverse = lower.shape[-1], torch.zeros_like(lower)
+    count, inverse = len(lower), torch.zeros_like(lower)
     step = max(count // _PANELS, _LEAST_PANEL)
     identity = torch.eye(step, count, dtype=lower.dtype, device=lower.device).T
     for at in range(0, count, step):
         sides = identity[: count - at, : count - at]
-        inverse[..., at:, at : at + step] = torch.linalg.solve_triangular(
-            lower[..., at:, at:], sides, upper=False
+        inverse[at:, at : at + step] = torch.linalg.solve_triangular(
+            lower[at:, at:], sides, upper=False
         )
     return inverse
 

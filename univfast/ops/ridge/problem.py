@@ -59,6 +59,16 @@ class Problem:
         blocks = (_take(columns, rows) - own for columns, own in parts)
         return functools.reduce(Tensor.add_, (products(block, block) for block in blocks))
 
+    def variances(self, rows: Tensor) -> Tensor:
+        """Of each column, in float64; without an intercept, about zero."""
+        origin = self.origin(rows, torch.float64)
+        sums, squares = torch.zeros_like(origin), torch.zeros_like(origin)
+        for own in rows.split(max(BLOCK_ELEMENTS // len(origin), 1)):
+            block = self.read(own) - origin
+            sums += block.sum(0)
+            squares += block.square_().sum(0)
+        return squares / len(rows) - (sums / len(rows)).square() * self.intercept
+
     def combine(self, rows: Tensor, duals: Tensor) -> Tensor:
         """`duals.T @ (features[rows] - origin)`"""
         origin = self.origin(rows, duals.dtype)
