@@ -102,6 +102,7 @@ class GaussianMixture(DensityMixin, Stored, BaseEstimator):
         self.verbose = verbose
         self.verbose_interval = verbose_interval
 
+    @torch.inference_mode()
     def fit(self, X: Array, y: None = None) -> Self:
         """Runs EM on the rows of X. A component left without rows takes half of the heaviest."""
         count = check_integer("n_components", self.n_components, 1)

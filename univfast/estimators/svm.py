@@ -24,7 +24,7 @@ from univfast.estimators._svm_solver import DualSolver, batches
 from univfast.estimators.folds import Fold, FoldAccuracy, make_folds
 from univfast.estimators.storage import Stored
 from univfast.estimators.targets import Targets
-from univfast.estimators.validation import FLOATS, seed_from
+from univfast.estimators.validation import FLOATS, is_float_matrix, seed_from
 
 _MAX_FLOAT32_STIFFNESS = 1e4  # C times a row's squared length
 _MAX_INTERCEPT_SCALING = 1e100  # so that sums of its square stay finite
@@ -71,10 +71,13 @@ class _LinearClassifier(ClassifierMixin, Stored, BaseEstimator):
         check_positive("intercept_scaling", self.intercept_scaling, _MAX_INTERCEPT_SCALING)
         check_number("tol", self.tol, 0)
         check_integer("max_iter", self.max_iter, 1, 2**62)
+        X, y = on_host(X), on_host(y)
+        plain = is_float_matrix(X) and X.flags.c_contiguous and _are_class_numbers(y, len(X))
         X, y = validate_data(
             self,
-            on_host(X),
-            on_host(y),
+            X,
+            y,
+            skip_check_array=plain,
             accept_sparse="csr",
             dtype=FLOATS,
             order="C",
@@ -173,6 +176,7 @@ class LinearSVM(_LinearClassifier):
         self.dual = dual
         self.verbose = verbose
 
+    @torch.inference_mode()
     def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
         """Fits to dense or sparse rows. `y` holds classes, or a column of 0 and 1 per label."""
         C = check_positive("C", self.C)
@@ -346,6 +350,10 @@ class AveragedLinearSVM(_LinearClassifier):
             passes = max(passes, int(solver.passes.max()))
         self._keep(rows, targets, torch.cat(planes), passes)
         return self
+
+
+def _are_class_numbers(y: Any, count: int) -> bool:
+    return type(y) is np.ndarray and y.dtype.kind in "biu" and y.shape == (count,)
 
 
 def _thin_negatives(costs: Array, fraction: float, generator: np.random.Generator) -> None:

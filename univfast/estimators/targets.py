@@ -27,7 +27,7 @@ class Targets:
             self.classes, self.labels = np.arange(y.shape[1]), y.astype(bool)
             self.problems = len(self.classes)
             return
-        y = column_or_1d(y, warn=True)
+        y = y if y.ndim == 1 else column_or_1d(y, warn=True)
         if y.dtype.kind not in "biu":  # which spares few-shot tasks a warning about many classes
             check_classification_targets(y)
         self.classes, self.labels = np.unique(y, return_inverse=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import assert_all_finite, check_array, check_random_state
 from torch import Tensor
 
 from univfast.common.arrays import Array, as_tensor, is_device_array, keeps_array_kind
@@ -14,11 +14,19 @@ from univfast.common.checks import check_integer
 FLOATS = (np.float64, np.float32)
 
 
+def is_float_matrix(X: Any) -> bool:
+    """Whether `check_array`, which outlasts a small fit's arithmetic, has nothing to convert."""
+    return type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.size > 0
+
+
 def as_rows(name: str, X: Any, min_rows: int = 1) -> Tensor:
     """Finite floats [rows, features], left on their device."""
     if not is_device_array(X):
-        floats = (*FLOATS, np.float16)
-        X = check_array(X, dtype=floats, ensure_min_samples=min_rows, input_name=name)
+        if is_float_matrix(X) and len(X) >= min_rows:
+            assert_all_finite(X, input_name=name)
+        else:
+            floats = (*FLOATS, np.float16)
+            X = check_array(X, dtype=floats, ensure_min_samples=min_rows, input_name=name)
         return as_tensor(name, X)
     rows = as_tensor(name, X).detach()
     if rows.is_complex():

@@ -87,7 +87,8 @@ def _residuals(
     """n [K] and R [K, D]."""
     if weights is None and variances is None:
         nearest = ops.knn(x, words, 1)[1][:, 0]
-        residuals = torch.zeros_like(words).index_add(0, nearest, x - words[nearest])
+        offsets = words.index_select(0, nearest).neg_().add_(x)
+        residuals = torch.zeros_like(words).index_add_(0, nearest, offsets)
         return nearest.bincount(minlength=len(words)).to(x.dtype), residuals
     if weights is None or variances is None:
         raise ValueError("soft assignment needs both weights and variances, got only one")

@@ -1,14 +1,19 @@
-"""EM for a diagonal Gaussian mixture, and its densities."""
+"""EM for a diagonal Gaussian mixture, and its densities.
+
+The parameters' own arithmetic is in NumPy, whose calls cost a third of torch's.
+"""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from univfast import ops
-from univfast.ops.products import row_products
+from univfast.common.arrays import Array
+from univfast.ops.products import products
 from univfast.ops.reference import real_type
 
 # A vocabulary only has to cover the descriptors, so its EM is stopped early.
@@ -77,21 +82,23 @@ def em_step(rows: Tensor, mixture: Mixture, device: torch.device) -> Mixture:
     _check_range(mixture.variances.to(real), rows)
     parts = [part.to(device, real) for part in mixture]
     size = min(_CHUNK_ELEMENTS // rows.shape[1], _CHUNK_PRODUCTS // mixture.means.numel())
-    n, z1, z2 = totals = [torch.zeros_like(part) for part in mixture]
+    n, z1, z2 = totals = [np.zeros(part.shape) for part in mixture]
     for chunk in _chunks(rows, size, device):
         for total, sums in zip(totals, ops.gmm_statistics(chunk, *parts), strict=True):
-            total += sums.cpu()
+            total += sums.numpy(force=True)
     _check_range(z2, rows)
 
-    means, variances = (part.cpu().double() for part in parts[1:])  # as the kernel saw them
-    mass = n.clamp(min=torch.finfo(n.dtype).tiny)[:, None]
+    # As the kernel saw them.
+    means, variances = (part.numpy(force=True).astype(float) for part in parts[1:])
+    mass = np.maximum(n, np.finfo(float).tiny)[:, None]
     shift = z1 / mass
-    spread = (z2 / mass - shift.square()).clamp(min=0)
-    return Mixture(n / n.sum(), means + shift * variances.sqrt(), spread * variances)
+    spread = np.maximum(z2 / mass - shift**2, 0)
+    found = n / n.sum(), means + shift * np.sqrt(variances), spread * variances
+    return Mixture._make(map(torch.from_numpy, found))
 
 
-def _check_range(squares: Tensor, rows: Tensor) -> None:
-    if not squares.isfinite().all():
+def _check_range(squares: Array, rows: Tensor) -> None:
+    if not math.isfinite(squares.max()):
         raise ValueError(f"X spans too wide a range to square in {rows.dtype}; scale it")
 
 
@@ -120,20 +127,14 @@ def _divergence(new: Mixture, old: Mixture) -> float:
 
 def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator[Tensor]:
     """log(weight_k) + log N(x | k), as [some rows, K] for one chunk after another."""
-    weights, means, variances = mixture
-    center = (weights @ means).to(real_type(rows.dtype))
-    offsets = means - center
-    distances = (offsets.square() / variances).sum(1)
-    peaks = weights.log() - (2 * math.pi * variances).log().sum(1) / 2
-    slopes = torch.stack([offsets / variances, -0.5 / variances]).contiguous()
-    exact = [part.to(device) for part in (center.double(), peaks - distances / 2, slopes)]
-
+    real, (components, dim) = real_type(rows.dtype), mixture.means.shape
+    terms, widest, highest = _expand_squares(mixture, real)
+    exact = [torch.from_numpy(term).to(device) for term in terms]
     # Expanded squares cancel where components lie far apart for their width.
-    is_safe = distances.max() * torch.finfo(center.dtype).eps < _MAX_COST_ERROR
-    dtype = center.dtype if is_safe else torch.float64
-    rounded = [part.to(dtype) for part in exact]
-    far = peaks.max().item() - _FAR_NATS - 2 * means.shape[1]
-    size = _TABLE_ELEMENTS["cpu" if device.type == "cpu" else "other"] // max(means.shape)
+    dtype = real if widest * torch.finfo(real).eps < _MAX_COST_ERROR else torch.float64
+    rounded = [term.to(dtype) for term in exact]
+    far = highest - _FAR_NATS - 2 * dim
+    size = _TABLE_ELEMENTS["cpu" if device.type == "cpu" else "other"] // max(components, dim)
     for chunk in _chunks(rows, size, device):
         table = _quadratic(chunk, *rounded)
         # Far from every component, what they share would drown their differences.
@@ -142,14 +143,28 @@ def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator
         yield table
 
 
+@np.errstate(all="ignore")  # A weight may be 0.
+def _expand_squares(mixture: Mixture, real: torch.dtype) -> tuple[list[Array], float, float]:
+    """The terms for `_quadratic`, the means' largest squared offset, and the highest peak."""
+    weights, means, variances = (part.numpy() for part in mixture)
+    center = torch.from_numpy(weights @ means).to(real).double().numpy()
+    offsets = means - center
+    distances = (offsets**2 / variances).sum(1)
+    peaks = np.log(weights) - np.log(2 * math.pi * variances).sum(1) / 2
+    terms = [center, peaks - distances / 2, offsets / variances, -0.5 / variances]
+    return terms, float(distances.max()), float(peaks.max())
+
+
 def _chunks(rows: Tensor, size: int, device: torch.device) -> Iterator[Tensor]:
     return (chunk.to(device) for chunk in rows.split(max(1, size)))
 
 
-def _quadratic(rows: Tensor, center: Tensor, bases: Tensor, slopes: Tensor) -> Tensor:
+def _quadratic(
+    rows: Tensor, center: Tensor, bases: Tensor, slopes: Tensor, curvatures: Tensor
+) -> Tensor:
     x = rows - center
     if x.is_cpu and x.shape[1] >= _LONG_ROW:
-        x = x.contiguous()
-        return row_products(x, slopes[0]).add_(row_products(x.square_(), slopes[1])).add_(bases)
+        return products(x, slopes).add_(products(x.square_(), curvatures)).add_(bases)
     # In place, which autocast leaves alone.
-    return bases.repeat(len(x), 1).addmm_(x, slopes[0].T).addmm_(x.square_(), slopes[1].T)
+    table = x.new_empty(x.shape[0], bases.shape[0]).copy_(bases)
+    return table.addmm_(x, slopes.T).addmm_(x.square_(), curvatures.T)
