@@ -13,7 +13,7 @@ from torch import Tensor
 
 from univfast import ops
 from univfast.features import Outputs
-from univfast.features.encodings.concepts import sparse_concepts
+from univfast.features.encodings.concepts import REGIONS, sparse_concepts
 from univfast.features.encodings.vocabulary import Vocabulary
 from univfast.nn import SpatialPyramidPool
 
@@ -24,6 +24,11 @@ REGION_ENCODER = "cle"
 PYRAMID_LEVELS = (1, 2)
 # A plain softmax leaves almost nothing beside the top class to describe the image with.
 CONCEPT_TEMPERATURE = 3.0
+
+
+def passes(encoder: str) -> int:
+    """How often the network runs for one image."""
+    return REGIONS if encoder == REGION_ENCODER else 1
 
 
 def missing_part(card: Mapping[str, Any], encoder: str) -> str | None:

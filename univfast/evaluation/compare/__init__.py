@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from univfast.evaluation.encoders import passes
 from univfast.evaluation.plan import Plan, pair_name
 from univfast.evaluation.plan.settings import Settings
 from univfast.evaluation.plan.tasks import PreparedTask
@@ -53,7 +54,8 @@ def compare(plan: Plan, trials: Trials, settings: Settings) -> Comparison:
     metrics = universality(scores, reference, vdc_factor=VDC_FACTOR)
     ranked_by = gain_metric(metrics) if plan.reference else "Avg"
     costs = {
-        pair_name(model.name, encoder): sum(p.card.get("multiply_adds") or 0 for p in model.parts)
+        pair_name(model.name, encoder): passes(encoder)
+        * sum(part.card.get("multiply_adds") or 0 for part in model.parts)
         for model, encoders in plan.encoders.items()
         for encoder in encoders
     }

@@ -7,8 +7,7 @@ from typing import Any
 import pandas as pd
 
 from univfast.evaluation.compare import Comparison
-from univfast.evaluation.encoders import REGION_ENCODER
-from univfast.features.encodings.concepts import REGIONS
+from univfast.evaluation.encoders import passes
 
 
 def pair_costs(comparison: Comparison, details: Mapping[str, Any], key: str) -> pd.Series:
@@ -16,8 +15,7 @@ def pair_costs(comparison: Comparison, details: Mapping[str, Any], key: str) -> 
 
     def cost(pair: str) -> float:
         model, _, encoder = pair.rpartition(":")
-        passes = REGIONS if encoder == REGION_ENCODER else 1
-        return passes * sum(card.get(key, math.nan) for card in details["models"][model])
+        return passes(encoder) * sum(card.get(key, math.nan) for card in details["models"][model])
 
     return comparison.scores.index.to_series(name=key).map(cost).astype(float)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from univfast.evaluation.classifiers.heads import load_head
 from univfast.evaluation.diagnose import cases, classes
-from univfast.evaluation.diagnose.cases import Dispute, Prediction
+from univfast.evaluation.diagnose.cases import Dispute, Outcome
 from univfast.evaluation.diagnose.classes import ClassScore, Confusion
 from univfast.evaluation.diagnose.curve import Curve, measure_curve
 from univfast.evaluation.diagnose.thumbnails import thumbnails
@@ -27,7 +27,7 @@ class Diagnosis:
 
     classes: list[ClassScore]  # The weakest first.
     mistakes: list[Dispute]  # The surest first.
-    predictions: list[Prediction] = field(default_factory=list, repr=False)
+    predictions: list[Outcome] = field(default_factory=list, repr=False)
     top5: float | None = None
     confusions: list[Confusion] = field(default_factory=list)
     doubts: list[Dispute] = field(default_factory=list)  # The likeliest first.

@@ -13,7 +13,7 @@ _DOUBT_ODDS = 3, 20  # The least and the most that are asked of a rival, against
 _LEAST_CONFIRMED, _LEAST_RECALL = 2, 1 / 3  # Of a class, for the probe to be a judge of it.
 
 
-class Prediction(NamedTuple):
+class Outcome(NamedTuple):
     """A single-label task has one of each."""
 
     image: str
@@ -32,13 +32,13 @@ class Dispute(NamedTuple):
     confidence: float  # In the rival.
 
 
-def predictions(task: Task, decisions: NDArray, probabilities: NDArray) -> list[Prediction]:
+def predictions(task: Task, decisions: NDArray, probabilities: NDArray) -> list[Outcome]:
     """For each test image."""
     names, first = np.array(task.classes, object), len(task.train)
     given = task.test.labels == 1 if task.multilabel else task.test.labels[:, None]
     chosen = decisions > 0 if task.multilabel else decisions.argmax(axis=1)[:, None]
     return [
-        Prediction(task.row_name(row), names[labels].tolist(), names[own].tolist(), p[own].tolist())
+        Outcome(task.row_name(row), names[labels].tolist(), names[own].tolist(), p[own].tolist())
         for row, (labels, own, p) in enumerate(
             zip(given, chosen, probabilities, strict=True), first
         )

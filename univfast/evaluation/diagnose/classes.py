@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from univfast.common.sampling import Rows
 from univfast.data import Task
 from univfast.metrics.classification import task_score
+from univfast.metrics.ranking import top_k_error
 
 TOP5_FROM_CLASSES = 10
 _CONFUSIONS = 4
@@ -63,12 +64,10 @@ def recalls(names: Sequence[str], labels: Rows, right: NDArray[np.bool_]) -> lis
 
 
 def top5(task: Task, decisions: NDArray) -> float | None:
-    """The percentage of test images whose class is among the five highest. A tie counts against."""
+    """The percentage of test images whose class is among the five highest."""
     if task.multilabel or len(task.classes) < TOP5_FROM_CLASSES:
         return None
-    labels = task.test.labels
-    places = (decisions >= np.take_along_axis(decisions, labels[:, None], axis=1)).sum(axis=1)
-    return 100 * float(np.mean((places <= 5) | (decisions.argmax(axis=1) == labels)))
+    return 100 - top_k_error(decisions, task.test.labels, 5)
 
 
 def worst_confusions(task: Task, decisions: NDArray, probabilities: NDArray) -> list[Confusion]:
