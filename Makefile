@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := $(CURDIR)/build/oldest-torch
 NATIVE := $(shell find csrc tests/emulation -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test test-oldest fuzz install-check lint docs bench gpu-check
+.PHONY: demo test test-oldest fuzz wheels install-check lint docs bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/univfast demo --out univfast-demo
@@ -21,6 +21,9 @@ test-oldest: .venv/installed $(OLDEST)/installed
 
 fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz
+
+wheels: .venv/installed
+	$(BIN)/python tools/wheels.py $(ARGS)
 
 install-check:
 	PYTHON=$(PYTHON) tests/install.sh
