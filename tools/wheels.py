@@ -1,6 +1,6 @@
 """Builds the release's x86-64 wheels into dist/ without containers, and checks the first.
 
-The versions of Python, the CUDA architectures and the check are cibuildwheel's, from pyproject.toml.
+The Pythons, the CUDA architectures and the check are those of cibuildwheel in pyproject.toml.
 The compilers and an old C library come from conda-forge, through micromamba.
 """
 
