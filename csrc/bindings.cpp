@@ -7,7 +7,7 @@ namespace univfast {
 namespace baseline { extern const Kernels kernels; extern const CpuKernels cpu_kernels; }
 namespace avx2 { extern const Kernels kernels; extern const CpuKernels cpu_kernels; }
 namespace avx512 { extern const Kernels kernels; extern const CpuKernels cpu_kernels; }
-namespace cuda_kernels { extern const Kernels kernels; }
+namespace cuda_kernels { extern const Kernels kernels; std::string obstacle(int device); }
 // clang-format on
 
 PYBIND11_MODULE(_C, module) {
@@ -27,7 +27,7 @@ PYBIND11_MODULE(_C, module) {
 
   module.attr("max_cuda_selection") = kMaxCudaSelection;
 #ifdef UNIVFAST_WITH_CUDA
-  bind_backend(module, "cuda", cuda_kernels::kernels);
+  bind_backend(module, "cuda", cuda_kernels::kernels).def("obstacle", cuda_kernels::obstacle);
 #else
   module.attr("cuda") = py::none();
 #endif

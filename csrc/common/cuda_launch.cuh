@@ -31,17 +31,25 @@ struct Launch {
   size_t shared_bytes = 0;
 };
 
-// Makes the call's device current for as long as it lives.
-class Gpu {
+// Makes a device current for as long as it lives.
+class CurrentDevice {
  public:
-  explicit Gpu(Context& context) : context(context) {
+  explicit CurrentDevice(int device) : device_(device) {
     check(cudaGetDevice(&previous_));
-    if (previous_ != context.device) check(cudaSetDevice(context.device));
+    if (previous_ != device_) check(cudaSetDevice(device_));
   }
-  Gpu(const Gpu&) = delete;
-  ~Gpu() {
-    if (previous_ != context.device) cudaSetDevice(previous_);
+  CurrentDevice(const CurrentDevice&) = delete;
+  ~CurrentDevice() {
+    if (previous_ != device_) cudaSetDevice(previous_);
   }
+
+ private:
+  int device_, previous_;
+};
+
+class Gpu : CurrentDevice {
+ public:
+  explicit Gpu(Context& context) : CurrentDevice(context.device), context(context) {}
 
   Context& context;
 
@@ -95,14 +103,12 @@ class Gpu {
     check(cudaDeviceGetAttribute(&value, name, context.device));
     return value;
   }
-
-  int previous_;
 };
 
 // A team of `warps` for each job, with `warp_bytes` of shared memory for each warp. Lone warps
-// share a block.
-inline Launch team_per_job(int64_t jobs, int warps, size_t warp_bytes = 0) {
-  const int teams = warps == 1 ? 4 : 1;
+// share a block, if it has room for them.
+inline Launch team_per_job(int64_t jobs, int warps, size_t warp_bytes = 0, int room = INT_MAX) {
+  const int teams = warps == 1 ? std::min(4, room) : 1;
   return {ceil_div(jobs, teams), dim3(32, warps, teams), warps * teams * warp_bytes};
 }
 

@@ -5,6 +5,10 @@
 
 #include <cstdint>
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 750
+#error "The CUDA kernels need sm_75 or later."
+#endif
+
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class T>
@@ -27,9 +31,8 @@ __device__ __forceinline__ float fast_sqrt(float value) {
 
 // Two float16 values in one register, the first in the low bits.
 __device__ __forceinline__ uint32_t pack_halves(float first, float second) {
-  uint32_t pair;
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  return pair;
+  const __half2 pair = __floats2half2_rn(first, second);
+  return *reinterpret_cast<const uint32_t*>(&pair);
 }
 
 __device__ __forceinline__ float2 unpack_halves(uint32_t pair) {
@@ -75,10 +78,21 @@ __device__ __forceinline__ uint4 load_matrices(const void* row) {
 //   b     column g; b0 at rows 2t and 2t + 1, and b1 8 further
 //   sums  columns 2t and 2t + 1 of row g, then of row g + 8
 __device__ __forceinline__ void multiply_add(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ < 800
+  // Turing's product is half as deep, with the same layout for each half.
+  const auto add_half = [&](uint32_t top, uint32_t bottom, uint32_t b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(top), "r"(bottom), "r"(b));
+  };
+  add_half(a.x, a.y, b0), add_half(a.z, a.w, b1);
+#else
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#endif
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

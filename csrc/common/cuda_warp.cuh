@@ -55,6 +55,23 @@ __device__ __forceinline__ T lane_sum(T value) {
   return across_lanes<width>(value, [](T left, T right) { return left + right; });
 }
 
+// These two are one instruction each, except on Turing.
+__device__ __forceinline__ int warp_count(int own) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+  return lane_sum(own);
+#else
+  return __reduce_add_sync(kAllLanes, own);
+#endif
+}
+
+__device__ __forceinline__ uint32_t warp_max(uint32_t own) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+  return across_lanes(own, [](uint32_t left, uint32_t right) { return max(left, right); });
+#else
+  return __reduce_max_sync(kAllLanes, own);
+#endif
+}
+
 // Eight lanes, kStride apart, each bring eight values; the i-th lane gets all their i-th ones
 // combined. Each step hands over the half that the other lane keeps: 7 shuffles in place of 24.
 template <int kStride, class Combine>

@@ -52,7 +52,7 @@ UNIVFAST_INLINE double widen(double value) { return value; }
 UNIVFAST_INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
 UNIVFAST_INLINE float widen(Half value) {
 #ifdef __CUDACC__
-  return __half2float(__ushort_as_half(value.bits));
+  return __half2float(__half_raw{value.bits});
 #else
   return bit_cast<_Float16>(value);
 #endif
@@ -63,13 +63,13 @@ template <class T>
 UNIVFAST_INLINE T narrow(Real<T> value) {
   if constexpr (std::is_same_v<T, Half>) {
 #ifdef __CUDACC__
-    return {__half_as_ushort(__float2half_rn(value))};
+    return {__half_raw(__float2half_rn(value)).x};
 #else
     return bit_cast<Half>(static_cast<_Float16>(value));
 #endif
   } else if constexpr (std::is_same_v<T, BFloat16>) {
 #ifdef __CUDACC__
-    return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+    return {__nv_bfloat16_raw(__float2bfloat16_rn(value)).x};
 #else
     const uint32_t bits = bit_cast<uint32_t>(value);
     return {

@@ -156,10 +156,10 @@ __global__ void backpropagate_rows(Chunk<T> chunk, Mixture mixture, SparseTable 
 
 // A team sums 32 dimensions of one component over the batch. `results` holds the gradients of the
 // weights, the means and the variances.
-static __global__ void sum_mixture_gradients(int64_t images, Mixture mixture,
-                                             const float* __restrict__ weights, Statistics sums,
-                                             Statistics grad, Statistics grad_logits,
-                                             Statistics results) {
+static __global__ void __launch_bounds__(kWarp* kWarp)
+    sum_mixture_gradients(int64_t images, Mixture mixture, const float* __restrict__ weights,
+                          Statistics sums, Statistics grad, Statistics grad_logits,
+                          Statistics results) {
   const int chunks = mixture.padded_dim / kWarp, dim = mixture.dim;
   const int k = static_cast<int>(job() / chunks), d = job() % chunks * kWarp + lane();
   if (k >= mixture.components) return;

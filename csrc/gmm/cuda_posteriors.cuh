@@ -99,7 +99,7 @@ __device__ __forceinline__ int for_each_batch(const Mixture& mixture, const Spar
     __syncwarp();
 
     const int size = __shfl_sync(kAllLanes, slot, kRowLanes - 1, kRowLanes);
-    const int most = __reduce_max_sync(kAllLanes, size);
+    const int most = warp_max(size);
     for (int i = member; i - member < most; i += kRowLanes) {
       visit(Batch{i < size ? first_word * kWordComponents + list[i] : -1, count + i,
                   most - (i - member)});

@@ -27,8 +27,8 @@ class FixedPointMap {
     const int count_bits = 64 - __clz(slice.end - slice.begin) - __clz(upstream.cells());
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t bits = across_warps(__reduce_max_sync(kAllLanes, largest[i]),
-                                         [](uint32_t a, uint32_t b) { return max(a, b); });
+      const uint32_t bits =
+          across_warps(warp_max(largest[i]), [](uint32_t a, uint32_t b) { return max(a, b); });
       const int exponent = static_cast<int>(bits >> 23) - 126;
       scale_exponents_[i] = bits < 0x7f800000 ? 1023 + 60 - count_bits - exponent : 0;
     }

@@ -46,7 +46,7 @@ __global__ void locate_bins(const B* __restrict__ table, double scale, int heigh
 }
 
 // One block for each group. Each warp counts, then places, a stretch of the boxes.
-static __global__ void group_boxes(Boxes boxes) {
+static __global__ void __launch_bounds__(kWarp* kWarp) group_boxes(Boxes boxes) {
   const int group = static_cast<int>(job()), stretch = ceil_div(boxes.count, team_warps());
   const int begin = team_warp() * stretch, end = min(begin + stretch, boxes.count);
   int earlier = 0, own = 0;

@@ -173,7 +173,8 @@ void topk(Context& context, const Array& scores, int axis, bool largest, bool, c
     return dispatch_integers(scores.dtype, largest, [&]<class T>(T bits) {
       const auto task = keyed(scores.data<T>(), static_cast<uint64_t>(bits) ^ uint64_t{1} << 63);
       if (by_passes) return gpu.launch(select_by_passes<T>, thread_per_row, task);
-      gpu.launch(select_by_radix<T>, team_per_job(rows, std::clamp(columns / 512, 2, 16)), task);
+      gpu.launch(select_by_radix<T>,
+                 team_per_job(rows, std::clamp(columns / 512, 2, kMaxRadixWarps)), task);
     });
   }
   dispatch<false>(scores.dtype, [&]<class T>() {
@@ -181,18 +182,19 @@ void topk(Context& context, const Array& scores, int axis, bool largest, bool, c
       const auto task = keyed(scores.data<T>(), largest ? 0 : ~uint64_t{0});
       return gpu.launch(select_by_passes<T>, thread_per_row, task);
     }
-    select<T>(gpu, {.scores = scores.data<T>(),
-                    .origins = nullptr,
-                    .rows = rows,
-                    .columns = columns,
-                    .parts = 1,
-                    .part_columns = columns,
-                    .k = k,
-                    .stride = stride,
-                    .result_stride = stride,
-                    .largest = largest,
-                    .values = values.data<T>(),
-                    .indices = indices.data<int64_t>()});
+    const Selection<T> task{.scores = scores.data<T>(),
+                            .origins = nullptr,
+                            .rows = rows,
+                            .columns = columns,
+                            .parts = 1,
+                            .part_columns = columns,
+                            .k = k,
+                            .stride = stride,
+                            .result_stride = stride,
+                            .largest = largest,
+                            .values = values.data<T>(),
+                            .indices = indices.data<int64_t>()};
+    select(gpu, task);
   });
 }
 

@@ -59,10 +59,12 @@ __global__ void select_by_passes(KeyedRows<T> task) {
   }
 }
 
+constexpr int kMaxRadixWarps = 16;
+
 // A block for each row. Histograms find the k-th best key a byte at a time, from the first byte in
 // which the keys' distances from the least differ.
 template <class T>
-__global__ void select_by_radix(KeyedRows<T> task) {
+__global__ void __launch_bounds__(kMaxRadixWarps* kWarp) select_by_radix(KeyedRows<T> task) {
   __shared__ uint32_t counts[256], taken;
   __shared__ uint64_t best_keys[kMaxCudaSelection];
   __shared__ int best_columns[kMaxCudaSelection];

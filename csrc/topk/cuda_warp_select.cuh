@@ -126,7 +126,7 @@ class WarpSelect {
  private:
   // Adds the scores whose bits are set to the list, unless they do not fit.
   __device__ bool admit(const Tile& tile, uint32_t bits) {
-    const int total = __reduce_add_sync(kAllLanes, __popc(bits));
+    const int total = warp_count(__popc(bits));
     if (total == 0) return true;
     if (list.size + total > list.capacity) return false;
     for (int slot = list.size + sum_before(__popc(bits)); bits != 0; ++slot) {
@@ -170,7 +170,7 @@ class WarpSelect {
     float largest = maxima_[0];
 #pragma unroll
     for (int i = 1; i < kMaxima; ++i) largest = fmaxf(largest, maxima_[i]);
-    return __reduce_max_sync(kAllLanes, rank_key(largest));
+    return warp_max(rank_key(largest));
   }
 
   // A score that at least `count` of the maxima reach, and not many more; -inf if there is none.
@@ -178,7 +178,7 @@ class WarpSelect {
     if constexpr (kMaxima == 1) {
       uint32_t own = rank_key(maxima_[0]), key = rank_key(INFINITY);
       for (int found = 0; found < count;) {
-        key = __reduce_max_sync(kAllLanes, own);
+        key = warp_max(own);
         found += __popc(__ballot_sync(kAllLanes, own == key));
         if (own == key) own = 0;
       }
@@ -191,7 +191,7 @@ class WarpSelect {
         int own = 0;
 #pragma unroll
         for (int i = 0; i < kMaxima; ++i) own += maxima_[i] >= trial;
-        const int reached = __reduce_add_sync(kAllLanes, own);
+        const int reached = warp_count(own);
         if (reached < count) {
           high = middle - 1;
         } else {
@@ -223,9 +223,10 @@ constexpr int kMaxSelectingWarps = 8;
 inline Launch selection_launch(const Gpu& gpu, int64_t rows, int columns, int k,
                                int least_warps = 1) {
   const size_t list_bytes = CandidateList::capacity_for(k) * sizeof(Candidate);
-  const int most = std::min<int>(
-      {kMaxSelectingWarps, columns / (2 * Tile::kSize), static_cast<int>(64 * 1024 / list_bytes)});
-  return team_per_job(rows, std::max(least_warps, warps_per_job(gpu, rows, most)), list_bytes);
+  const int room = static_cast<int>(std::min<size_t>(64 * 1024, gpu.shared_bytes()) / list_bytes);
+  const int most = std::min({kMaxSelectingWarps, columns / (2 * Tile::kSize), room});
+  const int warps = std::max(least_warps, warps_per_job(gpu, rows, most));
+  return team_per_job(rows, warps, list_bytes, room);
 }
 
 }  // namespace univfast::UNIVFAST_BACKEND

@@ -36,7 +36,7 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 
-constexpr int kMultiprocessors = 2, kSharedBytes = 99 * 1024;
+constexpr int kMultiprocessors = 2, kSharedBytes = 64 * 1024;
 
 // What one lane hands to the others in a warp-wide operation.
 struct Message {
@@ -158,8 +158,16 @@ inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t byte
 
 inline thread_local size_t shared_limit = 48 * 1024;  // for the next launch only
 
+struct cudaFuncAttributes {};
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
+  return cudaSuccess;
+}
+
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel, cudaFuncAttribute, int bytes) {
+  if (bytes > emulation::kSharedBytes) return cudaErrorInvalidConfiguration;
   return succeed_with(&shared_limit, bytes);
 }
 

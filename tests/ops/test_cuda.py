@@ -1,5 +1,6 @@
 """Streams, graphs, CuPy and devices: what only a real GPU can show."""
 
+import os
 import subprocess
 import sys
 
@@ -37,8 +38,8 @@ def test_runs_on_the_callers_stream(name):
 
 
 @every_op
-@pytest.mark.parametrize("side_stream", [False, True])
-def test_cupy_goes_in_and_comes_out(name, side_stream):
+@pytest.mark.parametrize("stream", ["null", "ptds", "side"])
+def test_cupy_goes_in_and_comes_out(name, stream):
     cupy = pytest.importorskip("cupy")
     op, arrays = example(name, "cuda")
     expected = tree_leaves(op(*arrays))
@@ -50,12 +51,31 @@ def test_cupy_goes_in_and_comes_out(name, side_stream):
         "stall",
     )
     torch.cuda.synchronize()
-    with cupy.cuda.Stream(non_blocking=True) if side_stream else cupy.cuda.Stream.null:
+    streams = cupy.cuda.Stream
+    with streams(non_blocking=True) if stream == "side" else getattr(streams, stream):
         stall((1,), (1,), ())
         late[...] = lead
         results = tree_leaves(op(late, *others))
         assert all(isinstance(result, cupy.ndarray) for result in results)
         assert_same([r.get() for r in results], [e.cpu().numpy() for e in expected])
+
+
+def test_cupy_may_give_each_thread_a_default_stream():
+    pytest.importorskip("cupy")
+    code = """if True:
+        from concurrent.futures import ThreadPoolExecutor
+        import cupy
+        from univfast import ops
+
+        def agrees(seed):
+            assert cupy.cuda.get_current_stream().ptr == cupy.cuda.Stream.ptds.ptr
+            scores = cupy.random.default_rng(seed).random((300, 20_000), cupy.float32)
+            return bool((ops.topk(scores, 5)[0] == -cupy.sort(-scores)[:, :5]).all())
+
+        print(all(ThreadPoolExecutor(4).map(agrees, range(40))))
+    """
+    environment = os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"True\n"
 
 
 def test_cupy_input_is_not_copied_and_may_be_reversed():
@@ -113,12 +133,23 @@ def test_runs_on_the_inputs_device(name):
     assert_same([result.to("cuda:0") for result in results], tree_leaves(op(*arrays)))
 
 
+def test_the_card_runs_the_kernels():
+    assert _C.cuda.obstacle(0) == ""
+
+
+def test_neighbours_ignore_a_wish_for_float16_sums(monkeypatch):
+    op, arrays = example("knn", "cuda")
+    expected = op(*arrays)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_same(op(*arrays), expected)
+
+
 @every_op
-def test_a_build_without_nvcc_takes_the_twin(name, monkeypatch):
+def test_a_card_without_kernels_takes_the_twin(name, monkeypatch):
     op, arrays = example(name, "cuda")
     expected = op(*arrays)
     monkeypatch.setattr(_C, "cuda", None)
-    ops.backends._say_cuda_is_missing.cache_clear()
+    monkeypatch.setattr(ops.backends, "_probe_card", ops.backends._probe_card.__wrapped__)
     with pytest.warns(UserWarning, match="nvcc"):
         torch.testing.assert_close(op(*arrays), expected, rtol=1e-3, atol=1e-3)
 

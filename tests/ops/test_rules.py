@@ -11,7 +11,6 @@ import torch
 from every_op import OPS, assert_same, example
 
 from univfast import _C
-from univfast.ops import backends
 
 every_op = pytest.mark.parametrize("name", OPS)
 
@@ -105,13 +104,3 @@ def test_the_extension_links_neither_torch_nor_cuda():
     libraries = subprocess.check_output(["ldd", _C.__file__], text=True)
     assert "libc.so" in libraries
     assert not any(name in libraries for name in ("libtorch", "libc10", "libcud", "libcublas"))
-
-
-def test_a_build_without_nvcc_says_so_once(monkeypatch):
-    monkeypatch.setattr(_C, "cuda", None)
-    backends._say_cuda_is_missing.cache_clear()
-    with torch._subclasses.FakeTensorMode():
-        scores = torch.empty(3, device="cuda")
-    with pytest.warns(UserWarning, match="nvcc") as caught:
-        served = [backends.serves(scores) for _ in range(3)]
-    assert (served, len(caught)) == ([False] * 3, 1)

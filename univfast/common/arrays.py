@@ -17,6 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _FLOATS = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
+_DEFAULT_STREAMS = (0, 1, 2)  # CUDA's handles: null, legacy and per-thread
 
 
 def is_array(value: object) -> bool:
@@ -100,9 +101,25 @@ def _to_numpy(result: Tensor) -> Array:
     return scipy.sparse.csr_array(_csr_parts(result, _to_numpy), shape=result.shape)
 
 
+class _Ready:
+    """A result that CuPy's stream need not be told to wait for.
+
+    Torch would refuse to tell the per-thread default stream.
+    """
+
+    def __init__(self, result: Tensor) -> None:
+        self._result = result
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._result.__dlpack_device__()
+
+    def __dlpack__(self, *, stream: object = None, **options: Any) -> Any:
+        return self._result.__dlpack__(stream=-1, **options)
+
+
 def _to_cupy(result: Tensor) -> Array:
     if result.layout == torch.strided:
-        return sys.modules["cupy"].from_dlpack(result)
+        return sys.modules["cupy"].from_dlpack(_Ready(result))
     import cupyx.scipy.sparse
 
     return cupyx.scipy.sparse.csr_matrix(_csr_parts(result, _to_cupy), shape=tuple(result.shape))
@@ -139,7 +156,11 @@ def keeps_array_kind(op: Callable[P, R]) -> Callable[P, R]:
 
 
 def _stream_of_cupy(device: int) -> torch.cuda.Stream:
+    """CuPy's own stream, or for any default stream the legacy one, with which CUDA orders them all.
+
+    Torch's allocator would take every thread's default stream for one, as they share a handle.
+    """
     handle = sys.modules["cupy"].cuda.get_current_stream(device).ptr
-    if handle == 0:
+    if handle in _DEFAULT_STREAMS:
         return torch.cuda.default_stream(device)
     return torch.cuda.ExternalStream(handle, device)

@@ -3,8 +3,13 @@
 Each of them has no public substitute, and tests/common/test_modules.py fails if torch drops it.
 """
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 BatchNorm = _BatchNorm
 """The base of all batch normalisations, those of other libraries included."""
@@ -35,3 +40,9 @@ def is_quantized_linear(module: nn.Module) -> bool:
 
 def count_forward_hooks(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+
+def run_when_traced(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which takes a second to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

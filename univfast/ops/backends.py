@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from univfast import _C
+from univfast.common.modules import run_when_traced
 
 CPU_BACKENDS: dict[str, ModuleType | None] = {"reference": None, **_C.instruction_sets}
 instruction_set = os.environ.get("UNIVFAST_ISA") or list(CPU_BACKENDS)[-1]
@@ -40,7 +41,10 @@ class Call:
         return self.anchor.new_empty((rows, columns), dtype=dtype)
 
     def multiply(self, left: Tensor, right: Tensor, product: Tensor) -> None:
-        torch.mm(left, right.T, out_dtype=product.dtype, out=product)
+        if torch.backends.cuda.matmul.allow_fp16_accumulation:  # torch then refuses out_dtype
+            torch.mm(left.float(), right.float().T, out=product)
+        else:
+            torch.mm(left, right.T, out_dtype=product.dtype, out=product)
 
 
 def run(kernel: str, anchor: Tensor, *arguments: object) -> Any:
@@ -57,10 +61,7 @@ def serves(tensor: Tensor, k: int = 0) -> bool:
     """Whether there are kernels for this tensor, and for selecting k; if not, the twin serves."""
     if tensor.is_cpu:
         return cpu is not None and not standalone
-    if not tensor.is_cuda:
-        return False
-    if _C.cuda is None:
-        _say_cuda_is_missing()
+    if not (tensor.is_cuda and card_has_kernels(tensor.get_device())):
         return False
     return tensor.dtype != torch.float64 and k <= MAX_CUDA_SELECTION
 
@@ -76,13 +77,27 @@ def twins_only() -> Iterator[None]:
         standalone = before
 
 
+@run_when_traced
+def card_has_kernels(device: int) -> bool:
+    """Asks the driver once for each card, and warns if it has none."""
+    return _probe_card(device)
+
+
 @functools.cache
-def _say_cuda_is_missing() -> None:
+def _probe_card(device: int) -> bool:
+    if _C.cuda is None:
+        cause = "univfast was built without nvcc"
+    elif error := _C.cuda.obstacle(device):
+        major, minor = torch.cuda.get_device_capability(device)
+        cause = f"univfast has no kernels that run on this sm_{major}{minor} card ({error})"
+    else:
+        return True
     warnings.warn(
-        "univfast was built without nvcc, so CUDA tensors take the slower plain-torch path. "
-        "For the CUDA kernels, put nvcc on PATH and reinstall it.",
-        stacklevel=5,
+        f"{cause}, so CUDA tensors take the slower plain-torch path. The kernels need sm_75 or "
+        "later. To build them for this card, put nvcc on PATH and reinstall from source.",
+        stacklevel=6,
     )
+    return False
 
 
 def runtime_info() -> dict[str, Any]:
