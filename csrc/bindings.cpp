@@ -1,28 +1,23 @@
 // The module univfast._C: one submodule for each backend that this build and this CPU can run.
 #include "common/python.h"
+#include "instruction_sets.h"
 
 namespace univfast {
 
-// clang-format off
-namespace baseline { extern const Kernels kernels; extern const CpuKernels cpu_kernels; }
-namespace avx2 { extern const Kernels kernels; extern const CpuKernels cpu_kernels; }
-namespace avx512 { extern const Kernels kernels; extern const CpuKernels cpu_kernels; }
-namespace cuda_kernels { extern const Kernels kernels; std::string obstacle(int device); }
-// clang-format on
+namespace cuda_kernels {
+extern const Kernels kernels;
+std::string obstacle(int device);
+}  // namespace cuda_kernels
 
 PYBIND11_MODULE(_C, module) {
-  py::dict instruction_sets;  // slowest first
-  const auto add = [&](const char* name, const Kernels& kernels, const CpuKernels& cpu_kernels) {
+  const py::bytes torch_library =
+      py::module_::import("os").attr("fsencode")(Torch::named("_C").attr("__file__"));
+  ForkJoin* const pool = thread_pool_of(std::string(torch_library).c_str());
+  py::dict instruction_sets;
+  for (const char* name : supported_instruction_sets()) {
+    const auto& [kernels, cpu_kernels] = load_instruction_set(name, pool);
     instruction_sets[name] = bind_cpu_kernels(bind_backend(module, name, kernels), cpu_kernels);
-  };
-  add("baseline", baseline::kernels, baseline::cpu_kernels);
-#ifdef UNIVFAST_WITH_X86
-  // These checks cover the operating system's support for the registers as well.
-  if (__builtin_cpu_supports("x86-64-v3")) add("avx2", avx2::kernels, avx2::cpu_kernels);
-  if (__builtin_cpu_supports("x86-64-v4") && __builtin_cpu_supports("avx512vnni")) {
-    add("avx512", avx512::kernels, avx512::cpu_kernels);
   }
-#endif
   module.attr("instruction_sets") = instruction_sets;
 
   module.attr("max_cuda_selection") = kMaxCudaSelection;

@@ -1,4 +1,4 @@
-// Compiled once per backend: gathers that backend's entry points into one table.
+// Gathers the entry points of CUDA, or of its emulation, into one table.
 #include "kernels.h"
 
 namespace univfast::UNIVFAST_BACKEND {

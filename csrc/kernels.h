@@ -165,6 +165,14 @@ struct CpuKernels {
   UNIVFAST_FOR_EACH_CPU_KERNEL(UNIVFAST_FIELD)
 };
 
+struct InstructionSet {
+  Kernels kernels;
+  CpuKernels cpu_kernels;
+};
+
+// The one function that the library of an instruction set exports.
+using StartInstructionSet = const InstructionSet*(ForkJoin*);
+
 // The largest k that the CUDA kernels select; their candidates must fit in shared memory.
 constexpr int kMaxCudaSelection = 1024;
 

@@ -5,6 +5,7 @@ Any arguments go to pytest. This file is also the plugin that gives the tests th
 
 import importlib.util
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 
 from hypothesis import settings
 
@@ -15,7 +16,7 @@ FLAGS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-
 
 
 def pytest_load_initial_conftests():
-    [path] = BUILD.glob("_C.*so")
+    path = BUILD / f"_C{EXTENSION_SUFFIXES[0]}"
     spec = importlib.util.spec_from_file_location("univfast._C", path)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])

@@ -11,12 +11,12 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def build_module(source, folder, **options):
-    options |= {
+    defaults = {
         "CMAKE_BUILD_TYPE": "None",
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),
     }
-    defines = [f"-D{name}={value}" for name, value in options.items()]
+    defines = [f"-D{name}={value}" for name, value in (defaults | options).items()]
     for step in (
         ["-S", source, "-B", folder, *defines],
         ["--build", folder, "--parallel", str(os.cpu_count())],

@@ -60,6 +60,10 @@ class Context {
   ~Context() = default;
 };
 
+// Calls `body(data)` on up to `threads` threads, and waits for them. This is GOMP_parallel, which
+// the OpenMP runtimes of GNU, LLVM and Intel all export.
+using ForkJoin = void(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
 // Calls `body.operator()<T>()` with the element type that `dtype` names. CUDA kernels leave out
 // float64.
 template <bool with_float64 = true, class Body>

@@ -10,7 +10,7 @@ namespace univfast::UNIVFAST_BACKEND {
 
 enum class Precision { int8, int16 };
 
-#if defined(__AVX2__)
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr Precision kFastestPrecision = Precision::int8;
 #else
 constexpr Precision kFastestPrecision = Precision::int16;
@@ -18,12 +18,18 @@ constexpr Precision kFastestPrecision = Precision::int16;
 
 // Bytes are signed on the left and unsigned on the right. Without VNNI their products are summed in
 // 16 bits, a run of words at a time, which leaves 7 bits for the right and limits sums on the left.
+// Arm's sums have 32 bits, but it takes both sides as signed, which also leaves 7 bits.
 #if defined(__AVX512VNNI__)
 constexpr bool kShortSums = false;
+constexpr int kTopByte = 255;
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kShortSums = false;
+constexpr int kTopByte = 127;
 #else
 constexpr bool kShortSums = true;
+constexpr int kTopByte = 127;
 #endif
-constexpr int kTopByte = kShortSums ? 127 : 255, kWordsInRun = 4;
+constexpr int kWordsInRun = 4;
 
 // Past this, the allowance for rounding would swamp the bounds.
 constexpr int64_t kMaxScreenDim = 1 << 18;
@@ -39,7 +45,7 @@ using Words = Vector<uint32_t>;
 // A panel is one row in each lane. A tile of costs stays in registers: rows of the left matrix
 // against panels of the right one.
 constexpr int kPanelRows = kLanes<float>;
-constexpr int kTileRows = kRegisters / 4, kTilePanels = 2;
+constexpr int kTileRows = std::min(kRegisters / 4, kPanelRows), kTilePanels = 2;
 
 // Adds, in each lane, the dot product of the codes packed in `left` and `right`.
 template <Precision precision>
@@ -60,6 +66,15 @@ UNIVFAST_INLINE Words add_dots(Words sums, Words left, Words right) {
   return sums + Words(_mm256_madd_epi16(__m256i(left), __m256i(right)));
 #elif defined(__SSE2__)
   return sums + Words(_mm_madd_epi16(__m128i(left), __m128i(right)));
+#elif defined(__aarch64__)
+#if defined(__ARM_FEATURE_DOTPROD)
+  if constexpr (precision == Precision::int8) {
+    return Words(vdotq_s32(int32x4_t(sums), int8x16_t(left), int8x16_t(right)));
+  }
+#endif
+  const auto a = int16x8_t(left), b = int16x8_t(right);
+  return sums +
+         Words(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 #else
   const auto high = [](Words words) { return Words(Vector<int32_t>(words) >> 16); };
   return sums + high(left) * high(right) + high(left << 16) * high(right << 16);
@@ -126,6 +141,36 @@ UNIVFAST_INLINE void add_tile(TileOfDots& dots, const uint32_t* left, const Word
       });
     });
   }
+#elif defined(__aarch64__)
+  static_assert(kTileRows == kPanelRows, "one load brings a word of each row of the tile");
+  if constexpr (precision == Precision::int16) {
+    // The two codes of a word are summed apart, and joined at the end.
+    int32x4_t lows[kTileRows][kTilePanels] = {}, highs[kTileRows][kTilePanels] = {};
+    for (; step < depth; ++step) {
+      unroll<kTileRows>([&](int i) {
+        const auto own = int16x8_t(broadcast(left[step * kPanelRows + i]));
+        unroll<kTilePanels>([&](int j) {
+          const auto theirs = int16x8_t(right[j * depth + step]);
+          lows[i][j] = vmlal_s16(lows[i][j], vget_low_s16(own), vget_low_s16(theirs));
+          highs[i][j] = vmlal_high_s16(highs[i][j], own, theirs);
+        });
+      });
+    }
+    unroll<kTileRows>([&](int i) {
+      unroll<kTilePanels>([&](int j) { dots[i][j] += Words(vpaddq_s32(lows[i][j], highs[i][j])); });
+    });
+  }
+#if defined(__ARM_FEATURE_DOTPROD)
+  for (; step < depth; ++step) {
+    const auto own = load_bits<int8x16_t>(left + step * kPanelRows);
+    unroll<kTileRows>([&](auto i) {
+      unroll<kTilePanels>([&](int j) {
+        const auto theirs = int8x16_t(right[j * depth + step]);
+        dots[i][j] = Words(vdotq_laneq_s32(int32x4_t(dots[i][j]), theirs, own, decltype(i)::value));
+      });
+    });
+  }
+#endif
 #endif
   for (; step < depth; ++step) {
 #pragma GCC unroll 16

@@ -3,6 +3,8 @@
 
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include <algorithm>
@@ -12,18 +14,30 @@
 
 #include "common/scalars.h"
 
+#if !__has_builtin(__builtin_shufflevector)  // GCC 11, where the result must be as wide as `low`
+#define __builtin_shufflevector(low, high, ...) \
+  __builtin_shuffle(low, high, decltype((low) < (high)){__VA_ARGS__})
+#endif
+
 namespace univfast::UNIVFAST_BACKEND {
 
 #if defined(__AVX512F__)
 constexpr int kVectorBytes = 64, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
 #else
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
+// Empty for the 16-bit floats, so that overloads which name a vector of them drop out.
 template <class T, int lanes>
-struct VectorOf {
+struct VectorOf {};
+
+template <class T, int lanes>
+  requires std::is_arithmetic_v<T>
+struct VectorOf<T, lanes> {
   typedef T type __attribute__((vector_size(lanes * sizeof(T))));
 };
 
@@ -67,7 +81,6 @@ UNIVFAST_INLINE void store_bits(T* target, V vector) {
 
 // Loads one vector's worth of elements from any address, widening the 16-bit types.
 template <class T>
-  requires std::is_arithmetic_v<T>
 UNIVFAST_INLINE Vector<T> load(const T* source) {
   return load_bits<Vector<T>>(source);
 }
@@ -80,6 +93,8 @@ UNIVFAST_INLINE Vector<float> load(const BFloat16* source) {
       Vector<uint32_t>(_mm512_maskz_cvtepu16_epi32(0xffff, load_bits<__m256i>(source)));
 #elif defined(__AVX2__)
   const auto bits = Vector<uint32_t>(_mm256_cvtepu16_epi32(load_bits<__m128i>(source)));
+#elif defined(__aarch64__)
+  const auto bits = Vector<uint32_t>(vmovl_u16(load_bits<uint16x4_t>(source)));
 #else
   const auto bits = __builtin_convertvector(load_bits<Shorts>(source), Vector<uint32_t>);
 #endif
@@ -91,14 +106,16 @@ UNIVFAST_INLINE Vector<float> load(const Half* source) {
   return _mm512_maskz_cvtph_ps(0xffff, load_bits<__m256i>(source));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load_bits<__m128i>(source));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load_bits<float16x4_t>(source));
 #else
-  return Vector<float>{widen(source[0]), widen(source[1]), widen(source[2]), widen(source[3])};
+  const auto bits = __builtin_convertvector(load_bits<Shorts>(source), Vector<int32_t>);
+  return widen_half_bits<Vector<float>>(bits);
 #endif
 }
 
 // Stores a vector to any address, rounding to the 16-bit types.
 template <class T>
-  requires std::is_arithmetic_v<T>
 UNIVFAST_INLINE void store(T* target, Vector<T> vector) {
   store_bits(target, vector);
 }
@@ -114,8 +131,10 @@ UNIVFAST_INLINE void store(Half* target, Vector<float> vector) {
   store_bits(target, _mm512_maskz_cvtps_ph(0xffff, vector, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
   store_bits(target, _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  store_bits(target, vcvt_f16_f32(vector));
 #else
-  for (int lane = 0; lane < kLanes<float>; ++lane) target[lane] = narrow<Half>(vector[lane]);
+  store_bits(target, __builtin_convertvector(narrow_to_half_bits<Vector<int32_t>>(vector), Shorts));
 #endif
 }
 
@@ -193,6 +212,24 @@ UNIVFAST_INLINE Element<V> max_of_lanes(V vector) {
   return fold(vector, [](V left, V right) { return maximum(left, right); });
 }
 
+#if !defined(__AVX512F__)  // whose comparisons give such masks themselves
+// Bit i is set where lane i of a comparison's result is true.
+template <class Truths>
+UNIVFAST_INLINE uint32_t true_lanes(Truths truths) {
+  constexpr bool single = sizeof(Element<Truths>) == 4;
+#if defined(__AVX2__)
+  return single ? _mm256_movemask_ps(__m256(truths)) : _mm256_movemask_pd(__m256d(truths));
+#elif defined(__SSE2__)
+  return single ? _mm_movemask_ps(__m128(truths)) : _mm_movemask_pd(__m128d(truths));
+#elif defined(__aarch64__)
+  return vaddvq_u32(uint32x4_t(truths) &
+                    (single ? uint32x4_t{1, 2, 4, 8} : uint32x4_t{1, 0, 2, 0}));
+#else
+  return sum_of_lanes(truths & (1 << lane_numbers<std::conditional_t<single, float, double>>()));
+#endif
+}
+#endif
+
 // Bit i is set where lane i is not below `bound`, so also where either is NaN.
 template <class V>
 UNIVFAST_INLINE uint32_t lanes_not_below(V vector, V bound) {
@@ -204,19 +241,16 @@ UNIVFAST_INLINE uint32_t lanes_not_below(V vector, V bound) {
   if constexpr (single) return _mm256_movemask_ps(_mm256_cmp_ps(vector, bound, _CMP_NLT_UQ));
   if constexpr (!single) return _mm256_movemask_pd(_mm256_cmp_pd(vector, bound, _CMP_NLT_UQ));
 #else
-  uint32_t mask = 0;
-  for (int lane = 0; lane < kLanes<Element<V>>; ++lane) {
-    mask |= uint32_t{!(vector[lane] < bound[lane])} << lane;
-  }
-  return mask;
+  return true_lanes(vector < bound) ^ ((1u << kLanes<Element<V>>)-1);
 #endif
 }
 
 // Bit i is set where lane i is above `bound`, or either is NaN.
 template <class V>
 UNIVFAST_INLINE uint32_t lanes_above(V vector, V bound) {
-  constexpr bool integers = std::is_integral_v<Element<V>>, single = sizeof(Element<V>) == 4;
+  constexpr bool integers = std::is_integral_v<Element<V>>;
 #if defined(__AVX512F__)
+  constexpr bool single = sizeof(Element<V>) == 4;
   if constexpr (integers) {
     const auto left = bit_cast<__m512i>(vector), right = bit_cast<__m512i>(bound);
     return single ? _mm512_cmpgt_epi32_mask(left, right) : _mm512_cmpgt_epi64_mask(left, right);
@@ -226,17 +260,8 @@ UNIVFAST_INLINE uint32_t lanes_above(V vector, V bound) {
     return _mm512_cmp_pd_mask(vector, bound, _CMP_NLE_UQ);
   }
 #else
-  const auto sign_bits = [](auto lanes) -> uint32_t {
-#if defined(__AVX2__)
-    return single ? _mm256_movemask_ps(__m256(lanes)) : _mm256_movemask_pd(__m256d(lanes));
-#elif defined(__SSE2__)
-    return single ? _mm_movemask_ps(__m128(lanes)) : _mm_movemask_pd(__m128d(lanes));
-#else
-    return sum_of_lanes(lanes & (1 << lane_numbers<Element<V>>()));
-#endif
-  };
-  if constexpr (integers) return sign_bits(vector > bound);
-  return sign_bits(vector <= bound) ^ ((1u << kLanes<Element<V>>)-1);
+  if constexpr (integers) return true_lanes(vector > bound);
+  return true_lanes(vector <= bound) ^ ((1u << kLanes<Element<V>>)-1);
 #endif
 }
 

@@ -78,6 +78,16 @@ UNIVFAST_INLINE void store_within(T* row, int64_t d, int64_t dim, Vector<Real<T>
   d + kLanes<Real<T>> <= dim ? store(row + d, vector) : store_first(row + d, vector, dim - d);
 }
 
+// Lane i of the result is lane places[i] of `vector`.
+template <class V>
+UNIVFAST_INLINE V permute(V vector, Vector<IntegerLike<Element<V>>> places) {
+#if defined(__clang__)
+  return __builtin_shufflevector(vector, places);
+#else
+  return __builtin_shuffle(vector, places);
+#endif
+}
+
 // Writes the lanes that `mask` picks, side by side. `target` needs room for a whole vector.
 template <class T>
 UNIVFAST_INLINE void store_picked(T* target, Vector<T> vector, uint32_t mask) {
@@ -85,11 +95,22 @@ UNIVFAST_INLINE void store_picked(T* target, Vector<T> vector, uint32_t mask) {
   const auto bits = __m512i(vector);  // merged into, as in list_lanes
   store_bits(target, sizeof(T) == 4 ? _mm512_mask_compress_epi32(bits, mask, bits)
                                     : _mm512_mask_compress_epi64(bits, mask, bits));
+#elif defined(__aarch64__)
+  static constexpr auto kBytesPicked = [] {
+    std::array<std::array<uint8_t, kVectorBytes>, 1 << kLanes<T>> lists{};
+    for (size_t bits = 0; bits < lists.size(); ++bits) {
+      for (size_t byte = 0, count = 0; byte < kVectorBytes; ++byte) {
+        if (bits >> byte / sizeof(T) & 1) lists[bits][count++] = byte;
+      }
+    }
+    return lists;
+  }();
+  store_bits(target, vqtbl1q_u8(uint8x16_t(vector), vld1q_u8(kBytesPicked[mask].data())));
 #else
   int32_t order[kLanes<int32_t>];
   list_lanes(order, mask, 0);
   const auto lanes = load_bits<Vector<int32_t, kLanes<T>>>(order);
-  store(target, __builtin_shuffle(vector, __builtin_convertvector(lanes, Vector<IntegerLike<T>>)));
+  store(target, permute(vector, __builtin_convertvector(lanes, Vector<IntegerLike<T>>)));
 #endif
 }
 
@@ -98,7 +119,7 @@ template <int size>
 UNIVFAST_INLINE Vector<float> look_up(const float* table, Vector<int32_t> places) {
 #if defined(__AVX512F__)
   if constexpr (size == 2 * kLanes<float>) {
-    return __builtin_shuffle(load(table), load(table + kLanes<float>), places);
+    return _mm512_permutex2var_ps(load(table), __m512i(places), load(table + kLanes<float>));
   } else {
     const auto low = look_up<size / 2>(table, places);
     const auto high = look_up<size / 2>(table + size / 2, places);

@@ -1,8 +1,6 @@
 // Parallel loops on the OpenMP pool, which the CPU kernels share with torch.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <exception>
@@ -10,6 +8,8 @@
 #include "common/array.h"
 
 namespace univfast::UNIVFAST_BACKEND {
+
+inline ForkJoin* fork_join;  // set when the library is loaded
 
 // Hands out the numbers 0 to count - 1, each to one thread.
 class Tasks {
@@ -33,13 +33,16 @@ void share_tasks(int threads, int64_t count, Worker&& worker) {
   Tasks tasks(count);
   if (threads <= 1 || count <= 1) return worker(tasks);
   std::exception_ptr failure;
-#pragma omp parallel num_threads(static_cast<int>(std::min<int64_t>(threads, count)))
-  try {
-    worker(tasks);
-  } catch (...) {
-#pragma omp critical
-    failure = std::current_exception();
-  }
+  std::atomic<bool> failed = false;
+  auto run = [&] {
+    try {
+      worker(tasks);
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  fork_join([](void* data) { (*static_cast<decltype(run)*>(data))(); }, &run,
+            std::min<int64_t>(threads, count), 0);
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -34,10 +34,13 @@ struct FarCosts {
 template <class T, class R>
 UNIVFAST_INLINE double exact_square(const T* x, const R* means, const R* variances, int64_t dim) {
   double sum = 0;
-#ifdef _OPENMP
+#if !defined(__CUDACC__) && !defined(__clang__)
 #pragma omp simd reduction(+ : sum)
 #endif
   for (int64_t d = 0; d < dim; ++d) {
+#if !defined(__CUDACC__) && defined(__clang__)
+#pragma clang fp reassociate(on)
+#endif
     const double difference = double{widen(x[d])} - means[d];
     sum += difference * difference / variances[d];
   }

@@ -39,10 +39,8 @@ class DescriptorNormalizer {
     constexpr int bin = first / kOrientations;
     const float* const row = rows[bin / kBins];
 #if defined(__AVX512F__)
-    using Histogram = Vector<float, kOrientations>;
-    return __builtin_shufflevector(load_bits<Histogram>(row + offsets[bin % kBins]),
-                                   load_bits<Histogram>(row + offsets[bin % kBins + 1]), 0, 1, 2, 3,
-                                   4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    const auto histogram = [&](int i) { return load_bits<__m256>(row + offsets[bin % kBins + i]); };
+    return _mm512_insertf32x8(_mm512_castps256_ps512(histogram(0)), histogram(1), 1);
 #else
     return load(row + offsets[bin % kBins] + first % kOrientations);
 #endif

@@ -322,8 +322,9 @@ def test_the_cache_gives_up_its_room_to_the_results(
 
 
 def test_rebuilt_kernels_compute_again(cached, tiny_backbone, images_run, tmp_path, monkeypatch):
-    kernels = tmp_path / "_C.so"
-    monkeypatch.setattr(caching, "find_spec", lambda _: SimpleNamespace(origin=kernels))
+    module, kernels = tmp_path / "_C.so", tmp_path / "_C.baseline.so"
+    module.write_bytes(b"bindings")
+    monkeypatch.setattr(caching, "find_spec", lambda _: SimpleNamespace(origin=module))
     monkeypatch.setattr(caching, "_software", caching._software.__wrapped__)
     for build, runs in (b"one", 1), (b"one", 1), (b"two", 2):
         kernels.write_bytes(build)

@@ -113,6 +113,18 @@ class TestRegionPool:
         pooled = region_pool(maps.to(device), boxes.to(device), size, mode=mode)
         assert_matches(pooled, expected, mode)
 
+    @pytest.mark.cpu_kernels
+    @pytest.mark.parametrize("layout", FORMATS)
+    def test_every_float16_is_read_and_rounded_as_in_torch(self, device, layout):
+        halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+        after = halves.roll(1)
+        cells = [halves, halves, halves, halves, after, after, after, after]
+        maps = torch.stack(cells, 1)[None, :, None].contiguous(memory_format=FORMATS[layout])
+        boxes = torch.tensor([[0.0, first, 0, first + 3, 0] for first in range(5)])
+        expected = maps[0, :, 0].float().unfold(1, 4, 1).mean(2).T.half()  # by quarters of a step
+        pooled = region_pool(maps, boxes, 1, mode="avg").flatten(1)
+        torch.testing.assert_close(pooled, expected, rtol=0, atol=0, equal_nan=True)
+
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
     @pytest.mark.parametrize("layout", FORMATS)
     @pytest.mark.parametrize(("channels", "size"), [(48, 5), (51, 5), (129, (1, 2)), (160, 1)])

@@ -104,3 +104,19 @@ def test_the_extension_links_neither_torch_nor_cuda():
     libraries = subprocess.check_output(["ldd", _C.__file__], text=True)
     assert "libc.so" in libraries
     assert not any(name in libraries for name in ("libtorch", "libc10", "libcud", "libcublas"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_the_kernels_run_on_the_threads_of_torch():
+    """Whichever compiler built them: a second pool would compete with the first."""
+    code = """if True:
+        import os, numpy, torch
+        from univfast.ops import topk
+        scores = torch.from_numpy(numpy.ones((2000, 1000), "float32"))
+        torch.set_num_threads(3)
+        before = set(os.listdir("/proc/self/task"))
+        for work in (lambda: topk(scores, 5), scores.exp):
+            work()
+            print(len(set(os.listdir("/proc/self/task")) - before))
+    """
+    assert run_python(code).stdout.split() == ["2", "2"]

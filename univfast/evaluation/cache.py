@@ -222,5 +222,5 @@ def _software() -> str:
     """With our own code and kernels, since a checkout changes while its version stays."""
     sources = sorted(Path(univfast.__file__).parent.rglob("*.py"))
     if (kernels := find_spec("univfast._C")) and kernels.origin:
-        sources.append(Path(kernels.origin))
+        sources += sorted(Path(kernels.origin).parent.glob("_C*.so"))  # One for each ISA too.
     return digest(versions(), [source.read_bytes() for source in sources])
