@@ -23,6 +23,7 @@ HOMES = {
     "Embedder": "univfast.features",
     "DAP": "univfast.fewshot",
     "DualTriNet": "univfast.fewshot",
+    "FlipsAndCrops": "univfast.fewshot",
     "GeneratorTuner": "univfast.fewshot",
     "IDeMeNet": "univfast.fewshot",
     "LatentAttributes": "univfast.fewshot",

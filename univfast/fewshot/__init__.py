@@ -11,6 +11,7 @@ from univfast.evaluation import (
 from univfast.fewshot.augmentation import (
     Augmenter,
     DualTriNet,
+    FlipsAndCrops,
     Fused,
     GeneratorTuner,
     GridFusion,
@@ -27,6 +28,7 @@ __all__ = [
     "Augmenter",
     "DualTriNet",
     "Episodes",
+    "FlipsAndCrops",
     "Fused",
     "GeneratorTuner",
     "GridFusion",

@@ -11,27 +11,28 @@ from augmenter_cases import (
     SIDE,
     changed,
     clusters,
+    pixel_backbone,
     quick,
     small_backbone,
     small_generator,
     state_of,
 )
 from PIL import Image
-from sklearn.neighbors import NearestCentroid
+from sklearn.neighbors import KNeighborsClassifier, NearestCentroid
+from sklearn.preprocessing import normalize
 
 from univfast.data import WordVectors
 from univfast.features import Embedder
 from univfast.fewshot import (
     DualTriNet,
+    FlipsAndCrops,
     GeneratorTuner,
     IDeMeNet,
     MetaIRNet,
     SelfJig,
     VideoSegments,
     draw_episodes,
-    prototype_logits,
 )
-from univfast.fewshot.augmentation import gallery
 from univfast.fewshot.augmentation.inputs import InputDataset
 from univfast.training.images import Augmentation
 
@@ -39,6 +40,7 @@ WORDS = WordVectors([f"base{i}" for i in range(8)], np.random.default_rng(0).nor
 SMALL = {"widths": (4,), "ways": 2, "queries": 2}
 MAKERS = {
     "trinet": lambda backbone, stages=("0", "2"): DualTriNet(backbone, stages, WORDS),
+    "crops": FlipsAndCrops,
     "self_jig": SelfJig,
     "ideme": lambda backbone: IDeMeNet(backbone, warmup_epochs=1, alternations=1, **SMALL),
     "metairnet": lambda backbone: MetaIRNet(
@@ -69,11 +71,28 @@ def test_real_features_come_first_and_new_ones_inherit_labels(case):
     method, model = case
     items, labels = data(method, "novel")[0][:3], ["b", "a", "b"]
     features, names = model.augment(items, labels)
-    each = {"trinet": 16, "self_jig": 8, "ideme": 5, "metairnet": 1, "video": 2}[method]
+    each = {"trinet": 16, "crops": 8, "self_jig": 8, "ideme": 5, "metairnet": 1, "video": 2}[method]
     assert names.tolist() == labels + np.repeat(labels, each).tolist()
     assert features.shape == (len(names), 8)
     assert features[:3].equal(model.embed(items))
     assert not torch.allclose(features[3], features[0])
+
+
+def test_features_are_centred_on_the_base_classes_and_of_unit_length(case):
+    method, model = case
+    base, novel = (data(method, prefix)[0] for prefix in ("base", "novel"))
+    with torch.no_grad():
+        centred = model(PLAIN.as_inputs(novel)) - model(PLAIN.as_inputs(base)).mean(0)
+    np.testing.assert_allclose(model.embed(novel), normalize(centred), atol=1e-4)
+    lengths = model.augment(novel[:2], [0, 1])[0].norm(dim=1)
+    torch.testing.assert_close(lengths, torch.ones_like(lengths))
+
+
+def test_contrast_alone_does_not_mislead_the_baseline():
+    items, labels = clusters("novel", each=10)
+    items = 0.5 + (items - 0.5) * torch.tensor([0.05, 1]).repeat(20)[:, None, None, None]
+    episodes = draw_episodes(labels, 20, 4, 1, 5)
+    assert SelfJig(pixel_backbone()).score(items, episodes, augment=False).min() == 100
 
 
 def test_an_episode_is_scored_on_the_support_set_that_augment_gives(case):
@@ -83,7 +102,8 @@ def test_an_episode_is_scored_on_the_support_set_that_augment_gives(case):
     for seed in range(4):
         episode = draw_episodes(labels, 1, 4, 1, 25, seed=seed)
         episode = replace(episode, support=np.array([[0, 30, 60, 90]]) + seed)
-        peer = NearestCentroid().fit(*model.augment(items[seed::30], episode.support_labels))
+        means = NearestCentroid().fit(*model.augment(items[seed::30], episode.support_labels))
+        peer = KNeighborsClassifier(1, metric="cosine").fit(means.centroids_, means.classes_)
         expected = episode.accuracy(peer.predict(model.embed(items[episode.queries[0]]))[None])
         assert model.score(items, episode) == expected
         gains.append(expected - model.score(items, episode, augment=False))
@@ -130,8 +150,9 @@ def test_bad_input_is_named(case):
         model.embed(items - 1)
     with pytest.raises(ValueError, match="name row 23, but there are 20"):
         model.score(items[:20], draw_episodes(labels, 9, 4, 1, 5))
-    with pytest.raises(ValueError, match="call fit"):
-        MAKERS[method](small_backbone()).augment(items, labels)
+    if method != "crops":
+        with pytest.raises(ValueError, match="call fit"):
+            MAKERS[method](small_backbone()).augment(items, labels)
 
 
 @pytest.mark.parametrize("method", MAKERS)
@@ -186,15 +207,13 @@ def test_fingerprints_are_taken_on_the_cpu_whatever_the_device():
 
 @pytest.mark.parametrize("method", ["self_jig", "ideme"])
 def test_episodes_do_not_each_copy_the_gallery(method, monkeypatch):
-    model, (items, labels), sizes = fitted(method), data(method, "novel"), []
-
-    def logits(support, labels, queries):
-        sizes.append(queries.numel())
-        return prototype_logits(support, labels, queries)
-
-    monkeypatch.setattr(gallery, "prototype_logits", logits)
+    model, (items, labels), shapes = fitted(method), data(method, "novel"), []
+    cdist = torch.cdist
+    monkeypatch.setattr(
+        torch, "cdist", lambda a, b: shapes.append((a.ndim, b.shape)) or cdist(a, b)
+    )
     model.score(items, draw_episodes(labels, 20, 4, 1, 2))
-    assert max(sizes) == model.gallery.features.numel()
+    assert shapes == [(2, model.gallery.features.shape)]
 
 
 @pytest.mark.parametrize("method", WITH_GALLERY)
@@ -202,7 +221,7 @@ def test_the_gallery_is_embedded_by_the_trained_backbone(method):
     model = fitted(method)
     features = model.gallery.features
     features = features.mean(1) if method == "video" else features
-    torch.testing.assert_close(features, model.embed(model.gallery.stored))
+    torch.testing.assert_close(features, model(PLAIN.as_inputs(model.gallery.stored)))
 
 
 @pytest.mark.parametrize("method", ["ideme", "metairnet"])

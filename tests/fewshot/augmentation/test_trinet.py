@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from augmenter_cases import PLAIN, changed, clusters, quick, small_backbone, state_of
 from torch import nn
 
+from univfast.common.records import Record
 from univfast.data import WordVectors
 from univfast.features import Embedder
 from univfast.fewshot import DualTriNet
@@ -29,7 +31,7 @@ def test_codes_land_on_the_class_vectors_and_decode_to_the_features(pooled):
     assert torch.cdist(codes, model.vocabulary).argmin(1).equal(torch.arange(64) // 16)
     features = items[:, 12:]
     assert (model.decode(codes)[:, 0] - features).square().mean() < 0.05 * features.var(0).mean()
-    assert model.embed(items).equal(features)
+    assert model(items).equal(features)
 
 
 def test_every_level_changes_the_code(pooled):
@@ -59,7 +61,18 @@ def test_without_noise_each_decoded_level_runs_through_the_rest_of_the_backbone(
     with torch.no_grad():
         shallow, deep = model.network.decode(model.network.encode(model.levels(4 * items[::6] - 2)))
         expected = torch.stack([backbone.network[1:](shallow), deep], 1).mean((3, 4))
+    expected = F.normalize(expected - model.center, dim=2)
     torch.testing.assert_close(made, expected[:, None].expand_as(made))
+
+
+def test_a_checkpoint_without_units_goes_on_without(tmp_path):
+    items, labels = clusters("base", shape=(7,))
+    training, path = quick(checkpoints=tmp_path), tmp_path / "trinet.safetensors"
+    assert DualTriNet(None, [7], WORDS).fit(items, labels, training).network.units < 0.9
+    record = Record.from_bytes(path.read_bytes())
+    del record.arrays["model.0.units"]
+    path.write_bytes(record.to_bytes())
+    assert DualTriNet(None, [7], WORDS).fit(items, labels, training).network.units == 1
 
 
 def test_a_stage_is_read_before_what_follows_overwrites_it():

@@ -35,6 +35,7 @@ def test_partners_and_prototypes_follow_the_formulas(frames, count, smoothing):
     with seeded(frames, count):
         probes, gallery = torch.randn(3, count * frames, 4), torch.randn(5, 2 * frames, 4)
     model = VideoSegments(segment=frames, smoothing=smoothing).set_gallery(gallery)
+    model.center = None  # The formulas are of raw features.
     features, labels = model.augment(probes, [0, 1, 2])
     candidates = segments(gallery).flatten(0, 1)
     for label, own in enumerate(segments(probes)):  # One at a time: nothing crosses between clips.
@@ -63,7 +64,7 @@ def test_training_replaces_a_segment_in_every_16_frames_and_never_from_the_same_
     model.fit(clips, labels, quick())
     plain, replaced = (
         torch.cdist(frames.flatten(1), clips.view(128, -1)).argmin(1).view(4, 2, 16) // 32
-        for frames in seen
+        for frames in seen[::2]  # After each stage comes a pass for the batch norm's statistics.
     )
     assert (plain == plain[:, :1, :1]).all()
     assert ((replaced != replaced.mode(2, keepdim=True).values).sum(2) == 2).all()

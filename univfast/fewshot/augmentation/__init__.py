@@ -1,6 +1,7 @@
 """Augmenters: methods that make more labelled features from a support set of one or a few items."""
 
 from univfast.fewshot.augmentation.augmenter import Augmenter
+from univfast.fewshot.augmentation.flips_and_crops import FlipsAndCrops
 from univfast.fewshot.augmentation.generator_tuning import GeneratorTuner
 from univfast.fewshot.augmentation.grid_fusion import Fused, GridFusion
 from univfast.fewshot.augmentation.ideme import IDeMeNet
@@ -12,6 +13,7 @@ from univfast.fewshot.augmentation.video_segments import VideoSegments
 __all__ = [
     "Augmenter",
     "DualTriNet",
+    "FlipsAndCrops",
     "Fused",
     "GeneratorTuner",
     "GridFusion",

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -18,13 +19,14 @@ from univfast.evaluation import Episodes, check_disjoint, classify
 from univfast.features import Backbone, Embedder
 from univfast.features.backbones.storage import StoredModule
 from univfast.fewshot.augmentation.base_training import BaseTrainer
-from univfast.fewshot.augmentation.episodic import with_synthetic
+from univfast.fewshot.augmentation.episodic import class_means, with_synthetic
 from univfast.fewshot.augmentation.inputs import InputDataset
 from univfast.training import History, Training
 from univfast.training.images import Augmentation, Images
 from univfast.training.settings import seeded
 
 AnyBackbone = str | nn.Module | Backbone
+_ITEMS_FOR_CENTER = 1024
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class SupportBatch:
     items: InputDataset
     rows: Tensor  # [E, S]
     labels: Tensor  # [S], from 0
-    features: Tensor  # [E, S, D]
+    features: Tensor  # [E, S, D], as the backbone gives them
     precomputed: Tensor  # [E, S, ...], from `_precompute`
 
     def probes(self, copies: int) -> Tensor:
@@ -48,7 +50,11 @@ class Augmenter(StoredModule):
     Items are image files, or pixels `[n, 3, H, W]` as bytes or as floats in [0, 1]. Without a
     backbone they are features. A method defines `_fit` and `_synthesize`.
 
+    Features come out less the base classes' mean and at unit length, and prototypes have unit
+    length too. Otherwise any averaging would seem to help, just by evening out their lengths.
+
     Attributes:
+        center: That mean, or 0 before `fit`. None in an older file, whose features stay raw.
         base_classes: Those that it or its backbone has learned from, which `score` refuses.
         histories: The losses and validation scores of each stage of the last `fit`.
     """
@@ -56,6 +62,7 @@ class Augmenter(StoredModule):
     default_training: ClassVar[Training] = Training(learning_rate=1e-3, optimizer="adam")
     _takes_clips: ClassVar[bool] = False
     ready: Tensor
+    center: Tensor | None
     grey_range: Tensor | None  # As JSON, if `fit` had deep images.
 
     def __init__(self, backbone: AnyBackbone | None, base_classes: Iterable[Any]) -> None:
@@ -66,10 +73,11 @@ class Augmenter(StoredModule):
         self.histories: dict[str, History] = {}
         self.register_buffer("ready", torch.tensor(False))
         self.register_buffer("grey_range", None)
-        self.register_load_state_dict_pre_hook(Augmenter._resize_grey_range)
+        self.register_buffer("center", torch.zeros(1))
+        self.register_load_state_dict_pre_hook(Augmenter._resize_buffers)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """The features of preprocessed inputs."""
+        """The raw features of preprocessed inputs."""
         return inputs if self.embedder is None else self.embedder(inputs)
 
     def fit(
@@ -108,6 +116,7 @@ class Augmenter(StoredModule):
             )
             with torch.no_grad(), seeded(training.seed):
                 self._fit(trainer)
+                self._update_center(trainer)
         finally:
             self.to(home).eval()
         self.base_classes, self.histories = seen, trainer.histories
@@ -117,7 +126,7 @@ class Augmenter(StoredModule):
     @torch.no_grad()
     def embed(self, items: Any) -> Tensor:
         """Features `[n, D]`, as for queries."""
-        return self._items(items).map(self.eval())
+        return self._normalized(self._items(items).map(self.eval()))
 
     @torch.no_grad()
     def augment(self, items: Any, labels: Array, seed: int = 0) -> tuple[Tensor, NDArray[Any]]:
@@ -127,7 +136,7 @@ class Augmenter(StoredModule):
             features, codes = with_synthetic(
                 support.features, self._synthesize(support), support.labels
             )
-        return features[0], classes[codes.cpu().numpy()]
+        return self._normalized(features[0]), classes[codes.cpu().numpy()]
 
     @torch.no_grad()
     def score(
@@ -153,7 +162,7 @@ class Augmenter(StoredModule):
             self._check_ready()
         with seeded(seed):
             precomputed = self._precompute_support(novel, episodes) if augment else None
-            return self._score(novel, episodes, precomputed, classifier=classifier, **options)
+            return self._score(novel, episodes, precomputed, classifier, **options)
 
     @property
     def device(self) -> torch.device:
@@ -167,7 +176,7 @@ class Augmenter(StoredModule):
         raise NotImplementedError
 
     def _synthesize(self, support: SupportBatch) -> Tensor:
-        """M new features for each probe, `[E, S, M, D]`."""
+        """M new raw features for each probe, `[E, S, M, D]`."""
         raise NotImplementedError
 
     def _precompute(self, items: InputDataset, rows: Tensor) -> Tensor:
@@ -184,6 +193,20 @@ class Augmenter(StoredModule):
     def _check_queries(self, items: InputDataset, episodes: Episodes) -> None:
         """Raise if the queries could leak into the support sets."""
 
+    def _normalized(self, features: Tensor) -> Tensor:
+        return features if self.center is None else F.normalize(features - self.center, dim=-1)
+
+    def _prototypes(self, features: Tensor, labels: Tensor) -> Tensor:
+        """`[E, ways, D]` from normalised features."""
+        means = class_means(features, labels)
+        return means if self.center is None else F.normalize(means, dim=2)
+
+    def _update_center(self, trainer: BaseTrainer) -> None:
+        """Call it whenever the backbone has changed."""
+        with seeded(0):
+            rows = torch.randperm(len(trainer.items))[:_ITEMS_FOR_CENTER]
+        self.center = trainer.items.map(self, rows).mean(0)
+
     def _fit_grey_range(self, items: Any) -> Any:
         """The first deep images that it learns from set the scale of all that follow."""
         if self.embedder is None or self._takes_clips or self.grey_range is not None:
@@ -194,9 +217,10 @@ class Augmenter(StoredModule):
             self.grey_range = torch.tensor(text, dtype=torch.uint8, device=self.device)
         return images
 
-    def _resize_grey_range(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-        stored = state.get(f"{prefix}grey_range")  # It has a size of its own, or is not there.
-        self.grey_range = None if stored is None else torch.empty_like(stored, device=self.device)
+    def _resize_buffers(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        for name in ("grey_range", "center"):  # Each has a size of its own, or is not there.
+            own = state.get(prefix + name)
+            setattr(self, name, None if own is None else torch.empty_like(own, device=self.device))
 
     def _items(self, source: Any, episodes: Episodes | None = None) -> InputDataset:
         if self.grey_range is not None and not isinstance(source, Images):
@@ -231,7 +255,12 @@ class Augmenter(StoredModule):
         )
 
     def _score(
-        self, items: InputDataset, episodes: Episodes, precomputed: Tensor | None, **options: Any
+        self,
+        items: InputDataset,
+        episodes: Episodes,
+        precomputed: Tensor | None,
+        classifier: str = "prototype",
+        **options: Any,
     ) -> NDArray[np.float64]:
         probes, queries, labels = (
             torch.as_tensor(rows, device=self.device)
@@ -249,9 +278,11 @@ class Augmenter(StoredModule):
                 synthetic = self._synthesize(
                     SupportBatch(items, rows, labels, real, precomputed[probe_place])
                 )
-            predictions.append(
-                classify(*with_synthetic(real, synthetic, labels), query_features, **options)
-            )
+            support, codes = with_synthetic(real, synthetic, labels)
+            support, asked = self._normalized(support), self._normalized(query_features)
+            if classifier == "prototype":
+                support, codes = self._prototypes(support, codes), labels.unique()
+            predictions.append(classify(support, codes, asked, classifier, **options))
         return episodes.accuracy(torch.cat(predictions))
 
     def _validator(
@@ -262,4 +293,9 @@ class Augmenter(StoredModule):
         """Scores the prototype classifier, on enlarged support sets if given `precompute`."""
         if (held_out := trainer.validation) is None:
             return None
-        return lambda: self._score(*held_out, precompute(*held_out) if precompute else None).mean()
+
+        def validate() -> float:
+            self._update_center(trainer)
+            return self._score(*held_out, precompute(*held_out) if precompute else None).mean()
+
+        return validate

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from univfast.common.checks import check_integer
-from univfast.evaluation import Episodes, draw_episodes, prototype_logits
+from univfast.evaluation import Episodes, draw_episodes
 
 _INITIAL_SCALE = 5.0
 
@@ -41,8 +41,14 @@ def with_synthetic(
     return torch.cat([features, synthetic.flatten(1, 2)], 1), torch.cat([labels, inherited])
 
 
+def class_means(features: Tensor, labels: Tensor) -> Tensor:
+    """`[E, ways, D]` from features `[E, S, D]`."""
+    members = F.one_hot(labels).to(features.dtype)
+    return (members / members.sum(0)).T @ features
+
+
 class PrototypeLoss(nn.Module):
-    """The queries' cross-entropy, with distances in units of their spread times a learned scale.
+    """The queries' cross-entropy, on distances to unit prototypes times a learned scale.
 
     On raw distances, the easiest way to lower the loss would be to shrink the features.
     """
@@ -51,10 +57,12 @@ class PrototypeLoss(nn.Module):
         super().__init__()
         self.log_scale = nn.Parameter(torch.tensor(_INITIAL_SCALE, device=device).log())
 
-    def forward(self, support: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-        """For queries `[E, Q, D]` that come class by class."""
-        spread = queries.var(1).sum(1).clamp(min=1e-12)[:, None, None]
-        logits = self.log_scale.exp() * prototype_logits(support, labels, queries) / spread
+    def forward(self, support: Tensor, labels: Tensor, queries: Tensor, center: Tensor) -> Tensor:
+        """For raw features. The queries `[E, Q, D]` come class by class."""
+        with torch.autocast(support.device.type, enabled=False):
+            support, queries = (F.normalize(x.float() - center, dim=2) for x in (support, queries))
+            cosines = queries @ F.normalize(class_means(support, labels), dim=2).mT
+        logits = 2 * self.log_scale.exp() * (cosines - 1)
         count, query_count, ways = logits.shape
         truth = torch.arange(ways, device=logits.device).repeat_interleave(query_count // ways)
         return F.cross_entropy(logits.flatten(0, 1), truth.repeat(count))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from univfast import ops
 from univfast.common.sampling import first_of_each
-from univfast.evaluation import Episodes, prototype_logits
+from univfast.evaluation import Episodes
 from univfast.fewshot.augmentation.augmenter import AnyBackbone, Augmenter, SupportBatch
 from univfast.fewshot.augmentation.base_training import BaseTrainer
 from univfast.fewshot.augmentation.inputs import InputDataset
@@ -63,9 +63,10 @@ class GalleryAugmenter(Augmenter):
 
     def _gallery_logits(self, support: SupportBatch) -> Tensor:
         """Minus the squared distances `[E, ways, gallery]` from the prototypes."""
-        # All episodes at once would each hold a copy of the gallery's features.
-        gallery, episodes = self.gallery.features[None], support.features.split(1)
-        return torch.cat([prototype_logits(own, support.labels, gallery) for own in episodes]).mT
+        prototypes = self._prototypes(self._normalized(support.features), support.labels)
+        # As one list, or each episode would hold a copy of the gallery's features.
+        distances = torch.cdist(prototypes.flatten(0, 1), self._normalized(self.gallery.features))
+        return -distances.square().unflatten(0, prototypes.shape[:2])
 
     def _update_gallery(self, trainer: BaseTrainer) -> None:
         """Call it whenever the backbone has changed."""

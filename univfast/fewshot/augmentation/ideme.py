@@ -160,7 +160,7 @@ class _TrainingStages:
             support = self._support(rows)
             synthetic = model(self._deformed(support)).unflatten(0, (*rows.shape, -1))
             features, labels = with_synthetic(support.features, synthetic, support.labels)
-            return query_loss(features, labels, self.features[queries])
+            return query_loss(features, labels, self.features[queries], self.center)
 
         trainer.train_episodic(
             f"ideme_deformation_{alternation}",
@@ -205,8 +205,9 @@ class _TrainingStages:
 
     def _update_features(self) -> None:
         self.model._update_gallery(self.trainer)
+        self.model._update_center(self.trainer)
         self.features = self.trainer.items.map(self.model)
-        self.gallery_features = self.model.gallery.features
+        self.gallery_features, self.center = self.model.gallery.features, self.model.center
 
     def _support(self, rows: Tensor) -> SupportBatch:
         labels, nothing = self.model.episode.support_labels(rows.device), torch.empty(0)
@@ -215,5 +216,6 @@ class _TrainingStages:
     def _deformed(self, support: SupportBatch) -> Tensor:
         """As for novel classes, no partner is of the episode's classes, and so none is a query."""
         excluded = (self.trainer.labels[support.rows, None] == self.gallery_labels).any(1)
-        self.model.gallery.features = self.gallery_features  # Validation may have moved them on.
+        # Validation may have moved these on.
+        self.model.gallery.features, self.model.center = self.gallery_features, self.center
         return self.model._blend(*self.model._pair(support, excluded))

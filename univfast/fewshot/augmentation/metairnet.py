@@ -113,7 +113,8 @@ class MetaIRNet(ImageAugmenter):
             features = self(trainer.jittered(torch.cat(images))).split([len(x) for x in images])
             real, query_features, *fused = (part.unflatten(0, (len(rows), -1)) for part in features)
             synthetic = fused[0].unflatten(1, (len(labels), -1)) if fused else None
-            return query_loss(*with_synthetic(real, synthetic, labels), query_features)
+            center = query_features.float().mean((0, 1))  # The base classes' moves at every step.
+            return query_loss(*with_synthetic(real, synthetic, labels), query_features, center)
 
         parts, validate = (
             [self.embedder, self.weigher, query_loss],

@@ -136,16 +136,20 @@ class DualTriNet(Augmenter):
         targets = torch.from_numpy(self.vectors.lookup(trainer.classes.tolist())).to(self.device)
         if not trainer.augment:
             return
-        self.network = self._new_network(trainer.training.seed)
+        self.network = network = self._new_network(trainer.training.seed)
         trainer.options["vectors"] = self.vocabulary
+        sample = trainer.items[torch.randperm(len(trainer.items))[: trainer.items.batch_size]]
+        units = torch.stack([level.square().mean().sqrt() for level in self.levels(sample)])
 
         def loss(rows: Tensor) -> Tensor:
+            if network.units is None:  # Unless a checkpoint has brought its own.
+                network.units = units.where(units > 0, 1)
             with torch.no_grad():
                 levels = self.levels(trainer.jittered(trainer.items[rows]))
-            codes = self.network.encode(levels)
-            pairs = zip(self.network.decode(codes), levels, strict=True)
+            codes = network.encode(levels)
+            decoded = network.in_units(network.decode(codes))
             semantic = F.mse_loss(codes, targets[trainer.labels[rows]] / self._unit)
-            return semantic + sum(F.mse_loss(*pair) for pair in pairs)
+            return semantic + sum(map(F.mse_loss, decoded, network.in_units(levels)))
 
         validate = self._validator(trainer, self._precompute_support)
-        trainer.train("trinet", [self.network], loss, validate=validate)
+        trainer.train("trinet", [network], loss, validate=validate)

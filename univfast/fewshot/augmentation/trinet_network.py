@@ -16,7 +16,12 @@ class TriNet(nn.Module):
     Args:
         shapes: `(C, H, W)` of each level.
         dim: The length of a word vector.
+
+    Attributes:
+        units: Each level's root mean square, by which it is divided within. Training sets them.
     """
+
+    units: Tensor | None
 
     def __init__(self, shapes: Sequence[Sequence[int]], dim: int, dropout: float) -> None:
         super().__init__()
@@ -38,14 +43,23 @@ class TriNet(nn.Module):
             for (own, after), size in zip(pairwise([*widths, widths[-1]]), self.sizes, strict=True)
         )
         self.outputs = nn.ModuleList(nn.Conv2d(own, own, 1) for own in widths)
+        self.register_buffer("units", None)
+        self.register_load_state_dict_pre_hook(TriNet._add_units)
+
+    def in_units(self, levels: Sequence[Tensor], power: int = -1) -> Sequence[Tensor]:
+        """Divide by the units, or at a power of 1 undo that."""
+        if self.units is None:
+            return levels
+        return [level * unit**power for level, unit in zip(levels, self.units, strict=True)]
 
     def encode(self, levels: Sequence[Tensor]) -> Tensor:
+        levels = self.in_units(levels)
         merged = self.merges[0](levels[0])
         for merge, level, size in zip(self.merges[1:], levels[1:], self.sizes[1:], strict=True):
             merged = merge(torch.cat([F.adaptive_avg_pool2d(merged, size), level], 1))
         return self.to_code(F.adaptive_avg_pool2d(merged, self.coded_size))
 
-    def decode(self, codes: Tensor) -> list[Tensor]:
+    def decode(self, codes: Tensor) -> Sequence[Tensor]:
         hidden, levels = self.from_code(codes), []
         for split, output, size in zip(
             self.splits[::-1], self.outputs[::-1], self.sizes[::-1], strict=True
@@ -53,7 +67,11 @@ class TriNet(nn.Module):
             hidden = hidden.contiguous(memory_format=torch.channels_last)
             hidden = split(F.interpolate(hidden, size))
             levels.append(output(hidden))
-        return levels[::-1]
+        return self.in_units(levels[::-1], 1)
+
+    def _add_units(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        self.units = next(self.parameters()).new_ones(len(self.sizes))
+        state.setdefault(f"{prefix}units", self.units)  # Older files have none.
 
 
 def _block(inputs: int, outputs: int, size: tuple[int, int]) -> nn.Module:
