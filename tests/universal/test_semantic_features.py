@@ -1,6 +1,7 @@
 """Planted concepts: an image's features are the directions of what it shows, plus noise."""
 
 import copy
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ from univfast.universal import ConceptBank, SemanticCode, SemanticFeatures
 CONCEPTS, DIM = 40, 128
 NAMES = [f"c{concept}" for concept in range(CONCEPTS)]
 CPU = torch.device("cpu")
+RULES = [{"content_based": False}, {"rule": "entropy"}, {"rule": "threshold"}]
 
 
 def noise(*shape, seed=0):
@@ -94,15 +96,15 @@ def test_semfeat_keeps_the_k_best_scores_unchanged_and_names_them(bank):
     assert torch.equal(SemanticCode(bank, 99, content_based=False)(images), bank(images))
 
 
-def test_cbs_spends_its_k_where_the_concepts_are_and_a_fixed_k_cannot(bank):
-    unknown = list(range(CONCEPTS, CONCEPTS + 4))
-    images = showing(unknown, [7, *unknown[1:]], [1, 2, 3, 4])
-    nothing, one, four = kept(SemanticCode(bank, 3).fit(images)(images))
-    assert len(nothing) < len(one) < len(four)
-    assert len(nothing + one + four) == 3 * 3
-    assert {7} <= set(one)
-    assert {1, 2, 3, 4} <= set(four)
-    assert not {1, 2, 3, 4} <= set(kept(SemanticCode(bank, 3, content_based=False)(images))[2])
+@pytest.mark.parametrize("k", [1, 2, 7, CONCEPTS])
+def test_a_threshold_is_fitted_to_the_mean_k_and_survives_a_file(bank, k, tmp_path):
+    features = noise(30, DIM, seed=k)
+    SemanticCode(bank, k, rule="threshold").fit(features).save(tmp_path / "code")
+    codes, scores = uf.load(tmp_path / "code")(features), bank(features)
+    assert codes.count_nonzero() == k * len(features)
+    assert torch.equal(codes.amax(1), scores.amax(1))
+    runners_up = (codes > 0) & (scores < scores.amax(1, keepdim=True))
+    assert (scores[runners_up][:, None] > scores[codes == 0]).all()
 
 
 def test_k_varies_around_its_wanted_mean_on_real_images():
@@ -163,12 +165,12 @@ def test_dcl_with_no_subordinates_keeps_everything(bank):
     assert torch.equal(code(showing([3])), torch.cat([scores, scores.amax(1, keepdim=True)], 1))
 
 
-@given(st.integers(0, 9), st.sampled_from([(), (1,), (3,)]), st.booleans(), st.booleans())
-def test_sparse_output_is_the_dense_one(bank, monkeypatch, rows, regions, content_based, levels):
+@given(st.integers(0, 9), st.sampled_from([(), (1,), (3,)]), st.sampled_from(RULES), st.booleans())
+def test_sparse_output_is_the_dense_one(bank, monkeypatch, rows, regions, rule, levels):
     monkeypatch.setattr(uf.universal.semantic_features, "_SCORES_AT_ONCE", 300)
     parents = {name: name[:2] + "x" for name in NAMES} | {f"c{n}x": "thing" for n in range(10)}
     hierarchy = Hierarchy(parents) if levels else None
-    code = SemanticCode(bank, 4, content_based=content_based, hierarchy=hierarchy)
+    code = SemanticCode(bank, 4, hierarchy=hierarchy, **rule)
     features = noise(rows, *regions, DIM)
     torch.testing.assert_close(code.transform(features).to_dense(), code(features))
     matrix = code.transform(features.double().numpy())
@@ -225,6 +227,9 @@ def test_scores_ignore_autocast(bank):
         (lambda b: b.add_classifiers(["a"], torch.zeros(1, DIM)), ValueError, "'a' gives all"),
         (lambda b: SemanticCode(ConceptBank(b.negatives)), ValueError, "no concepts"),
         (lambda b: b(np.ones((1, DIM))), TypeError, "use transform"),
+        (lambda b: SemanticCode(b, rule="mass"), ValueError, "rule must be"),
+        (lambda b: SemanticCode(b, rule="threshold", content_based=False), ValueError, "no rule"),
+        (lambda b: SemanticCode(b, rule="threshold", alpha=2), ValueError, "alpha must be"),
         (lambda b: SemanticCode(b, 0), ValueError, "k must be at least 1"),
         (lambda b: SemanticCode(b, hierarchy=Hierarchy({"c0": "a"})), ValueError, "lacks 39"),
         (lambda b: SemanticCode(b).transform(noise(DIM)), ValueError, "images, dim"),
@@ -262,6 +267,29 @@ def test_the_cle_encoder_looks_at_the_same_regions(backbone):
     assert (cle - cbs).max() > 0.01
 
 
+@pytest.mark.parametrize("mode", ["center", "center_floor", "squash", "border"])
+@pytest.mark.parametrize("corner", [np.s_[:3, :3], np.s_[:3, -3:], np.s_[-3:, :3], np.s_[-3:, -3:]])
+def test_cle_sees_the_very_corners_of_an_image(mode, corner):
+    brightest = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    network = Backbone("max", brightest, Preprocessing((3, 24, 24), 0.75, mode))
+    colours = ConceptBank(noise(50, 3)).add_classifiers(["red", "green", "blue"], torch.eye(3))
+    model = SemanticFeatures(network, SemanticCode(colours, 1, content_based=False), regions=True)
+    image = np.full((24, 36, 3), (0, 160, 0), np.uint8)
+    image[corner] = 255, 0, 0
+    assert "red" in model.top_concepts([image])[0]
+    assert embed_images(network, [image], regions=True)[0, 1:, 0].max() > 1
+    assert embed_images(network, [image])[0, 0] < 1
+
+
+def test_a_module_of_the_release_still_frames_files_as_it_did():
+    release = Path(__file__).parents[1] / "released" / "a91f8ff"
+    model = uf.load(release / "modules" / "SemanticFeatures.safetensors")
+    files, then = sorted(release.glob("images/colour/*")), model.embedder.preprocessing
+    assert model.preprocessing == then != then.with_edges()
+    expected = model(next(then.batches(files, len(files), CPU)))
+    torch.testing.assert_close(model.transform(files).to_dense(), expected, atol=1e-4, rtol=0)
+
+
 def test_from_files_to_a_saved_module_that_the_evaluation_takes(backbone, tmp_path):
     task = load_task(write_sample_tasks(tmp_path)[1])
     features = embed_images(backbone, task.train.images)
@@ -270,12 +298,12 @@ def test_from_files_to_a_saved_module_that_the_evaluation_takes(backbone, tmp_pa
     model = SemanticFeatures(backbone, SemanticCode(own, 3, hierarchy=hierarchy), regions=True)
     model.save(tmp_path / "model")
     loaded = uf.universal.load(tmp_path / "model")
-    assert (loaded.names, loaded.preprocessing) == (model.names, backbone.preprocessing)
+    assert (loaded.names, loaded.preprocessing) == (model.names, model.preprocessing)
 
     assert Backbone("cle", loaded).map_layer is None
 
     files = task.test.images[::12]
-    images = next(backbone.preprocessing.batches(files, 6, CPU))
+    images = next(model.preprocessing.batches(files, 6, CPU))
     assert torch.equal(loaded(images), model(images))
     codes = loaded.transform([str(file) for file in files]).to_dense()
     torch.testing.assert_close(codes, model(images), atol=1e-3, rtol=0)

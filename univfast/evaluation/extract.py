@@ -7,6 +7,7 @@ files are called, which few edits change. Only its maps wait in memory.
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -144,7 +145,7 @@ class Extractor:
         self, prepared: PreparedTask, rows: Rows, encoders: Sequence[str]
     ) -> Generator[Outputs, None, None]:
         run = self.run
-        device, regions = run.settings.device, REGION_ENCODER in encoders
+        device = run.settings.device
         if self._tuned is None:
             self._tuned = self.part.tuned()
             if self._tuned.owns_network:  # Then it need not travel back after each task.
@@ -154,7 +155,7 @@ class Extractor:
             self._experts = ExpertReader(self._tuned.stages).to(device)
         reading = self._tuned.with_experts(self._experts if FUSED in encoders else None)
         images = [self._image(prepared, row) for row in rows]
-        batches = reading.stream(images, run.settings.batch_size, device, regions)
+        batches = _stream(reading, images, encoders, run.settings)
         with self._tuned.frozen_on(device), closing(batches):
             for batch in batches:
                 if not (batch.pooled if batch.experts is None else batch.experts).isfinite().all():
@@ -162,6 +163,25 @@ class Extractor:
                     raise ValueError(f"{name} gives NaN or infinite features on {prepared.name}")
                 run.progress.advance(len(batch.pooled) * run.processes.size)
                 yield batch
+
+
+def _stream(
+    backbone: Backbone, images: Sequence[ReducedImage], encoders: Sequence[str], settings: Settings
+) -> Generator[Outputs, None, None]:
+    """Regions reach the image's edges, and so need another framing than the other encoders."""
+    how = settings.batch_size, settings.device
+    whole = backbone.with_experts(None).with_preprocessing(backbone.preprocessing.with_edges())
+    if REGION_ENCODER not in encoders:
+        yield from backbone.stream(images, *how)
+    elif len(encoders) == 1:
+        yield from whole.stream(images, *how, True)
+    else:  # In turns, since a stream takes all the cores.
+        for start in range(0, len(images), CHUNK_IMAGES):
+            chunk = images[start : start + CHUNK_IMAGES]
+            regions = [batch.region_logits for batch in whole.stream(chunk, *how, True)]
+            with closing(backbone.stream(chunk, *how)) as batches:
+                for batch, logits in zip(batches, regions, strict=True):
+                    yield replace(batch, region_logits=logits)
 
 
 def _encode_all(

@@ -11,7 +11,7 @@ from univfast.common.records import Record
 from univfast.common.sampling import Rows
 from univfast.evaluation.classifiers.few_shot import classify_episodes
 from univfast.evaluation.classifiers.probes import fit_probe
-from univfast.evaluation.encoders import FUSED
+from univfast.evaluation.encoders import FUSED, REGION_ENCODER
 from univfast.evaluation.extract import Extractor, part_key
 from univfast.evaluation.join import Features, model_features
 from univfast.evaluation.plan.models import Model
@@ -92,7 +92,9 @@ def _fit(features: Features, encoder: str, task: PreparedTask, settings: Setting
         "held_out": probe.held_out,
         "held_out_rows": probe.held_out_rows,
     }
-    return Record(arrays | stored.arrays, {"probe": name, **probe.setting, **stored.notes})
+    framing = {"with_edges": True} if encoder == REGION_ENCODER else {}
+    notes = {"probe": name, **probe.setting, **stored.notes, **framing}
+    return Record(arrays | stored.arrays, notes)
 
 
 def _outcome(features: Features, encoder: str, task: PreparedTask, settings: Settings) -> Record:

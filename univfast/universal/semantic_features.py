@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from univfast import ops
 from univfast.common.arrays import Array, keeps_array_kind
-from univfast.common.checks import check_integer
+from univfast.common.checks import check_choice, check_integer
 from univfast.data import Hierarchy
 from univfast.data.images.decoding import AnyImage
-from univfast.features import Embedder, embed_images
+from univfast.data.images.preprocessing import Preprocessing
+from univfast.features import Embedder
+from univfast.features.backbones.embed_images import pooled_features
 from univfast.features.backbones.embedder import ImageModel
 from univfast.features.backbones.storage import StoredModule
 from univfast.features.encodings.concepts import (
@@ -26,6 +28,7 @@ from univfast.features.encodings.concepts import (
 from univfast.nn import ContentSparsity, TopK
 from univfast.universal.concept_bank import ConceptBank, as_features
 from univfast.universal.concept_levels import ConceptLevels
+from univfast.universal.concept_threshold import ScoreThreshold
 
 # A notice from torch that no caller can act on.
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)", module=__name__)
@@ -41,8 +44,10 @@ class SemanticCode(StoredModule):
         bank: It is copied, so that the columns stay the same when the bank grows.
         k: How many concepts an image or a region keeps. By default a quarter, and at most 50.
         content_based: Whether `k` is only the mean, and each image gets a K of its own.
+        rule: For that K. "entropy" is `ops.content_sparsity`, and "threshold" keeps the scores
+            above a level that all images share.
         hierarchy: For D-CL. Then `k` counts subordinate concepts only.
-        alpha: Of content-based sparsity. By default it is fitted on the bank's negatives.
+        alpha: The rule's factor, or its threshold. By default it is fitted on the bank's negatives.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class SemanticCode(StoredModule):
         k: int | None = None,
         *,
         content_based: bool = True,
+        rule: str = "entropy",
         hierarchy: Hierarchy | ConceptLevels | None = None,
         alpha: float | None = None,
     ) -> None:
@@ -61,6 +67,9 @@ class SemanticCode(StoredModule):
             raise ValueError("the bank has no concepts: add some first")
         if alpha is not None and not content_based:
             raise ValueError("a fixed K has no alpha: leave out alpha or content_based")
+        self.rule = check_choice("rule", rule, ("entropy", "threshold"))
+        if rule != "entropy" and not content_based:
+            raise ValueError("a fixed K has no rule: leave out rule or content_based")
         self.bank = copy.deepcopy(bank)
         if not isinstance(hierarchy, ConceptLevels | None):
             hierarchy = ConceptLevels.of(hierarchy, bank.names).to(bank.weight.device)
@@ -72,11 +81,12 @@ class SemanticCode(StoredModule):
             k = max(1, min(candidates // 4, _LARGEST_DEFAULT_K))
         self.k = min(check_integer("k", k, 1), max(candidates, 1))
         self.content_based = content_based and candidates > 0
-        self.sparsity: TopK | ContentSparsity = TopK(self.k)
+        self.sparsity: TopK | ContentSparsity | ScoreThreshold = TopK(self.k)
         if alpha is None:
             self.fit(bank.negatives)
         elif self.content_based:
-            self.sparsity = ContentSparsity(alpha, k_max=content_k_max(self.k))
+            layer = ScoreThreshold if rule == "threshold" else ContentSparsity
+            self.sparsity = layer(alpha, k_max=content_k_max(self.k))
 
     @torch.no_grad()
     def fit(self, features: Array) -> Self:
@@ -90,7 +100,10 @@ class SemanticCode(StoredModule):
             scores = self.bank(rows[sample].to(self.bank.weight.device))
             if self.levels is not None:
                 scores = scores[:, self.levels.subordinates]
-            self.sparsity = fit_content_sparsity(scores.square(), self.k)
+            if self.rule == "threshold":
+                self.sparsity = ScoreThreshold.fit(scores, self.k)
+            else:
+                self.sparsity = fit_content_sparsity(scores.square(), self.k)
         return self
 
     def forward(self, features: Tensor) -> Tensor:
@@ -118,6 +131,7 @@ class SemanticCode(StoredModule):
             "bank": self.bank,
             "k": self.k,
             "content_based": self.content_based,
+            "rule": self.rule,
             "hierarchy": self.levels,
             "alpha": getattr(self.sparsity, "alpha", None),
         }
@@ -130,7 +144,7 @@ class SemanticCode(StoredModule):
 
         Their many small values would decide the entropy, so K comes from their squares.
         """
-        if not self.content_based:
+        if not isinstance(self.sparsity, ContentSparsity):
             return self.sparsity(scores)
         return scores * self.sparsity(scores.detach().square()).sign_()
 
@@ -141,7 +155,7 @@ class SemanticCode(StoredModule):
 
     def _chunk_as_csr(self, features: Tensor) -> Tensor:
         scores, rule = self.bank.transform(features), self.sparsity
-        if scores.ndim == 3 or self.levels is not None:
+        if scores.ndim == 3 or self.levels is not None or isinstance(rule, ScoreThreshold):
             return sparse_concepts(scores, self._sparsify).to_sparse_csr()
         if isinstance(rule, TopK):
             return ops.content_sparsity(scores, 0.0, rule.k, rule.k, sparse=True)
@@ -166,9 +180,11 @@ class SemanticFeatures(StoredModule):
 
     Args:
         model: The one whose features the bank learnt from: a name, a module or a `Backbone`.
-        regions: CLE: also look at the four corners and the centre, at 2/3 of each side.
+        regions: CLE: also look at the four corners and the centre, at 2/3 of each side. Then
+            `preprocessing` crops nothing off, so that they reach the image's edges.
     """
 
+    preprocessing: Preprocessing  # A file restores its own, which in an early one does crop.
     has_map = False  # The network's would leave out the concepts.
 
     def __init__(self, model: ImageModel, code: SemanticCode, regions: bool = False) -> None:
@@ -176,7 +192,8 @@ class SemanticFeatures(StoredModule):
         if not isinstance(code, SemanticCode):
             raise TypeError(f"code must be a SemanticCode, got {type(code).__name__}")
         self.embedder, self.code, self.regions = Embedder.of(model), copy.deepcopy(code), regions
-        self.preprocessing, self.names = self.embedder.preprocessing, code.names
+        own = self.embedder.preprocessing
+        self.preprocessing, self.names = own.with_edges() if regions else own, code.names
         if self.embedder.dim != code.bank.dim:
             raise ValueError(
                 f"the model gives {self.embedder.dim} features, and the bank takes {code.bank.dim}"
@@ -192,17 +209,21 @@ class SemanticFeatures(StoredModule):
 
     def transform(self, images: Iterable[AnyImage]) -> Tensor:
         """The codes of images, as CSR."""
-        return self.code.transform(embed_images(self.embedder, images, self.regions))
+        return self.code.transform(self._features(images))
 
     def top_concepts(self, images: Iterable[AnyImage], count: int = 5) -> list[dict[str, float]]:
         """`SemanticCode.top_concepts` for images."""
-        return self.code.top_concepts(embed_images(self.embedder, images, self.regions), count)
+        return self.code.top_concepts(self._features(images), count)
 
     def settings(self) -> dict[str, Any]:
         return {"model": self.embedder, "code": self.code, "regions": self.regions}
 
     def extra_repr(self) -> str:
         return f"regions={self.regions}"
+
+    def _features(self, images: Iterable[AnyImage]) -> Tensor:
+        backbone = self.embedder.backbone.with_preprocessing(self.preprocessing)
+        return pooled_features(backbone, images, self.regions)
 
 
 def _checked(features: Array) -> Tensor:

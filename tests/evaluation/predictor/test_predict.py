@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -6,12 +7,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from torch import nn
 
 from univfast.data import read_image
 from univfast.evaluation import load_predictor
 from univfast.evaluation.encoders import ENCODERS
 from univfast.features import Backbone, Preprocessing
+
+EDGES = {"red": (255, 0, 0), "blue": (0, 0, 255)}
 
 
 def accuracy(predictor, task):
@@ -29,6 +33,22 @@ def test_every_saved_pair_gives_its_reported_score(evaluate, hard_task, checkpoi
         (batch,) = predictor.batches(images)
         best = predictor(*batch).argmax(dim=1)
         assert [predictor.classes[index] for index in best] == predictor.predict(images)
+
+
+@pytest.mark.filterwarnings("ignore:left out of VDC")
+@pytest.mark.parametrize("encoders", [["cle"], ["avg", "cle"]])
+def test_cle_alone_sees_what_the_centre_crop_leaves_out(
+    evaluate, tiny_classifier, tmp_path, encoders
+):
+    generator, task = np.random.default_rng(0), tmp_path / "edges"
+    for split, (label, colour), index in product(("train", "test"), EDGES.items(), range(6)):
+        pixels = generator.integers(120, 136, (20, 36, 3), np.uint8)
+        pixels[:, :5] = colour
+        (task / split / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(task / split / label / f"{index}.png")
+    result = evaluate(task, tiny_classifier, encoders)
+    assert (result.scores["edges"] == 100).to_dict() == {f"tiny:{e}": e == "cle" for e in encoders}
+    assert accuracy(result.predictor("edges", "tiny:cle"), task) == 100
 
 
 @pytest.mark.parametrize("probe", ["svm", "logistic", "knn"])

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -54,6 +54,11 @@ class Preprocessing:
     def normalize(self, pixels: Sequence[NDArray[np.uint8]], device: torch.device) -> Tensor:
         """Make a batch of what `decode` returned. It crosses to the device as bytes."""
         return self.as_inputs(torch.from_numpy(np.stack(pixels)).to(device).permute(0, 3, 1, 2))
+
+    def with_edges(self) -> Self:
+        """The same with nothing cropped off: the image is squashed, unless it is padded anyway."""
+        mode = "border" if self.crop_mode == "border" else "squash"
+        return replace(self, crop_pct=1.0, crop_mode=mode)
 
     @property
     def uncropped_size(self) -> tuple[int, int]:

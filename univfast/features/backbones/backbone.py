@@ -135,6 +135,12 @@ class Backbone:
         reading.experts = experts
         return reading
 
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        """Return the same network, for images of the same size that are framed in another way."""
+        framed = copy.copy(self)
+        framed.preprocessing = preprocessing
+        return framed
+
     def test_pattern(self) -> Tensor:
         """One fixed image of noise, on the network's device."""
         generator = torch.Generator().manual_seed(0)
