@@ -31,12 +31,12 @@ GRIDS: dict[str, dict[str, Any]] = {
         "dim": [16, 32, 64, 128, 256],
         "power": [0, 1, 2, 4],
     },
-    "two_branch": {"margin": [0.05, 0.2], "epochs": [8, 15]},
+    "two_branch": {"margin": [0.05, 0.2], "epochs": [15, 30]},
     "two_branch_spv": {"clusters": [20, 100], "cluster_weight": [0.01, 0.1, 1]},
-    "amecon": {"concepts": [50, 150, None], "epochs": [8, 15]},
+    "amecon": {"concepts": [50, 150, None], "epochs": [4, 8, 15]},
 }
 QUICK_GRIDS: dict[str, dict[str, Any]] = GRIDS | {
-    "two_branch": {"epochs": [8]},
+    "two_branch": {"margin": [0.2], "epochs": [8]},
     "two_branch_spv": {"clusters": [100]},
     "amecon": {"concepts": [150], "epochs": [8]},
 }
@@ -128,7 +128,7 @@ def main() -> None:
     quick = "smaller images, two captions each to learn from, one seed, and only CCA tuned"
     arguments = make_parser(__doc__, quick=quick).parse_args()
     splits, words = load(arguments.data / "captions" / "flickr8k", arguments.quick)
-    grids, seeds = (QUICK_GRIDS, 1) if arguments.quick else (GRIDS, 3)
+    grids, seeds = (QUICK_GRIDS, 1) if arguments.quick else (GRIDS, 5)
 
     results = {"chance": chance(splits["test"])}
     chosen: dict[str, dict[str, Any]] = {}

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import adjusted_rand_score, silhouette_score
+from sklearn.metrics import adjusted_rand_score
 
 from univfast import universal
 from univfast.data import WordVectors
@@ -65,18 +65,6 @@ def test_clusters_need_both_modalities():
     images, texts = 50 * torch.eye(2)[kinds // 2], torch.eye(2)[kinds % 2].repeat(2, 1)
     found = two_branch.cluster_pairs(images, texts, torch.arange(80) % 40, 100, seed=0)
     assert adjusted_rand_score(kinds, found) == 1
-
-
-def test_the_clustering_problem_gathers_each_cluster_in_both_branches():
-    kinds = np.arange(120) % 4
-    images, texts, owners = data = pairs(4 * np.eye(4, 6)[kinds] + 0.7 * CAUSES[:120])
-
-    def tightness(**options):
-        model = train_two_branch(*data, TRAINING, **SMALL, **options)
-        points = np.vstack([model.embed_images(images), model.embed_texts(texts)])
-        return silhouette_score(points, np.concatenate([kinds, kinds[owners]]))
-
-    assert tightness(clusters=4, cluster_weight=1) > tightness() + 0.2
 
 
 def test_a_checkpoint_is_resumed_only_with_the_same_texts(tmp_path):

@@ -19,6 +19,7 @@ from univfast.universal.projection_heads import UnitLength, embed, perceptron
 TRAINING = Training(epochs=15, batch_size=128, learning_rate=1e-3, weight_decay=0, optimizer="adam")
 _HARDEST = 10
 _TEXT_TO_IMAGE, _TEXT_TO_TEXT = 1.5, 0.05  # against 1 for image to text
+_CLUSTER_SCALE = 16.0  # On unit vectors, a linear head's logits would stay too small to teach.
 
 
 class TwoBranch(StoredModule):
@@ -87,8 +88,8 @@ def train_two_branch(
         total = ranking_loss(seen, read, margin)
         if labels is None:
             return total
-        from_images = F.cross_entropy(heads[0](seen), labels)
-        from_texts = F.cross_entropy(heads[0](read), labels.repeat(2))
+        from_images = F.cross_entropy(heads[0](_CLUSTER_SCALE * seen), labels)
+        from_texts = F.cross_entropy(heads[0](_CLUSTER_SCALE * read), labels.repeat(2))
         return total + cluster_weight * (from_images + from_texts)
 
     name = "two_branch" if clusters is None else "two_branch_spv"
