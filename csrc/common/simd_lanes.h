@@ -10,6 +10,13 @@
 // Marks an inner loop: all that it calls is inlined, so its arrays of vectors stay in registers.
 #define UNIVFAST_HOT __attribute__((flatten, noinline))
 
+// Clang's flatten reaches only one call deep, so `unroll` asks again for its own body.
+#if defined(__clang__)
+#define UNIVFAST_UNROLLED __attribute__((always_inline, flatten))
+#else
+#define UNIVFAST_UNROLLED __attribute__((always_inline))
+#endif
+
 namespace univfast::UNIVFAST_BACKEND {
 
 template <class R>
@@ -18,7 +25,7 @@ constexpr R kInfinity = std::numeric_limits<R>::infinity();
 // Calls `body` with each constant from 0 to count - 1, so that arrays it indexes stay in registers.
 template <int count, class Body>
 UNIVFAST_INLINE void unroll(Body&& body) {
-  [&]<int... i>(std::integer_sequence<int, i...>) __attribute__((always_inline)) {
+  [&]<int... i>(std::integer_sequence<int, i...>) UNIVFAST_UNROLLED {
     (body(std::integral_constant<int, i>()), ...);
   }(std::make_integer_sequence<int, count>());
 }
