@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := $(CURDIR)/build/oldest-torch
-NATIVE := $(shell find csrc tests/emulation -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+NATIVE := $(shell find csrc tests/emulation tests/qemu -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test test-oldest fuzz wheels install-check lint docs bench gpu-check
+.PHONY: demo test test-oldest fuzz arm-check old-x86-check compiler-check wheels install-check lint docs bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/univfast demo --out univfast-demo
@@ -21,6 +21,21 @@ test-oldest: .venv/installed $(OLDEST)/installed
 
 fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz
+
+arm-check: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu neoverse-n1
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu cortex-a53
+
+old-x86-check: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu Haswell tests/ops/test_fuzz.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu Nehalem tests/ops/test_fuzz.py
+
+# The oldest compilers, and the nearest to a Mac's that Linux has. Unoptimised, to be quick.
+COMPILERS := g++-11 clang++-16 'clang++-19 -stdlib=libc++' 'clang++-19 --target=aarch64-linux-gnu'
+compiler-check: .venv/installed
+	for compiler in $(COMPILERS); do folder="build/$$(echo $$compiler | tr ' =' __)"; \
+		CXX=$$compiler CXXFLAGS=-Werror $(BIN)/cmake -S tests/qemu -B $$folder \
+		&& $(BIN)/cmake --build $$folder --parallel $$(nproc) || exit; done
 
 wheels: .venv/installed
 	$(BIN)/python tools/wheels.py $(ARGS)
