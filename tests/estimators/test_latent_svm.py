@@ -56,16 +56,38 @@ def test_a_planted_pattern_is_recognised_and_found(fitted):
         return uf.nn.ObjectCentricPool()(torch.tensor(np.stack([own.map for own in scenes])))
 
     pyramid = uf.LinearSVMCV().fit(pyramids(train), known).decision_function(pyramids(test))
-    assert average_precision(scores[:, 1], labels) > max(95, average_precision(pyramid, labels) + 5)
+    clear_gain = average_precision(pyramid, labels) + 12
+    assert average_precision(scores[:, 1], labels) > max(95, clear_gain)
+    whole_images = LatentSVM(min_areas=(1,)).fit(train, known).decision_function(test)
+    assert average_precision(whole_images[:, 1], labels) < clear_gain
     overlaps = box_iou(boxes[:, 1], truths).diagonal()[labels == 1]
     assert np.mean(overlaps >= 0.5) > 0.5  # the whole image overlaps by a quarter
+
+
+def test_folds_keep_a_model_from_clinging_to_the_clutter_in_its_own_boxes():
+    """One cell of 16 holds its class's word. All hold others, by which an image can be known."""
+    generator = np.random.default_rng(0)
+    rows, labels, places = np.arange(40), np.arange(40) % 2, generator.integers(16, size=40)
+    maps = np.float32(generator.random((40, 16, 600)) < 0.02)
+    maps[rows, places, labels] = 1.4
+    boxes = np.array(
+        [(x, y, x + s, y + s) for s in (1, 2, 3) for y in range(5 - s) for x in range(5 - s)]
+    )
+    scenes = [Scene(own.T.reshape(-1, 4, 4), boxes, (4, 4)) for own in maps]
+
+    def found(folds):
+        svm = LatentSVM(min_areas=(0.05,), n_alternations=4, n_folds=folds).fit(scenes, labels)
+        return np.mean((svm.boxes_[rows, labels] == boxes[places]).all(1))
+
+    assert found(2) > 0.9
+    assert found(1) < 0.3
 
 
 @pytest.mark.parametrize("floor", [1, 0.6, 0.3])
 def test_boxes_obey_the_last_floor(floor, device):
     scenes, labels, _ = planted(12, 0)
     scenes = [own._replace(map=torch.tensor(own.map, device=device)) for own in scenes]
-    svm = LatentSVM(min_areas=(1, floor)).fit(scenes, labels)
+    svm = LatentSVM(min_areas=(0.7, floor), n_alternations=2).fit(scenes, labels)
     assert (areas(svm.boxes_[np.arange(12), labels]) >= floor).all()
     assert np.isnan(svm.boxes_[np.arange(12), 1 - labels]).all()
     assert (areas(svm.locate(scenes)[1]) >= floor).all()
@@ -74,7 +96,7 @@ def test_boxes_obey_the_last_floor(floor, device):
 @given(st.integers(0, 1000))
 def test_a_score_is_the_maximum_over_stored_features(fitted, seed):
     scene = planted(1, seed)[0][0]
-    boxes = np.vstack([[0, 0, SIDE * CELL, SIDE * CELL], BOXES])
+    boxes = np.vstack([[0, 0, SIDE * CELL, SIDE * CELL], BOXES[areas(BOXES) >= 0.1]])
     cells = torch.tensor(boxes / CELL - [0, 0, 1, 1])
     pooled = uf.nn.ObjectCentricPool()(torch.tensor(scene.map)[None], [cells]).numpy()
     expected = (pooled @ fitted.coef_.T + fitted.intercept_).max(0)
@@ -87,7 +109,7 @@ def test_without_proposals_it_solves_the_plain_svm():
     rows = generator.random((40, 6)) + np.outer(labels, [0.5, 0, 0, 0, 0, 0])
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     scenes = [Scene(row[:, None, None], [], (1, 1)) for row in rows]
-    svm = LatentSVM(3, levels=(1,), min_areas=(1,), n_epochs=30).fit(scenes, labels)
+    svm = LatentSVM(3, levels=(1,), min_areas=(1,), n_epochs=10).fit(scenes, labels)
     exact = SVC(C=3, kernel="linear", class_weight="balanced").fit(rows, labels)
 
     def objective(weight, bias):
@@ -101,7 +123,7 @@ def test_without_proposals_it_solves_the_plain_svm():
 def test_a_matrix_of_labels_gives_the_same_model():
     scenes, labels, _ = planted(10, 0)
     by_class, by_column = (
-        LatentSVM(min_areas=(1, 0.5)).fit(scenes, y) for y in (labels, np.eye(2)[labels])
+        LatentSVM(n_alternations=2).fit(scenes, y) for y in (labels, np.eye(2)[labels])
     )
     np.testing.assert_array_equal(by_column.coef_, by_class.coef_)
     np.testing.assert_array_equal(by_column.predict(scenes), by_class.decision_function(scenes) > 0)

@@ -34,7 +34,7 @@ def windows(count):
 @pytest.fixture(scope="module")
 def classifier():
     images, labels, _ = striped(40, 0)
-    recipe = ObjectCentricClassifier("llc", LatentSVM(min_areas=(1, 0.3)), side=128, n_words=32)
+    recipe = ObjectCentricClassifier("llc", LatentSVM(min_areas=(0.3,)), side=128, n_words=32)
     return recipe.fit(images, labels, windows(40))
 
 

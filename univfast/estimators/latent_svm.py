@@ -7,7 +7,8 @@ With F(i, r) the `ObjectCentricPool` of box r in image i, each class minimises
 where the weights give positives and negatives the same total.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import dropwhile
 from typing import Any, Self
 
 import numpy as np
@@ -26,21 +27,23 @@ from univfast.nn import ObjectCentricPool
 
 _FIRST_STEP, _DECAY = 0.5, 0.75
 _SAMPLED_BOXES = 8
+_LAST_RUN = 3  # times the epochs of the others
 
 
 class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
     """Object-centric pooling's classifier, on `Scene`s.
 
     Positives start as whole images. Training alternates between averaged SGD and moving each
-    positive to its best box, under a floor on the area that falls step by step: free to choose at
-    once, a poor first model would settle on meaningless parts.
+    positive to its best box. A model prefers the very boxes that it was trained on, so each fold
+    of the images is moved by a model of the other folds.
 
     Args:
         C: The weight of the summed loss.
         levels: The grids that pool the inside of a box.
-        min_areas: The floors, as shares of the image. Prediction keeps the last.
+        min_areas: Floors on a box's share of the image, taken in turn. Prediction keeps the last.
         n_alternations: For each floor.
-        n_epochs: For each alternation. The first is left out of the average.
+        n_folds: With 1, a model moves its own training images, as in the published method.
+        n_epochs: For each run of SGD, and thrice for the last. The first is not averaged.
 
     Attributes:
         coef_: [classes, features].
@@ -53,8 +56,9 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         C: float = 10.0,
         *,
         levels: Sequence[int] = (1, 3),
-        min_areas: Sequence[float] = (1, 0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05),
-        n_alternations: int = 2,
+        min_areas: Sequence[float] = (0.1,),
+        n_alternations: int = 8,
+        n_folds: int = 2,
         n_epochs: int = 2,
         random_state: Any = 0,
     ) -> None:
@@ -62,6 +66,7 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         self.levels = levels
         self.min_areas = min_areas
         self.n_alternations = n_alternations
+        self.n_folds = n_folds
         self.n_epochs = n_epochs
         self.random_state = random_state
 
@@ -70,6 +75,7 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         C, floors = check_positive("C", self.C), self._floors()
         alternations = check_integer("n_alternations", self.n_alternations, 1)
         epochs = check_integer("n_epochs", self.n_epochs, 2)
+        folds = check_integer("n_folds", self.n_folds, 1)
         images, y = list(as_candidates(scenes)), np.asarray(on_host(y))
         if y.shape[:1] != (len(images),) or not images:
             raise ValueError(
@@ -83,14 +89,18 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         costs = Targets(present, None, "balanced").costs(slice(None)).T
 
         generator = np.random.default_rng(seed_from(self.random_state))
-        descent = _LatentSGD(self._pool(), images, costs, C)
-        # A whole image has no background, which any model trained on whole images then prefers.
-        # So the first floor that allows a choice also keeps positives well below the whole.
-        first_choice = next((floor for floor in floors if floor < 1), 1)
-        for turn, floor in enumerate(np.repeat(floors, alternations)):
-            if turn:
-                descent.relocate(floor, (1 + floor) / 2 if floor == first_choice else 1)
-            descent.run([generator.permutation(len(images)).tolist() for _ in range(epochs)])
+        descent = _LatentSGD(self._pool(), images, costs, C, generator)
+        choices = list(dropwhile(lambda floor: floor == 1, floors))  # Positives start there.
+        for turn, floor in enumerate(np.repeat(choices, alternations)):
+            # A whole image has no background, which any model trained on whole images then prefers.
+            # So the first floor that allows a choice also keeps positives well below the whole.
+            ceiling = (1 + floor) / 2 if turn < alternations else 1
+            chosen = descent.chosen.clone()
+            for known, moved in _folds(present, folds, generator):
+                descent.run(known, epochs)
+                chosen[moved] = descent.locate(moved, floor, ceiling)
+            descent.chosen = chosen
+        descent.run(np.arange(len(images)), _LAST_RUN * epochs)
 
         self.classes_, self.multilabel_ = targets.classes, targets.multilabel
         self.coef_ = descent.weight.numpy(force=True)
@@ -129,6 +139,17 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         return [check_positive("each of min_areas", floor, 1) for floor in self.min_areas]
 
 
+def _folds(
+    present: Array, count: int, generator: np.random.Generator
+) -> Iterator[tuple[Array, Array]]:
+    """The images to learn from, and those to move. Like labels are dealt evenly."""
+    order = np.lexsort([generator.random(len(present)), *present.T])
+    count = min(count, len(order))
+    for fold in range(count):
+        moved = order[fold::count]
+        yield np.setdiff1d(order, moved) if count > 1 else order, moved
+
+
 def _best_boxes(
     pool: ObjectCentricPool, image: Candidates, weight: Tensor, floor: float, ceiling: float = 1
 ) -> tuple[Tensor, Tensor]:
@@ -147,9 +168,14 @@ class _LatentSGD:
     """
 
     def __init__(
-        self, pool: ObjectCentricPool, images: list[Candidates], costs: Array, C: float
+        self,
+        pool: ObjectCentricPool,
+        images: list[Candidates],
+        costs: Array,
+        C: float,
+        generator: np.random.Generator,
     ) -> None:
-        self.pool, self.images = pool, images
+        self.pool, self.images, self.generator = pool, images, generator
         wholes = torch.cat([pool(image.map, image.cells[:1]) for image in images])
         self.costs, self.center = wholes.new_tensor(costs), wholes.mean(0)
         # Whole images can be all alike when their parts are not, so the spread is that of boxes.
@@ -162,16 +188,21 @@ class _LatentSGD:
         self.bias = wholes.new_zeros(costs.shape[1])
         self.chosen = torch.zeros_like(self.costs, dtype=torch.int64)
 
-    def relocate(self, floor: float, ceiling: float) -> None:
-        best = [_best_boxes(self.pool, own, self.weight, floor, ceiling) for own in self.images]
-        self.chosen = torch.stack([rows for _, rows in best])
+    def locate(self, rows: Array, floor: float, ceiling: float) -> Tensor:
+        images = (self.images[row] for row in rows)
+        return torch.stack(
+            [_best_boxes(self.pool, own, self.weight, floor, ceiling)[1] for own in images]
+        )
 
-    def run(self, epochs: list[list[int]]) -> None:
-        """Leaves the mean of the planes that follow the first epoch."""
-        for index in epochs[0]:
+    def run(self, rows: Array, epochs: int) -> None:
+        """Starts afresh on these images. Leaves the mean of the planes after the first epoch."""
+        self.weight.zero_(), self.bias.zero_()
+        self.steps = 0
+        order = np.concatenate([self.generator.permutation(rows) for _ in range(epochs)]).tolist()
+        for index in order[: len(rows)]:
             self._step(index)
         weight, bias = self.weight.clone(), self.bias.clone()
-        for count, index in enumerate((index for epoch in epochs[1:] for index in epoch), 1):
+        for count, index in enumerate(order[len(rows) :], 1):
             self._step(index)
             weight.lerp_(self.weight, 1 / count), bias.lerp_(self.bias, 1 / count)
         self.weight, self.bias = weight, bias
