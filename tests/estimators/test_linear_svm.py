@@ -349,6 +349,13 @@ def test_rounds_are_averaged():
     np.testing.assert_allclose(ours.decision_function(X)[:, 0], np.mean(rounds, axis=0), atol=1e-5)
 
 
+def test_rounds_that_would_all_be_the_same_are_solved_once(monkeypatch):
+    draws = []
+    monkeypatch.setattr("univfast.estimators.svm._thin_negatives", lambda *own: draws.append(own))
+    AveragedLinearSVM(negative_fraction=1).fit(*digits(200, classes=4))
+    assert len(draws) == 4
+
+
 def test_stopping_early_is_silent_and_keeps_two_classes_balanced():
     X, y = digits(200, classes=2)
     svm = AveragedLinearSVM(C=100, max_iter=2).fit(X, y)

@@ -335,6 +335,8 @@ class AveragedLinearSVM(_LinearClassifier):
         C = check_positive("C", self.C)
         rounds = check_integer("n_rounds", self.n_rounds, 1)
         fraction = check_positive("negative_fraction", self.negative_fraction, 1)
+        if fraction == 1:  # Every round would be the same.
+            rounds = 1
         X, targets = self._prepare(X, y, sample_weight)
         rows = self._hold(X, C, max(1, int(targets.problems * rounds * fraction)))
         seed = seed_from(self.random_state)

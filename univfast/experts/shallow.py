@@ -1,4 +1,4 @@
-"""The shallow expert: encoded local descriptors, averaged SVMs, and a calibrated softmax."""
+"""The shallow expert: encoded local descriptors, a linear SVM, and a calibrated softmax."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -14,14 +14,12 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from univfast.common.arrays import on_host
 from univfast.common.checks import check_integer
 from univfast.data.images import list_images
-from univfast.estimators import AveragedLinearSVM
+from univfast.estimators import LinearSVM
 from univfast.estimators.fusion import fit_temperature
 from univfast.estimators.storage import Stored
 from univfast.experts.image_encoder import ImageEncoder
 
 _C = 10.0  # for rows of unit length
-# Dropping negatives costs accuracy unless plenty remain.
-_NEGATIVES_KEPT, _MIN_NEGATIVE_FRACTION = 5000, 0.1
 
 
 class ShallowExpert(ClassifierMixin, Stored, BaseEstimator):
@@ -29,8 +27,7 @@ class ShallowExpert(ClassifierMixin, Stored, BaseEstimator):
 
     Args:
         encoder: By default Fisher vectors and super-coding of SIFT and colour moments.
-        svm: By default an `AveragedLinearSVM` whose rounds see up to 5,000 negatives each, or a
-            tenth of them if that is more.
+        svm: By default `LinearSVM(C=10)`. The published system has an `AveragedLinearSVM`.
         cv: The number of folds whose held-out scores decide the softmax's temperature.
 
     Attributes:
@@ -62,7 +59,7 @@ class ShallowExpert(ClassifierMixin, Stored, BaseEstimator):
 
         self.encoder_ = ImageEncoder() if self.encoder is None else clone(self.encoder)
         X = self.encoder_.fit_transform(images)
-        svm = _default_svm(len(X)) if self.svm is None else clone(self.svm)
+        svm = LinearSVM(_C) if self.svm is None else clone(self.svm)
         splits = StratifiedKFold(folds, shuffle=True, random_state=0)
         held_out = _by_class(cross_val_predict(svm, X, y, cv=splits, method="decision_function"))
         self.temperature_ = fit_temperature(torch.from_numpy(held_out), torch.from_numpy(columns))
@@ -83,11 +80,6 @@ class ShallowExpert(ClassifierMixin, Stored, BaseEstimator):
         """Each image's most probable class."""
         columns = self.predict_proba(images).argmax(1)
         return self.classes_[columns]
-
-
-def _default_svm(rows: int) -> AveragedLinearSVM:
-    fraction = min(1.0, max(_NEGATIVES_KEPT / rows, _MIN_NEGATIVE_FRACTION))
-    return AveragedLinearSVM(_C, negative_fraction=fraction)
 
 
 def _by_class(scores: np.ndarray) -> np.ndarray:
