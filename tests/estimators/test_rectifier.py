@@ -65,7 +65,9 @@ def test_predictions_use_the_setting_with_the_least_loss(adaptive):
 def test_a_planted_confusion_is_undone(adaptive):
     P, labels = partly_confused(500, 1)
     assert np.mean(P.argmax(1) == labels) < 0.7
-    assert uf.Rectifier(adaptive).fit(*partly_confused(600, 0)).score(P, labels) > 0.9
+    bank = partly_confused(600, 0)
+    assert uf.Rectifier(adaptive).fit(*bank).score(P, labels) > 0.9
+    assert uf.Rectifier(adaptive, alphas=[0]).fit(*bank).score(P, labels) < 0.7
 
 
 def test_the_explanation_adds_up_to_the_prediction():

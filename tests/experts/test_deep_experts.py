@@ -5,7 +5,14 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 
-from univfast.experts import deconvolve, deep_expert, limit_filters, picture_unit
+from univfast.experts import (
+    AuxiliaryHeads,
+    deconvolve,
+    deep_expert,
+    limit_filters,
+    network_in_network,
+    picture_unit,
+)
 from univfast.features import Backbone, Preprocessing
 
 
@@ -41,6 +48,51 @@ def test_nin_averages_its_class_maps_at_any_size():
     maps = network.features(images)
     assert maps.shape == (1, 10, 8, 5)
     torch.testing.assert_close(network(images), maps.mean((2, 3)))
+
+
+def test_a_narrow_nin_with_batch_norm_has_signed_logits():
+    torch.manual_seed(0)
+    network = network_in_network(10, width=0.25, batch_norm=True)
+    norms = [layer.num_features for layer in network.features if isinstance(layer, nn.BatchNorm2d)]
+    assert norms == [48, 40, 24, 48, 48, 48, 48, 48]
+    assert network(torch.randn(2, 3, 8, 8)).min() < 0
+
+
+def test_googlenet_with_heads_is_as_large_as_torchvisions():
+    with torch.device("meta"):
+        model = deep_expert("googlenet", auxiliary_heads=True)
+    assert model.layers == ("inception4a", "inception4d")
+    assert sum(parameter.numel() for parameter in model.parameters()) == 13_004_888
+
+
+@pytest.mark.parametrize("name", ["nin", "zfnet", "cnn6", "alexnet", "googlenet"])
+def test_heads_fit_their_layers(name):
+    with torch.device("meta"):
+        model = deep_expert(name, 7, auxiliary_heads=True)
+        assert model.loss(torch.empty(2, 3, 224, 224), torch.zeros(2).long()).shape == ()
+
+
+def test_heads_add_to_the_loss_and_leave_the_network_as_it_was():
+    network = network_in_network(3, width=0.05)
+    model = AuxiliaryHeads(network, 3).eval()
+    images, labels = torch.randn(2, 3, 16, 16), torch.tensor([0, 2])
+    maps = network.features[:6](images), network.features[:14](images)
+    heads = sum(
+        F.cross_entropy(head(own), labels) for head, own in zip(model.heads, maps, strict=True)
+    )
+    expected = F.cross_entropy(network(images), labels) + 0.3 * heads
+    torch.testing.assert_close(model.loss(images, labels), expected)
+    assert torch.equal(model(images), network(images))
+    assert not any(layer._forward_hooks for layer in network.modules())
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [(None, "layers must be given"), ({"2": 4}, "no layer '2'"), ({"0": 0}, r"layers\['0'\]")],
+)
+def test_a_head_without_a_place_is_named(layers, message):
+    with pytest.raises(ValueError, match=message):
+        AuxiliaryHeads(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU()), 2, layers)
 
 
 def test_only_large_filters_are_limited():

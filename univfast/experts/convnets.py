@@ -1,7 +1,7 @@
 """The deep experts: classic ImageNet and CIFAR classifiers, to be trained like any module."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -9,26 +9,54 @@ import torch
 from torch import nn
 
 from univfast.common.checks import check_choice, check_integer, check_positive
+from univfast.experts.auxiliary_heads import AuxiliaryHeads
 
 _FROM_TORCHVISION = ("alexnet", "vgg16", "vgg19", "googlenet")
 
 
-def deep_expert(name: str, num_classes: int = 1000) -> nn.Module:
+def deep_expert(name: str, num_classes: int = 1000, auxiliary_heads: bool = False) -> nn.Module:
     """An untrained network from images [B, 3, 224, 224] to logits. NIN takes any size from 8.
 
     Args:
         name: `nin`, `zfnet`, `cnn5`, `cnn6` or `bignet`; or, from torchvision, `alexnet`, `vgg16`,
             `vgg19` or `googlenet`. The shapes of `cnn6` and `bignet` are reconstructions.
+        auxiliary_heads: Whether to wrap it in `AuxiliaryHeads`, to be trained by their `loss`.
     """
     check_choice("name", name, (*_OWN, *_FROM_TORCHVISION))
     num_classes = check_integer("num_classes", num_classes, 1)
-    if name in _OWN:
-        return _OWN[name](num_classes)
-    from torchvision.models import get_model
+    network = _OWN[name](num_classes) if name in _OWN else _from_torchvision(name, num_classes)
+    if not auxiliary_heads:
+        return network
+    published = {"inception4a": 512, "inception4d": 528} if name == "googlenet" else None
+    return AuxiliaryHeads(network, num_classes, published)
 
-    # With its auxiliary classifiers, GoogLeNet would return a tuple in training.
-    options = {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
-    return get_model(name, num_classes=num_classes, **options)
+
+def network_in_network(num_classes: int, width: float = 1, batch_norm: bool = False) -> nn.Module:
+    """By default the published network, which needs hundreds of epochs.
+
+    Args:
+        width: A multiple of the published numbers of filters.
+        batch_norm: Follows each convolution, and replaces the dropout and the class maps' ReLU.
+    """
+    num_classes = check_integer("num_classes", num_classes, 1)
+    width = check_positive("width", width)
+    wide, middle, narrow = (max(1, round(width * filters)) for filters in (192, 160, 96))
+
+    def block(size: int, *widths: int) -> Iterator[nn.Module]:
+        for pair, side in zip(pairwise(widths), (size, 1, 1), strict=True):
+            convolution, relu = _convolution(*pair, side)
+            yield from (convolution, *[nn.BatchNorm2d(pair[1])] * batch_norm, relu)
+
+    def pool() -> list[nn.Module]:
+        return [_pool(ceil_mode=True), *[nn.Dropout()] * (not batch_norm)]
+
+    layers = [
+        *(*block(5, 3, wide, middle, narrow), *pool()),
+        *(*block(5, narrow, wide, wide, wide), *pool()),
+        *block(3, wide, wide, wide, num_classes),
+    ]
+    network = _join(layers[:-2] if batch_norm else layers, [nn.AdaptiveAvgPool2d(1), nn.Flatten()])
+    return _initialized(network, partial(nn.init.normal_, std=0.05))
 
 
 @torch.no_grad()
@@ -36,6 +64,14 @@ def limit_filters(convolution: nn.Conv2d, rms: float = 0.1) -> None:
     """Scales larger filters back to this root mean square, as ZFNet's first layer needs."""
     length = check_positive("rms", rms) * convolution.weight[0].numel() ** 0.5
     convolution.weight.renorm_(2, 0, length)
+
+
+def _from_torchvision(name: str, num_classes: int) -> nn.Module:
+    from torchvision.models import get_model
+
+    # With its own auxiliary classifiers, GoogLeNet would return a tuple in training.
+    options = {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
+    return get_model(name, num_classes=num_classes, **options)
 
 
 def _cnn(num_classes: int, middle: int = 2, width: int = 1) -> nn.Module:
@@ -77,22 +113,6 @@ def _classic(stem: list[nn.Module], widths: list[int], num_classes: int) -> nn.M
     return _initialized(network, partial(nn.init.kaiming_normal_, nonlinearity="relu"))
 
 
-def _nin(num_classes: int) -> nn.Module:
-    def block(size: int, *widths: int) -> list[nn.Module]:
-        pairs = zip(pairwise(widths), (size, 1, 1), strict=True)
-        return [layer for pair, side in pairs for layer in _convolution(*pair, side)]
-
-    network = _join(
-        [
-            *(*block(5, 3, 192, 160, 96), _pool(ceil_mode=True), nn.Dropout()),
-            *(*block(5, 96, 192, 192, 192), _pool(ceil_mode=True), nn.Dropout()),
-            *block(3, 192, 192, 192, num_classes),
-        ],
-        [nn.AdaptiveAvgPool2d(1), nn.Flatten()],
-    )
-    return _initialized(network, partial(nn.init.normal_, std=0.05))
-
-
 def _convolution(
     inputs: int, outputs: int, size: int, stride: int = 1, padding: int | None = None
 ) -> list[nn.Module]:
@@ -119,7 +139,7 @@ def _initialized(network: nn.Module, fill: Callable[[torch.Tensor], object]) -> 
 
 
 _OWN: dict[str, Callable[[int], nn.Module]] = {
-    "nin": _nin,
+    "nin": network_in_network,
     "zfnet": _zfnet,
     "cnn5": _cnn,
     "cnn6": partial(_cnn, middle=3),
