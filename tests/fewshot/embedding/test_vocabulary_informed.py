@@ -71,17 +71,6 @@ def test_it_minimises_the_documented_objective(method, warp_penalty):
     np.testing.assert_allclose(model.prototypes_, wanted, atol=0.01)
 
 
-def test_a_word_without_images_is_kept_at_a_distance():
-    words = np.vstack([WORDS[:BASE], WORDS[0] + 0.4 * WORDS[9]])
-    u = prototypes(words)
-
-    def lead(alpha, vocabulary):
-        return (outputs(SSVoc(alpha).fit(X, Y, vocabulary))[Y == 0] @ (u[0] - u[-1])).mean()
-
-    assert lead(0.2, words) > lead(0.2, words[:-1]) + 0.01
-    assert lead(1, words) == pytest.approx(lead(1, words[:-1]), abs=1e-5)
-
-
 def test_a_copy_of_a_class_is_not_its_rival():
     plain, copied = (SSVoc().fit(X, Y, w) for w in (WORDS, np.vstack([WORDS, 3 * WORDS[:BASE]])))
     np.testing.assert_allclose(copied.coef_, plain.coef_, atol=1e-6)

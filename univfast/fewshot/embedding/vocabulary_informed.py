@@ -31,7 +31,8 @@ class SSVoc(SemanticEmbedding):
         L = sum_j max(0, |g(x)_j - u_zj| - epsilon)^2
         M = sum_a max(0, margin d + D_z / 2 - D_a / 2)^2 / 2d
 
-    The paper's M lacks the 1 / d, without which its weight against L grows with d.
+    The paper's M lacks the 1 / d, without which its weight against L grows with d. Its margin of
+    0.07 suits that weight: here so few items would violate it that M would hardly act.
 
     Args:
         rivals: The a are this many of the nearest other classes, and as many other words.
@@ -43,10 +44,10 @@ class SSVoc(SemanticEmbedding):
     def __init__(
         self,
         alpha: float = 0.6,
-        margin: float = 0.07,
+        margin: float = 0.3,
         epsilon: float = 0.1,
         rivals: int = 5,
-        penalty: float = 3.0,
+        penalty: float = 0.6,
         warp_penalty: float | None = None,
     ) -> None:
         self.alpha, self.margin, self.epsilon = alpha, margin, epsilon
@@ -163,10 +164,10 @@ class WMMVoc(SSVoc):
     def __init__(
         self,
         alpha: float = 0.6,
-        margin: float = 0.07,
+        margin: float = 0.3,
         epsilon: float = 0.1,
         rivals: int = 5,
-        penalty: float = 3.0,
+        penalty: float = 0.6,
         warp_penalty: float | None = None,
         coverage: bool = False,
     ) -> None:
