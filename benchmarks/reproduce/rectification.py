@@ -1,93 +1,77 @@
-"""Fuses two experts, then rectifies them, on subsets of CIFAR-100 and Tiny ImageNet.
+"""Fuses and rectifies two experts that cannot be retrained: ImageNet classifiers, as published.
 
-Both experts are linear SVMs on a frozen ResNet-18: one on its pooled output, one on Fisher vectors
-of its stride-16 map. Everything is fitted on training images, and scored on test images.
+They label Tiny ImageNet's small images, on which they make mistakes of their own. Each image is
+tested once, with the other folds as the bank. nus.py has experts that learn the task from scratch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from frozen import image_outputs
+from paired import add_gain
 from reporting import Report, make_parser
-from sklearn.model_selection import StratifiedKFold, cross_val_predict, train_test_split
-from sklearn.preprocessing import normalize
+from sklearn.model_selection import StratifiedKFold
+from timm.data import ImageNetInfo
 
 import univfast as uf
+from univfast.common.devices import PRECISIONS, choose_precision
 from univfast.data import ImageSource, load_task
-from univfast.features.encodings.vocabulary import Vocabulary
+from univfast.features import load_backbone
 
-TASKS = ("cifar100", "tiny_imagenet")
-SIDE = 128
-QUICK_CLASSES = 20
-
-Scores = tuple[np.ndarray, np.ndarray, np.ndarray]  # the bank's, its labels, the test images'
-
-
-def describe(images: Sequence[ImageSource], training: int) -> list[np.ndarray]:
-    """Each expert's features. The first `training` images decide the PCA and the mixture."""
-    outputs = image_outputs(images, SIDE, "float32")
-    pooled, maps = map(torch.cat, zip(*outputs, strict=True))
-    fisher, _ = Vocabulary.fit([maps[:training]], seed=0).encode(maps)
-    return [normalize(pooled.numpy()), fisher.numpy()]
+EXPERTS = ("timm/resnet18.a1_in1k", "timm/mobilenetv3_small_100.lamb_in1k")
+SEEDS, FOLDS, QUICK_CLASSES = 3, 5, 30
+COMPARISONS = (
+    ("fusion", "best expert"),
+    ("rectified", "fusion"),
+    ("adaptive", "fusion"),
+    ("adaptive", "rectified"),
+    ("adaptive", "stacking"),
+)
 
 
-def held_out_bank(features: list[np.ndarray], labels: np.ndarray) -> Scores:
-    """The experts learn from half of the training images, and the other half is the bank."""
-    own, bank = train_test_split(
-        np.arange(len(labels)), test_size=0.5, stratify=labels, random_state=0
-    )
-    scores = np.stack(
-        [uf.LinearSVM().fit(X[own], labels[own]).decision_function(X) for X in features], 1
-    )
-    return scores[bank], labels[bank], scores[len(labels) :]
+def logits(model: str, images: Sequence[ImageSource], synsets: Sequence[str]) -> np.ndarray:
+    cpu = torch.device("cpu")
+    backbone = load_backbone(model).for_inference(PRECISIONS[choose_precision("auto", cpu)])
+    columns = list(map(ImageNetInfo().label_names().index, synsets))
+    with backbone.frozen_on(cpu):
+        return np.concatenate([own.logits[:, columns] for own in backbone.stream(images, 32, cpu)])
 
 
-def cross_validated_bank(features: list[np.ndarray], labels: np.ndarray) -> Scores:
-    """The experts learn from all training images, and the bank is out-of-fold predictions."""
-    svm, folds, count = (
-        uf.LinearSVM(),
-        StratifiedKFold(5, shuffle=True, random_state=0),
-        len(labels),
-    )
-    bank = [
-        cross_val_predict(svm, X[:count], labels, cv=folds, method="decision_function")
-        for X in features
-    ]
-    test = [svm.fit(X[:count], labels).decision_function(X[count:]) for X in features]
-    return np.stack(bank, 1), labels, np.stack(test, 1)
-
-
-def compare(scores: Scores, truth: np.ndarray) -> Iterator[tuple[str, float, str, float]]:
-    bank, labels, test = scores
-
-    def accuracy(probabilities: np.ndarray) -> float:
-        return round(100 - uf.metrics.top_k_error(probabilities, truth, 1), 2)
-
+def predict(bank: np.ndarray, labels: np.ndarray, test: np.ndarray) -> dict[str, np.ndarray]:
+    """Each method's classes, from logits `[images, experts, classes]`."""
+    best = np.argmax((bank.argmax(2) == labels[:, None]).mean(0))
     fusion = uf.WeightedFusion(inputs="scores").fit(bank, labels)
-    fused = accuracy(fusion.predict_proba(test))
-    yield "fusion", fused, "best expert", max(map(accuracy, test.swapaxes(0, 1)))
+    found = {"best expert": test[:, best].argmax(1), "fusion": fusion.predict(test)}
     for method, adaptive in (("rectified", False), ("adaptive", True)):
         rectifier = uf.Rectifier(adaptive, weights=fusion.weights_)
-        rectifier.fit(fusion.transform(bank), labels)
-        yield method, accuracy(rectifier.predict_proba(fusion.transform(test))), "fusion", fused
+        found[method] = rectifier.fit(fusion.transform(bank), labels).predict(
+            fusion.transform(test)
+        )
+    # The control: a linear classifier that has the rectifier's keys and labels.
+    keys = [np.sqrt(fusion.transform(own)).reshape(len(own), -1) for own in (bank, test)]
+    return found | {"stacking": uf.RidgeClassifierCV().fit(keys[0], labels).predict(keys[1])}
 
 
 def main() -> None:
-    parser = make_parser(__doc__, quick=f"only {QUICK_CLASSES} classes a task")
-    arguments = parser.parse_args()
+    arguments = make_parser(__doc__, quick=f"only {QUICK_CLASSES} classes").parse_args()
+    task = load_task(arguments.data / "hierarchy" / "tiny_imagenet.parquet")
+    classes = task.classes[: QUICK_CLASSES if arguments.quick else None]
+    splits = [s.take(np.flatnonzero(s.labels < len(classes))) for s in (task.train, task.test)]
+    images, labels = splits[0].images + splits[1].images, np.concatenate([s.labels for s in splits])
+    scores = np.stack([logits(model, images, classes) for model in EXPERTS], 1)
+
+    right: dict[str, np.ndarray] = {}
+    for seed in range(SEEDS):
+        for bank, test in StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(
+            scores, labels
+        ):
+            for method, found in predict(scores[bank], labels[bank], scores[test]).items():
+                own = right.setdefault(method, np.zeros((SEEDS, len(labels)), bool))
+                own[seed, test] = found == labels[test]
 
     report = Report()
-    for name in TASKS:
-        task = load_task(arguments.data / "hierarchy" / f"{name}.parquet")
-        classes = QUICK_CLASSES if arguments.quick else len(task.classes)
-        train, test = (s.take(np.flatnonzero(s.labels < classes)) for s in (task.train, task.test))
-        features = describe(train.images + test.images, len(train))
-        for bank, build in (("held-out", held_out_bank), ("cross-validated", cross_validated_bank)):
-            for method, value, baseline, base in compare(
-                build(features, train.labels), test.labels
-            ):
-                report.add(method, f"{name}, {bank} bank", "accuracy", value, baseline, base)
+    for method, baseline in COMPARISONS:
+        add_gain(report, method, "tiny_imagenet", right[method], baseline, right[baseline])
     report.finish()
 
 
