@@ -41,8 +41,12 @@ class State:
         arrays = as_arrays("model", self.model) | as_arrays("best", self.best)
         for index, own in moments.items():
             arrays |= as_arrays(f"optimizer.{index}", own)
-        notes = {"run": self.identity, "history": asdict(self.history), "moments": list(moments)}
-        notes["recomputes_statistics"] = self.recomputes_statistics
+        notes = {
+            "run": self.identity,
+            "history": asdict(self.history),
+            "moments": list(moments),
+            "recomputes_statistics": self.recomputes_statistics,
+        }
         write_atomically({path: Record(arrays, notes).to_bytes()})
 
     def restore(self, path: Path) -> None:
