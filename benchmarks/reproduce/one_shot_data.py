@@ -16,9 +16,9 @@ from univfast.training import Training, train
 from univfast.training.images import Images
 from univfast.training.settings import seeded
 
-SIDE, FRAME_SIDE, FRAMES, LATENT = 32, 16, 16, 32
-WIDTHS = (16, 32, 64, 128)
-STAGES = tuple(str(number) for number in range(len(WIDTHS)))
+SIDE, FRAMES, LATENT = 16, 16, 32
+WIDTHS = (32, 48, 64)
+PREPROCESSING = Preprocessing((3, SIDE, SIDE), 1.0, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def read_images(path: Path) -> Labelled:
     task = load_task(path)
     images = Images(task.train.images + task.test.images)
     labels = np.array(task.classes)[np.concatenate([task.train.labels, task.test.labels])]
-    return Labelled(images.read(range(len(images)), _preprocessing(SIDE)), labels)
+    return Labelled(images.read(range(len(images)), PREPROCESSING), labels)
 
 
 def stick_figure_clips(classes: int, each: int) -> Labelled:
@@ -66,7 +66,7 @@ def stick_figure_clips(classes: int, each: int) -> Labelled:
         lines = torch.polar(torch.tensor(0.5), F.pad(angles, (0, 1), value=-torch.pi / 2))
         joints = torch.tensor([-0.25j, -0.25j, 0.25j, 0.25j, 0.25j])
         joints = joints + 0.15 * torch.randn(count, 1, 1, dtype=torch.cfloat)
-        axis = torch.linspace(-1, 1, FRAME_SIDE)
+        axis = torch.linspace(-1, 1, SIDE)
         offsets = (axis + 1j * axis[:, None]) - joints[..., None, None]
         clips = []
         for own, offset in zip(lines[..., None, None], offsets, strict=True):
@@ -78,29 +78,27 @@ def stick_figure_clips(classes: int, each: int) -> Labelled:
     return Labelled(torch.stack(clips), np.repeat([f"action {i}" for i in range(classes)], each))
 
 
-def new_backbone(side: int = SIDE) -> Embedder:
+def new_backbone(seed: int) -> Embedder:
     """Blocks of convolution, pooling, batch norm and ReLU, down to a flattened 2 x 2 map."""
-    widths = WIDTHS[: side.bit_length() - 2]
-    with seeded(0):
+    with seeded(seed):
         blocks = [
             (nn.Conv2d(i, o, 3, 1, 1, bias=False), nn.MaxPool2d(2), nn.BatchNorm2d(o), nn.ReLU())
-            for i, o in pairwise((3, *widths))
+            for i, o in pairwise((3, *WIDTHS))
         ]
     network = nn.Sequential(*(nn.Sequential(*block) for block in blocks), nn.Flatten())
-    return Embedder(network.to(memory_format=torch.channels_last), _preprocessing(side))
+    return Embedder(network.to(memory_format=torch.channels_last), PREPROCESSING)
 
 
 def trained_generator(images: Tensor, training: Training) -> nn.Module:
     """The decoder of a variational autoencoder, from `LATENT` numbers to images in [-1, 1]."""
-    with seeded(0):
-        backbone = new_backbone()
+    with seeded(training.seed):
+        backbone = new_backbone(training.seed)
         encoder = nn.Sequential(backbone, nn.Linear(backbone.dim, 2 * LATENT))
         decoder = nn.Sequential(
-            *(nn.Linear(LATENT, 1024), nn.BatchNorm1d(1024), nn.ReLU()),
-            nn.Unflatten(1, (64, 4, 4)),
-            *(nn.ConvTranspose2d(64, 32, 4, 2, 1), nn.BatchNorm2d(32), nn.ReLU()),
+            *(nn.Linear(LATENT, 512), nn.BatchNorm1d(512), nn.ReLU()),
+            nn.Unflatten(1, (32, 4, 4)),
             *(nn.ConvTranspose2d(32, 16, 4, 2, 1), nn.BatchNorm2d(16), nn.ReLU()),
-            # A last norm lets tuning set the colours. A tanh would saturate on white paper.
+            # A last norm lets tuning set the colours.
             *(nn.ConvTranspose2d(16, 3, 4, 2, 1), nn.BatchNorm2d(3)),
         ).to(memory_format=torch.channels_last)
 
@@ -113,7 +111,3 @@ def trained_generator(images: Tensor, training: Training) -> nn.Module:
 
     train(nn.ModuleList([encoder, decoder]), (images,), loss, training, name="generator")
     return decoder
-
-
-def _preprocessing(side: int) -> Preprocessing:
-    return Preprocessing((3, side, side), 1.0, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
