@@ -27,6 +27,7 @@ TESTS = [
     "tests/estimators/test_linear_svm.py",
     "tests/evaluation/test_episodes.py",
 ]
+ONLY_FOR_BENCHMARKS = {"integer_peak"}
 
 
 class OtherCpu:
@@ -54,9 +55,10 @@ class OtherCpu:
         items[:] = filter(counts, items)
 
     def pytest_sessionfinish(self, session, exitstatus):
+        if exitstatus or session.config.option.keyword or session.config.option.file_or_dir:
+            return
         kernels = {name for name in vars(_C.baseline) if not name.startswith("_")}
-        missed = kernels - _C.instruction_sets[self.cpu].called
-        if missed and exitstatus == pytest.ExitCode.OK and not session.config.option.keyword:
+        if missed := kernels - _C.instruction_sets[self.cpu].called - ONLY_FOR_BENCHMARKS:
             pytest.exit(
                 f"no test reached {', '.join(sorted(missed))}", pytest.ExitCode.TESTS_FAILED
             )
