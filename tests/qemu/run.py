@@ -27,7 +27,6 @@ TESTS = [
     "tests/estimators/test_linear_svm.py",
     "tests/evaluation/test_episodes.py",
 ]
-ONLY_FOR_BENCHMARKS = {"integer_peak"}
 
 
 class OtherCpu:
@@ -58,7 +57,7 @@ class OtherCpu:
         if exitstatus or session.config.option.keyword or session.config.option.file_or_dir:
             return
         kernels = {name for name in vars(_C.baseline) if not name.startswith("_")}
-        if missed := kernels - _C.instruction_sets[self.cpu].called - ONLY_FOR_BENCHMARKS:
+        if missed := kernels - _C.instruction_sets[self.cpu].called:
             pytest.exit(
                 f"no test reached {', '.join(sorted(missed))}", pytest.ExitCode.TESTS_FAILED
             )
