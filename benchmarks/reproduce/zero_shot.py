@@ -1,12 +1,12 @@
-"""Zero-shot, one-shot and open-set recognition on a subset of CIFAR-100.
+"""Zero-shot, one-shot and open-set recognition of CIFAR-100 classes that are not in ImageNet-1k.
 
-Each superclass gives three base classes, one for validation and one novel. Features are from a
-frozen ResNet-18, word vectors from MiniLM, and attributes are WordNet ancestors. Settings and the
-calibration are chosen on the validation classes. Intervals are over test images, or over episodes.
+Features are from a frozen ResNet-18, word vectors from MiniLM, and attributes are WordNet
+ancestors. Each seed draws training images, and deals the other images and the novel classes into
+two halves. For each use, one half chooses the settings with which the other is scored. Intervals
+are over paired seeds.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,18 @@ import numpy as np
 import pandas as pd
 from frozen import image_features, vocabulary
 from reporting import Report, make_parser
+from scipy.stats import ttest_rel
 from sklearn.base import clone
+from sklearn.decomposition import PCA
 from sklearn.model_selection import ParameterGrid
 from sklearn.preprocessing import normalize
 from timm.data import ImageNetInfo
 
 from univfast import metrics
+from univfast.common.sampling import first_of_each
 from univfast.data import Hierarchy, WordVectors, load_task
 from univfast.fewshot import (
     DAP,
-    Episodes,
     LatentAttributes,
     SemanticEmbedding,
     SSVoc,
@@ -45,229 +47,204 @@ RENAMED = {
     "oak_tree": "oak.n.02",
     "palm_tree": "palm.n.03",
 }
-RESAMPLES, TOP = 500, 5
+DIMENSIONS = 100  # Of the word vectors, as in the papers.
+FEW = 8  # Attributes, for the case in which latent ones are meant to help.
+GENERALISED = "generalised zero-shot", "AUSUC"
+COMPARISONS = [  # Method, variant, baseline.
+    ("dap", "DAP", "ridge on attributes"),
+    ("latent_attributes", "latent attributes", "no latent topics"),
+    ("latent_attributes", f"latent and {FEW} attributes", f"only {FEW} attributes"),
+    ("ss_voc", "SS-Voc", "ridge"),
+    ("ss_voc", "default SS-Voc", "ridge"),
+    ("wmm_voc", "WMM-Voc", "SS-Voc"),
+]
+
+Scores = dict[tuple[str, str], float]  # By use and metric.
 
 
 @dataclass(frozen=True)
 class Size:
     side: int
-    train: int  # Images of each base class, as are the next two.
-    val: int
-    test: int
-    novel: int  # Images of each validation and novel class.
+    images: int  # Of each class.
+    train: int  # Of each base class.
     words: int
-    episodes: int
+    seeds: int
+    episodes: int  # For each half.
 
 
-FULL, QUICK = Size(128, 24, 6, 10, 40, 10_000, 20), Size(96, 8, 2, 3, 16, 1000, 3)
+FULL, QUICK = Size(128, 40, 24, 10_000, 5, 2), Size(96, 10, 6, 1000, 2, 1)
 
 
 @dataclass(frozen=True)
 class Data:
     features: np.ndarray
-    widths: list[int]  # of the two layers that the features join
+    widths: list[int]  # Of the two layers that the features join.
     labels: np.ndarray
-    rows: dict[str, np.ndarray]  # "train"; and "val" and "test", with base images among them
-    classes: dict[str, np.ndarray]  # by the same names
+    novel: np.ndarray  # The classes.
     attributes: pd.DataFrame
     words: WordVectors
-    in_imagenet: list[str]
 
 
 @dataclass(frozen=True)
 class Method:
     model: SemanticEmbedding
     descriptions: Any
-    grid: dict[str, list[Any]]
+    grid: Any
 
-    def fit(self, data: Data, split: str, shots: np.ndarray | None = None) -> SemanticEmbedding:
-        X, y, rows = data.features, data.labels, data.rows["train"]
+    def fit(self, data: Data, rows: np.ndarray, settings: dict, shots: Any = None) -> Any:
+        X, y, model = data.features, data.labels, clone(self.model).set_params(**settings)
         given = None if shots is None else (X[shots], y[shots])
-        return clone(self.model).fit(
-            X[rows], y[rows], self.descriptions, data.classes[split], given
-        )
-
-
-Score = Callable[[np.ndarray], float]  # of a resample of the test images
+        return model.fit(X[rows], y[rows], self.descriptions, data.novel, given)
 
 
 def load(path: Path, size: Size) -> Data:
-    groups = pd.read_parquet(path, columns=["label", "coarse_label"]).groupby("coarse_label")
-    generator = np.random.default_rng(0)
-    drawn = np.array([generator.permutation(sorted(own)) for own in groups["label"].unique()])
-    parts = {"train": drawn[:, 2:], "val": drawn[:, 1], "test": drawn[:, 0]}
-    classes = {name: np.unique(part) for name, part in parts.items()}
-
     task = load_task(path)
     images = task.train.images + task.test.images
-    labels = np.array(task.classes)[np.concatenate([task.train.labels, task.test.labels])]
-    place = pd.Series(labels).groupby(labels).cumcount().to_numpy()
-    base = np.isin(labels, classes["train"])
-    masks = {
-        "train": base & (place < size.train),
-        "val": base & (size.train <= place) & (place < size.train + size.val),
-        "test": base & (place > place.max() - size.test),
-    }
-    for split in ("val", "test"):
-        masks[split] |= np.isin(labels, classes[split]) & (place < size.novel)
-    used = np.flatnonzero(np.any(list(masks.values()), axis=0))
+    labels = np.concatenate([task.train.labels, task.test.labels])
+    used = first_of_each(labels, size.images, seed=0)
     layers = [normalize(layer) for layer in image_features([images[i] for i in used], size.side)]
 
     senses = {name: f"{name}.n.{SENSES.get(name, 1):02}" for name in task.classes} | RENAMED
     tree = Hierarchy.from_wordnet(task.classes, senses)
     ancestors = {name: dict.fromkeys(tree.ancestors(name), 1.0) for name in task.classes}
+    words = vocabulary(task.classes, size.words)
+    reduced = PCA(DIMENSIONS, svd_solver="full").fit_transform(words.vectors)
     return Data(
         np.hstack(layers),
         [layer.shape[1] for layer in layers],
-        labels[used],
-        {name: np.flatnonzero(mask[used]) for name, mask in masks.items()},
-        classes,
+        np.array(task.classes)[labels[used]],
+        np.array(not_in_imagenet(task.classes, tree)),
         pd.DataFrame(ancestors).T.fillna(0),
-        vocabulary(task.classes, size.words),
-        in_imagenet(classes["test"].tolist(), tree),
+        WordVectors(words.words, reduced),
     )
 
 
-def in_imagenet(classes: list[str], tree: Hierarchy) -> list[str]:
-    """Those of which an ImageNet-1k class is a kind, or whose name one of them has."""
+def not_in_imagenet(classes: tuple[str, ...], tree: Hierarchy) -> list[str]:
+    """Those of which no ImageNet-1k class is a kind, and with which no such class's name ends."""
     info = ImageNetInfo()
     nodes = set(Hierarchy.from_wordnet(info.label_names()).nodes)
-    names = {
-        name.replace(" ", "_") for own in info.label_descriptions() for name in own.split(", ")
-    }
-    return [name for name in classes if tree.node(name) in nodes or name in names]
+    names = [f" {name}" for own in info.label_descriptions() for name in own.split(", ")]
+    return [
+        own
+        for own in classes
+        if tree.node(own) not in nodes
+        and not any(name.endswith(f" {own.replace('_', ' ')}") for name in names)
+    ]
 
 
 def methods(data: Data, quick: bool) -> dict[str, Method]:
-    penalties = {"penalty": [1, 3, 10, 30]}
-    margins: dict[str, list[Any]] = {"penalty": [1, 3, 10], "epsilon": [0.1, 0.5]}
-    margins["warp_penalty"] = [None, 10]
-    found = {
-        "ridge on attributes": Method(SSVoc(alpha=1, epsilon=0), data.attributes, penalties),
-        "dap": Method(DAP(), data.attributes, {"C": [1, 3, 10, 30]}),
-        "no latent topics": Method(LatentAttributes(data.widths, 0, 0), data.attributes, {}),
-        "latent_attributes": Method(LatentAttributes(data.widths), data.attributes, {}),
-        "ridge": Method(SSVoc(alpha=1, epsilon=0), data.words, penalties),
-        "ss_voc": Method(SSVoc(), data.words, margins),
-        "wmm_voc": Method(WMMVoc(), data.words, margins),
-    }
-    return {
-        name: Method(m.model, m.descriptions, {} if quick else m.grid) for name, m in found.items()
-    }
-
-
-BASELINES = {
-    "dap": ["ridge on attributes"],
-    "latent_attributes": ["no latent topics"],
-    "ss_voc": ["ridge"],
-    "wmm_voc": ["ridge", "ss_voc"],
-}
-
-
-def tune(method: Method, data: Data) -> float:
-    """Set the settings with the largest area under validation's S-U curve, and return gamma."""
-    rows, trials = data.rows["val"], []
-    for settings in ParameterGrid(method.grid):
-        method.model.set_params(**settings)
-        model = method.fit(data, "val")
-        columns = pd.Index(model.classes_).get_indexer(data.labels[rows])
-        scores = model.decision_function(data.features[rows])
-        trials.append((metrics.seen_unseen_curve(scores, columns, range(model.n_base_)), settings))
-    curve, settings = max(trials, key=lambda trial: trial[0].area)
-    method.model.set_params(**settings)
-    return curve.best_gamma
-
-
-def uses(
-    model: SemanticEmbedding, words: Any, gamma: float, data: Data
-) -> Iterator[tuple[tuple[str, str], Score, float]]:
-    """Each use's name and metric, its score, and chance."""
-    X, y = data.features[data.rows["test"]], data.labels[data.rows["test"]]
-    novel, scores = np.isin(y, data.classes["test"]), model.decision_function(X)
-    seen, unseen = model.n_base_, len(model.classes_) - model.n_base_
-
-    def share(hits: np.ndarray, of: np.ndarray) -> Score:
-        return lambda rows: 100 * hits[rows][of[rows]].mean()
-
-    hits = model.predict(X, "novel") == y
-    yield ("zero-shot", "accuracy"), share(hits, novel), 100 / unseen
-    fresh = novel & ~np.isin(y, data.in_imagenet)
-    yield ("zero-shot, classes not in ImageNet", "accuracy"), share(hits, fresh), 100 / unseen
-    if isinstance(model, LatentAttributes):
-        hits = model.adapt(X[novel]).predict(X, "novel") == y
-        yield ("zero-shot, transductive", "accuracy"), share(hits, novel), 100 / unseen
-    yield ("supervised", "accuracy"), share(model.predict(X, "base") == y, ~novel), 100 / seen
-
-    columns, best = pd.Index(model.classes_).get_indexer(y), scores[:, :seen].max(1)
-
-    def harmonic(rows: np.ndarray) -> float:
-        return metrics.seen_unseen(scores[rows], columns[rows], range(seen), gamma).harmonic
-
-    yield ("generalised zero-shot", "H"), harmonic, 100 / (seen + unseen)
-    yield ("open set, rejection", "AUROC"), lambda r: metrics.auroc(best[r], ~novel[r]), 50
-    if isinstance(words, WordVectors):
-        hits = (model.search(X, words, TOP)[0] == y[:, None]).any(1)
-        for group, own in (("base", ~novel), ("novel", novel)):
-            name = f"open set, {len(words)} words, {group} classes", f"top-{TOP} accuracy"
-            yield name, share(hits, own), 100 * TOP / len(words)
-
-
-def one_shot(
-    method: Method, model: SemanticEmbedding, data: Data, rows: np.ndarray, episodes: Episodes
-) -> np.ndarray:
-    if isinstance(model, LatentAttributes):  # Shots change no topic, so there is nothing to refit.
-        return episodes.accuracy(classify_episodes(model.transform(data.features[rows]), episodes))
-    hits = [
-        method.fit(data, "test", shots).predict(data.features[asked], "novel") == data.labels[asked]
-        for shots, asked in zip(rows[episodes.support], rows[episodes.queries], strict=True)
+    ridge, penalties = SSVoc(alpha=1, epsilon=0), {"penalty": [0.1, 0.3, 1, 3, 10]}
+    margins = [
+        {"margin": [0.07, 0.3, 0.6], "penalty": [0.2, 0.6], "epsilon": [0.1, 0.5]},
+        {"warp_penalty": [3]},
     ]
-    return 100 * np.mean(hits, axis=1)
+    plain, latent = LatentAttributes(data.widths, 0, 0), LatentAttributes(data.widths)
+    table = data.attributes
+    few = table[table.drop(data.novel).var().nlargest(FEW).index]
+    few = few.assign(other=1 - few.max(axis=1))  # Every class needs a topic.
+    found = {
+        "ridge on attributes": Method(ridge, table, penalties),
+        "DAP": Method(DAP(), table, {"C": [1, 3, 10, 30]}),
+        "no latent topics": Method(plain, table, {}),
+        "latent attributes": Method(latent, table, {}),
+        f"only {FEW} attributes": Method(plain, few, {}),
+        f"latent and {FEW} attributes": Method(latent, few, {}),
+        "ridge": Method(ridge, data.words, penalties),
+        "SS-Voc": Method(SSVoc(), data.words, margins),
+        "default SS-Voc": Method(SSVoc(), data.words, {}),
+        "WMM-Voc": Method(WMMVoc(), data.words, margins),
+    }
+    return {name: replace(own, grid={}) if quick else own for name, own in found.items()}
+
+
+def deal(data: Data, train: int, seed: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The training rows, and two halves with no image and no novel class in common."""
+    generator = np.random.default_rng(seed)
+    labels = pd.Series(data.labels).sample(frac=1, random_state=generator)
+    place = labels.groupby(labels).cumcount().sort_index().to_numpy()
+    base, classes = ~np.isin(data.labels, data.novel), generator.permutation(data.novel)
+    halves = [
+        (base & (place >= train) & (place % 2 == half)) | np.isin(data.labels, classes[half::2])
+        for half in range(2)
+    ]
+    return np.flatnonzero(base & (place < train)), list(map(np.flatnonzero, halves))
+
+
+def uses(model: SemanticEmbedding, words: Any, data: Data, half: np.ndarray) -> Scores:
+    """Only this half's novel classes are candidates."""
+    X, y = data.features[half], data.labels[half]
+    novel, present, seen = np.isin(y, data.novel), np.isin(model.classes_, y), model.n_base_
+    truth = pd.Index(model.classes_[present]).get_indexer(y)
+
+    def zero_shot(model: SemanticEmbedding) -> float:
+        scores = model.decision_function(X[novel])[:, present][:, seen:]
+        return 100 * np.mean(seen + scores.argmax(1) == truth[novel])
+
+    scores = model.decision_function(X)[:, present]
+    found = {
+        ("zero-shot", "accuracy"): zero_shot(model),
+        ("supervised", "accuracy"): 100 * np.mean(model.predict(X[~novel], "base") == y[~novel]),
+        GENERALISED: metrics.seen_unseen_curve(scores, truth, range(seen)).area,
+        ("open set, rejection", "AUROC"): metrics.auroc(scores[:, :seen].max(1), ~novel),
+    }
+    if isinstance(model, LatentAttributes):
+        found["zero-shot, transductive", "accuracy"] = zero_shot(model.adapt(X[novel]))
+    if isinstance(words, WordVectors):
+        hits = model.search(X, words, 1)[0][:, 0] == y
+        for group, own in ("base", ~novel), ("novel", novel):
+            found[f"any word, {group} classes", "accuracy"] = 100 * hits[own].mean()
+    return found
+
+
+def trial(method: Method, data: Data, size: Size, seed: int) -> pd.Series:
+    """The mean of each use over both halves."""
+    train, halves = deal(data, size.train, seed)
+    grid = list(ParameterGrid(method.grid))
+    models = [method.fit(data, train, settings) for settings in grid]
+    tables = [
+        pd.DataFrame([uses(model, method.descriptions, data, half) for model in models])
+        for half in halves
+    ]
+    rows = []
+    for half, test, validation in zip(halves, tables, tables[::-1], strict=True):
+        best = validation.idxmax()
+        row = {use: test.loc[setting, [use]].item() for use, setting in best.items()}
+        novel, chosen = half[np.isin(data.labels[half], data.novel)], best[GENERALISED]
+        X, y = data.features[novel], data.labels[novel]
+        ways = len(np.unique(y))
+        episodes = draw_episodes(y, size.episodes, ways, queries=size.images - 1, seed=seed)
+        if isinstance(model := models[chosen], LatentAttributes):  # Shots change no topic.
+            hits = episodes.accuracy(classify_episodes(model.transform(X), episodes))
+        else:
+            hits, present = [], np.isin(model.classes_, y)
+            for shots, asked in zip(episodes.support, episodes.queries, strict=True):
+                taught = method.fit(data, train, grid[chosen], novel[shots])
+                columns = taught.decision_function(X[asked])[:, present].argmax(1)
+                hits.append(100 * np.mean(model.classes_[present][columns] == y[asked]))
+        row["one-shot", "accuracy"] = np.mean(hits)
+        nearest = episodes.accuracy(classify_episodes(X, episodes))
+        row["one-shot by the nearest shot", "accuracy"] = nearest.mean()
+        rows.append(row)
+    return pd.DataFrame(rows).mean()
 
 
 def main() -> None:
-    quick = "fewer and smaller images, 1,000 words, three episodes and the default settings"
+    quick = "fewer and smaller images, 1,000 words, two seeds and the default settings"
     arguments = make_parser(__doc__, quick=quick).parse_args()
     size = QUICK if arguments.quick else FULL
     data = load(arguments.data / "hierarchy" / "cifar100.parquet", size)
-    others = sorted(set(data.classes["test"].tolist()) - set(data.in_imagenet))
-    print(f"novel classes that the backbone saw in ImageNet: {', '.join(data.in_imagenet)}")
-    print(f"the other novel classes: {', '.join(others)}", flush=True)
+    print(f"the {len(data.novel)} novel classes: {', '.join(data.novel)}")
 
-    test = data.rows["test"]
-    draws = [
-        np.arange(len(test)),
-        *np.random.default_rng(0).choice(len(test), (RESAMPLES, len(test))),
-    ]
-    novel = test[np.isin(data.labels[test], data.classes["test"])]
-    ways = len(data.classes["test"])
-    episodes = draw_episodes(data.labels[novel], size.episodes, ways, base=data.classes["train"])
-    by_episode = {
-        "chance": np.full(len(episodes), 100 / ways),
-        "nearest shot": episodes.accuracy(classify_episodes(data.features[novel], episodes)),
-    }
-
-    report = Report()
-    results: dict[str, dict[tuple[str, str], np.ndarray]] = {"chance": {}}
+    report, results = Report(), {}
     for name, method in methods(data, arguments.quick).items():
-        gamma = tune(method, data)
-        print(f"{name} takes {method.model}", flush=True)
-        model, results[name] = method.fit(data, "test"), {}
-        for use, score, chance in uses(model, method.descriptions, gamma, data):
-            results[name][use] = np.array([score(rows) for rows in draws])
-            results["chance"][use] = np.full(len(draws), chance)
-        by_episode[name] = one_shot(method, model, data, novel, episodes)
-        if name not in BASELINES:
-            continue
-        for (variant, metric), own in results[name].items():
-            for baseline in ("chance", *BASELINES[name]):
-                other = results[baseline][variant, metric]
-                low, high = np.quantile((own - other)[1:], [0.025, 0.975])
-                report.add(name, variant, metric, own[0], baseline, other[0], (low, high))
-        for baseline in ("chance", "nearest shot", *BASELINES[name]):
-            own, other = by_episode[name], by_episode[baseline]
-            gain, margin = metrics.paired_difference(own, other)
-            interval = gain - margin, gain + margin
-            report.add(name, "one-shot", "accuracy", own.mean(), baseline, other.mean(), interval)
+        results[name] = pd.DataFrame([trial(method, data, size, s) for s in range(size.seeds)])
+        print(f"{name}:", {use: round(x, 1) for (use, _), x in results[name].mean().items()})
+    for method, variant, baseline in COMPARISONS:
+        for (use, metric), own in results[variant].items():
+            if "nearest" not in use:
+                other, label = results[baseline][use, metric], f"{variant}, {use}"
+                interval = ttest_rel(own, other).confidence_interval()
+                report.add(method, label, metric, own.mean(), baseline, other.mean(), interval)
     report.finish()
 
 
