@@ -21,7 +21,8 @@ STDERR = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--emulate", action="store_true", help="test the CUDA kernels on the CPU")
+    parser.addoption("--emulate", metavar="CARD", help="test the CUDA kernels on the CPU, as sm_75")
+    parser.addoption("--card", default="cuda", help="cpu rehearses the tests that need a GPU")
     parser.addoption("--no-cublas", action="store_true", help="multiply for knn in plain torch")
 
 
@@ -59,6 +60,16 @@ def _however_pytest_was_started(monkeypatch):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.fixture
+def card(pytestconfig):
+    """The device for a test that needs a GPU. It needs `cuda` in its name, or in its file's."""
+    import torch
+
+    if (device := pytestconfig.getoption("card")) == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return device
 
 
 @pytest.fixture(scope="session")

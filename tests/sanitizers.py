@@ -35,7 +35,8 @@ def run_pytest(folder, *arguments, **options):
     ]
     environment = os.environ | {
         "LD_PRELOAD": " ".join(preload),
-        "ASAN_OPTIONS": "detect_leaks=0",
+        # Python allocates so often that noting where, and holding much back, would double the time.
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         "PYTHONPATH": os.pathsep.join([str(folder), *sys.path]),
         "OMP_NUM_THREADS": "1",
     }

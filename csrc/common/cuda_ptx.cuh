@@ -17,6 +17,15 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(memory);
 }
 
+// For the warps that share a job (see cuda_warp.cuh). Several of them have a block to themselves.
+__device__ __forceinline__ void sync_team() {
+  if (static_cast<int>(blockDim.y) > 1) {
+    __syncthreads();
+  } else {
+    __syncwarp();
+  }
+}
+
 // For normal numbers only, which saves the rescaling that __log2f does.
 __device__ __forceinline__ float fast_log2(float value) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));

@@ -31,15 +31,6 @@ __device__ __forceinline__ void for_each_job(int jobs, Visit visit) {
     visit(index);
 }
 
-// A team of several warps has its block to itself.
-__device__ __forceinline__ void sync_team() {
-  if (team_warps() > 1) {
-    __syncthreads();
-  } else {
-    __syncwarp();
-  }
-}
-
 // Combines the values of each run of `width` lanes. All its lanes get the very same result.
 template <int width = kWarp, class T, class Combine>
 __device__ __forceinline__ T across_lanes(T value, Combine combine) {

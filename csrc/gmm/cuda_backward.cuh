@@ -121,8 +121,8 @@ __global__ void backpropagate_rows(Chunk<T> chunk, Mixture mixture, SparseTable 
   for (int j = member; j < count; j += kRowLanes) {
     grad_logits[j * rows] = posterior_at(j) * (grad_logits[j * rows] - mean_grad_posterior);
   }
-  __syncwarp();
 
+  // The barrier in for_each_batch publishes those.
   for (int first = 0; grad_x && first < dim; first += kHeldDims) {
     const Descriptor<T, kHeld> part(descriptor, mixture, first);
     Quad<float> sums[kHeld] = {};

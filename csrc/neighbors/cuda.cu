@@ -76,8 +76,7 @@ struct WriteVote {
       nearest[i] = ballot;
       sum += ballot.score;
     }
-    __syncthreads();
-    return team_sum(sum);
+    return team_sum(sum);  // its barriers also publish the ballots
   }
 };
 

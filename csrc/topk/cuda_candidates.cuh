@@ -109,7 +109,7 @@ class CandidateList {
   // The list of the team's first warp.
   __device__ Candidate* team_items() const { return items() - team_warp() * capacity; }
 
-  // Sorts the list, and cuts it at k.
+  // Sorts the list, and cuts it at k. A barrier must come before it is read.
   __device__ void keep_best(int k) {
     __syncwarp();
     if (size <= 12) {
@@ -125,7 +125,6 @@ class CandidateList {
     } else {
       sort_in_memory(items(), size);
     }
-    __syncwarp();
     size = min(size, k);
   }
 
@@ -155,7 +154,6 @@ class CandidateList {
       __syncwarp();
       if (stays) items()[slot] = candidate;
     }
-    __syncwarp();
     size = kept;
   }
 

@@ -1,7 +1,7 @@
 // Enough of CUDA to run the kernels' own source, launches included, on a CPU.
 //
 // Each thread of a block is a fiber that runs until it must wait for others (see fibers.cpp).
-// Memory is the host's, so AddressSanitizer sees every access. This says nothing about speed.
+// Memory is the host's, and races.cpp sees every access. This says nothing about speed.
 #pragma once
 
 #include <algorithm>
@@ -9,73 +9,33 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <functional>
 
-#define __global__
+#include "emulation.h"
+
+// The compiler does not instrument a structure that a call takes from memory, or returns into it.
+#define __global__ __attribute__((flatten))
 #define __device__
 #define __host__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static
 
-struct dim3 {
-  unsigned x, y, z;
-  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
-};
-struct alignas(8) float2 {
-  float x, y;
-};
-struct alignas(8) uint2 {
-  uint32_t x, y;
-};
-struct alignas(16) uint4 {
-  uint32_t x, y, z, w;
-};
-
-inline dim3 threadIdx, blockIdx, blockDim, gridDim;
-
-namespace emulation {
-
-constexpr int kMultiprocessors = 2, kSharedBytes = 64 * 1024;
-
-// What one lane hands to the others in a warp-wide operation.
-struct Message {
-  unsigned char bytes[24];
-};
-
-inline int lane() { return threadIdx.x; }
-
-// Set by tests.
-inline bool reversed = false;   // runs blocks, warps and lanes last to first
-inline bool capturing = false;  // takes the paths that a CUDA graph takes
-
-const Message* exchange(const Message& own);  // waits for the warp; returns all 32
-void wait_for_block();
-void* shared_memory();
-void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& kernel);
-
-// Returns a function from a lane to its value.
-template <class T>
-auto share(const T& value) {
-  static_assert(sizeof(T) <= sizeof(Message));
-  Message own;
-  std::memcpy(own.bytes, &value, sizeof value);
-  return [all = exchange(own)](int lane) {
-    T theirs;
-    std::memcpy(&theirs, all[lane].bytes, sizeof theirs);
-    return theirs;
+// One of CUDA's built-in vectors, each of whose elements is read by a call.
+template <dim3 (*kRead)()>
+struct BuiltIn {
+  template <unsigned dim3::* kAxis>
+  struct Element {
+    operator unsigned() const { return kRead().*kAxis; }
   };
-}
+  static constexpr Element<&dim3::x> x{};
+  static constexpr Element<&dim3::y> y{};
+  static constexpr Element<&dim3::z> z{};
+};
 
-template <class T, class Combine>
-T reduce(T value, Combine combine) {
-  const auto of = share(value);
-  T result = of(0);
-  for (int lane = 1; lane < 32; ++lane) result = combine(result, of(lane));
-  return result;
-}
-
-}  // namespace emulation
+inline constexpr BuiltIn<emulation::thread_index> threadIdx;
+inline constexpr BuiltIn<emulation::block_index> blockIdx;
+inline constexpr BuiltIn<emulation::block_shape> blockDim;
+inline constexpr BuiltIn<emulation::grid_shape> gridDim;
 
 // Device functions. The kernels always name all lanes, so the masks are ignored.
 
@@ -84,38 +44,44 @@ using std::min;
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 #define __expf expf
 inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
-inline uint32_t atomicAdd(uint32_t* sum, uint32_t amount) { return (*sum += amount) - amount; }
+inline uint32_t atomicAdd(uint32_t* sum, uint32_t amount) {
+  return emulation::add_atomically(sum, amount);
+}
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
 inline int __clz(uint32_t bits) { return std::countl_zero(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 
-inline void __syncthreads() { emulation::wait_for_block(); }
-inline void __syncwarp() { emulation::share(0); }
+inline void __syncthreads(std::source_location site = std::source_location::current()) {
+  emulation::barrier(true, site);
+}
+inline void __syncwarp(std::source_location site = std::source_location::current()) {
+  emulation::barrier(false, site);
+}
 
 template <class T>
 T __shfl_sync(uint32_t, T value, int source, int width = 32) {
-  return emulation::share(value)((emulation::lane() & -width) + (source & (width - 1)));
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  const int lane = (threadIdx.x & -width) + (source & (width - 1));
+  return std::bit_cast<T>(static_cast<Bits>(emulation::shuffle(std::bit_cast<Bits>(value), lane)));
 }
 template <class T>
-T __shfl_xor_sync(uint32_t, T value, int mask) {
-  return emulation::share(value)(emulation::lane() ^ mask);
+T __shfl_xor_sync(uint32_t lanes, T value, int mask) {
+  return __shfl_sync(lanes, value, threadIdx.x ^ mask);
 }
 template <class T>
-T __shfl_up_sync(uint32_t, T value, int distance, int width = 32) {
-  const int lane = emulation::lane();
-  return emulation::share(value)(lane % width < distance ? lane : lane - distance);
+T __shfl_up_sync(uint32_t lanes, T value, int distance, int width = 32) {
+  const int lane = threadIdx.x;
+  return __shfl_sync(lanes, value, lane % width < distance ? lane : lane - distance);
 }
 inline uint32_t __ballot_sync(uint32_t, bool vote) {
-  return emulation::reduce(uint32_t{vote} << emulation::lane(), std::bit_or{});
+  return emulation::sum_over_warp(uint32_t{vote} << threadIdx.x);
 }
-inline int __reduce_add_sync(uint32_t, int value) { return emulation::reduce(value, std::plus{}); }
-inline uint32_t __reduce_max_sync(uint32_t, uint32_t value) {
-  return emulation::reduce(value, [](uint32_t left, uint32_t right) { return max(left, right); });
-}
+inline int __reduce_add_sync(uint32_t, int value) { return emulation::sum_over_warp(value); }
+inline uint32_t __reduce_max_sync(uint32_t, uint32_t own) { return emulation::max_over_warp(own); }
 
 // The runtime, for one device whose work is done by the time a call returns.
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
@@ -134,8 +100,14 @@ cudaError_t succeed_with(T* result, Value value) {
   return cudaSuccess;
 }
 
+inline thread_local std::string last_error;
+
+inline cudaError_t outcome(const std::string& error) {
+  return (last_error = error).empty() ? cudaSuccess : cudaErrorLaunchFailure;
+}
+
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
+inline const char* cudaGetErrorString(cudaError_t) { return last_error.c_str(); }
 inline cudaError_t cudaGetDevice(int* device) { return succeed_with(device, -1); }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
@@ -144,7 +116,7 @@ inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* 
 }
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) {
   const bool count = name == cudaDevAttrMultiProcessorCount;
-  return succeed_with(value, count ? emulation::kMultiprocessors : emulation::kSharedBytes);
+  return succeed_with(value, count ? emulation::kMultiprocessors : emulation::shared_bytes);
 }
 inline cudaError_t cudaMemsetAsync(void* target, int byte, size_t bytes, cudaStream_t) {
   std::memset(target, byte, bytes);
@@ -167,7 +139,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel, cudaFuncAttribute, int bytes) {
-  if (bytes > emulation::kSharedBytes) return cudaErrorInvalidConfiguration;
+  if (bytes > emulation::shared_bytes) return outcome("invalid argument");
   return succeed_with(&shared_limit, bytes);
 }
 
@@ -179,9 +151,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   const bool fits = config->dynamicSmemBytes <= shared_limit;
   shared_limit = 48 * 1024;
   if (config->gridDim.x == 0 || block.x != 32 || warps == 0 || warps > 32 || !fits) {
-    return cudaErrorInvalidConfiguration;
+    return outcome("invalid configuration argument");
   }
-  emulation::run_grid(config->gridDim, block, config->dynamicSmemBytes,
-                      [&] { kernel(arguments...); });
-  return cudaSuccess;
+  return outcome(emulation::run_grid(config->gridDim, block, config->dynamicSmemBytes,
+                                     [&] { kernel(arguments...); }));
 }

@@ -1,37 +1,50 @@
 // Runs a grid's threads as fibers, one block at a time.
 //
-// A thread runs as far as it can before the next one starts, and a warp likewise. Code that lacks
-// a barrier therefore reads too early, or overwrites too soon, in at least one of the two orders.
-#include <cuda_runtime.h>
+// A thread runs as far as it can before the next one starts, and a warp likewise.
 #include <ucontext.h>
 
+#include <algorithm>
 #include <array>
-#include <cstdio>
-#include <cstdlib>
-#include <memory>
+#include <cstring>
 #include <mutex>
+#include <utility>
 #include <vector>
 
+#include "emulation.h"
+#include "races.h"
+
 namespace emulation {
+
+alignas(64) char stacks[kMostThreads][kStackBytes];
+
 namespace {
 
-enum class State { ready, waits_for_warp, waits_for_block, done };
+constexpr unsigned kLoopingBlocks = 3;
 
-constexpr size_t kStackBytes = 64 * 1024;
+enum class State { ready, exchanges, waits_for_warp, waits_for_block, done, failed };
 
 struct Fiber {
-  std::unique_ptr<char[]> stack;
   void* place[5];
+  bool started;
   State state;
   int exchanges;
 };
 
-std::array<Fiber, 1024> fibers;
-Message messages[32][2][32];  // two sets, as a lane may post again before the others have read
+std::array<Fiber, kMostThreads> fibers;
+// Two sets, as a lane may post again before the others have read.
+alignas(64) char messages[2][32 * kMostMessageBytes];
 Fiber* current;
 void* scheduler[5];
-void* shared;
+
 const std::function<void()>* running_kernel;
+dim3 grid, block;
+unsigned running_block, warp_y, warp_z;
+bool grid_was_read;
+// Threads still wait at a skipped barrier, or stale values could crash a kernel before the race is
+// found. But it orders nothing for the race detector.
+bool block_barrier_counts, warp_barrier_counts;
+std::string failure;
+std::set<std::pair<const char*, unsigned>> reached;
 
 // swapcontext makes a system call, so it only starts a fiber; these builtins do the switching.
 [[gnu::noinline]] void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -53,66 +66,116 @@ void serve_kernels() {
 }
 
 [[gnu::noinline]] void start(Fiber& fiber) {
-  fiber.stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
+  const size_t thread = &fiber - fibers.data();
+  fiber.started = true;
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+  // Stacks that all began at a multiple of their size would fight over a few cache lines.
+  context.uc_stack = {stacks[thread], 0, kStackBytes - thread % 32 * 384};
   makecontext(&context, serve_kernels, 0);
   if (__builtin_setjmp(scheduler) == 0) setcontext(&context);
 }
 
-int in_order(int index, int count) { return reversed ? count - 1 - index : index; }
+unsigned in_order(unsigned index, unsigned count) { return reversed ? count - 1 - index : index; }
 
-// Returns once the warp has finished or waits at a barrier.
+// Returns once the warp has finished or failed, or waits for the block.
 State run_warp(int warp) {
   Fiber* lanes = &fibers[32 * warp];
-  while (true) {
+  warp_y = warp % block.y, warp_z = warp / block.y;
+  while (lanes->state != State::done) {
     for (int i = 0; i < 32; ++i) {
-      const int lane = in_order(i, 32);
-      current = lanes + lane;
-      if (current->state == State::done) continue;
-      threadIdx = dim3(lane, warp % blockDim.y, warp / blockDim.y);
-      current->stack ? switch_to(scheduler, current->place) : start(*current);
+      current = lanes + in_order(i, 32);
+      current->started ? switch_to(scheduler, current->place) : start(*current);
+      if (current->state == State::failed) return State::failed;
     }
     if (std::any_of(lanes, lanes + 32, [&](Fiber& lane) { return lane.state != lanes->state; })) {
-      std::fprintf(stderr, "emulation: only part of a warp reached a barrier or a collective\n");
-      std::abort();
+      failure = "only part of a warp reached a barrier or a collective";
+      return State::failed;
     }
-    if (lanes->state != State::waits_for_warp) return lanes->state;
+    if (lanes->state == State::waits_for_block) break;
+    if (lanes->state == State::waits_for_warp && warp_barrier_counts)
+      times.warp_barrier[warp] = ++times.now;
   }
+  return lanes->state;
 }
 
-void run_block(int warps) {
+bool run_block(unsigned index) {
+  const int warps = block.y * block.z;
+  running_block = index, times.block = ++times.now;
+  std::fill_n(reinterpret_cast<char*>(shared_begin), shared_size, -1);  // NaN, if read unwritten
   for (int i = 0; i < 32 * warps; ++i) fibers[i].state = State::ready, fibers[i].exchanges = 0;
-  for (bool waiting = true; waiting;) {
-    waiting = false;
-    for (int i = 0; i < warps; ++i) waiting |= run_warp(in_order(i, warps)) != State::done;
+  for (bool waiting = true; std::exchange(waiting, false);) {
+    if (block_barrier_counts) times.block_barrier = ++times.now;
+    for (int i = 0; i < warps; ++i) {
+      const State state = run_warp(in_order(i, warps));
+      if (state == State::failed) return false;
+      waiting |= state == State::waits_for_block;
+    }
   }
+  return true;
+}
+
+// A kernel that asks for the grid's size loops over its jobs. It is told of only a few blocks, and
+// gets no more, so that each takes several jobs.
+bool run_blocks(unsigned count) {
+  grid.x = std::min(count, kLoopingBlocks), grid_was_read = false;
+  for (unsigned i = 0; i < grid.x; ++i) {
+    if (!run_block(in_order(i, grid.x))) return false;
+  }
+  for (unsigned i = 0; !grid_was_read && i < count - grid.x; ++i) {
+    if (!run_block(grid.x + in_order(i, count - grid.x))) return false;
+  }
+  return true;
 }
 
 }  // namespace
 
-const Message* exchange(const Message& own) {
-  Message* all = messages[(current - fibers.data()) / 32][current->exchanges++ % 2];
-  all[lane()] = own;
-  pause_as(State::waits_for_warp);
+dim3 thread_index() { return dim3((current - fibers.data()) % 32, warp_y, warp_z); }
+dim3 block_index() { return dim3(running_block, 0, 0); }
+dim3 block_shape() { return block; }
+void* shared_memory() { return reinterpret_cast<void*>(shared_begin); }
+
+dim3 grid_shape() {
+  grid_was_read = true;
+  return grid;
+}
+
+const void* exchange(const void* own, size_t bytes) {
+  char* all = messages[current->exchanges++ % 2];
+  std::memcpy(all + thread_index().x * bytes, own, bytes);
+  pause_as(State::exchanges);
   return all;
 }
 
-void wait_for_block() { pause_as(State::waits_for_block); }
+void barrier(bool whole_block, std::source_location site) {
+  if (thread_index().x == 0) {
+    reached.insert({site.file_name(), site.line()});
+    (whole_block ? block_barrier_counts : warp_barrier_counts) =
+        site.line() != skipped.second || site.file_name() != skipped.first;
+  }
+  pause_as(whole_block ? State::waits_for_block : State::waits_for_warp);
+}
 
-void* shared_memory() { return shared; }
+std::set<Site> take_reached_barriers() {
+  const auto sites = std::exchange(reached, {});
+  return {sites.begin(), sites.end()};
+}
 
-void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& kernel) {
+void fail(const std::string& reason) {
+  failure = reason;
+  pause_as(State::failed);
+  __builtin_unreachable();
+}
+
+std::string run_grid(dim3 blocks, dim3 threads, size_t bytes, const std::function<void()>& kernel) {
   static std::mutex device;
   const std::lock_guard lock(device);
-  std::vector<unsigned char> memory(shared_bytes);  // of the exact size, for AddressSanitizer
-  gridDim = grid, blockDim = block, shared = memory.data(), running_kernel = &kernel;
-  for (unsigned i = 0; i < grid.x; ++i) {
-    blockIdx = dim3(in_order(i, grid.x), 0, 0);
-    std::fill(memory.begin(), memory.end(), 0xff);  // NaN, or -1, to whoever reads it unwritten
-    run_block(block.y * block.z);
-  }
+  std::vector<char> memory(bytes);  // of the exact size, for AddressSanitizer
+  shared_begin = reinterpret_cast<uintptr_t>(memory.data()), shared_size = bytes;
+  block = threads, running_kernel = &kernel, times.launch = ++times.now;
+  if (run_blocks(blocks.x)) return "";
+  for (Fiber& fiber : fibers) fiber.started = false;
+  return failure;
 }
 
 }  // namespace emulation

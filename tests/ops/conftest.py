@@ -1,10 +1,11 @@
 """Runs each test that takes `device` on every backend.
 
 Those are the twins, each instruction set, and CUDA if there is a GPU. With --emulate, they are the
-CUDA kernels on the CPU instead, with their threads in two orders.
+CUDA kernels on the CPU instead.
 """
 
 import importlib
+import zlib
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch
 from univfast import _C
 from univfast.ops import backends, region_scoring
 
-EMULATED = ["emulated", "emulated-reversed"]
+SHARED_KILOBYTES = {"sm_75": 64, "sm_86": 99, "sm_90": 227}
 
 
 def pytest_generate_tests(metafunc):
@@ -25,7 +26,7 @@ def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("cpu_kernels"):
         cpu, gpu = _C.instruction_sets, []
     emulate = metafunc.config.getoption("emulate")
-    metafunc.parametrize("backend", EMULATED if emulate else [*cpu, *gpu])
+    metafunc.parametrize("backend", ["emulated"] if emulate else [*cpu, *gpu])
 
 
 def pytest_collection_modifyitems(config, items):
@@ -38,15 +39,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def device(backend, monkeypatch, pytestconfig):
+def device(backend, monkeypatch, pytestconfig, request):
     """Where to put the ops' input so that it reaches the backend under test."""
     torch.manual_seed(0)
     if backend == "cuda":
         if pytestconfig.getoption("no_cublas"):
             monkeypatch.setattr(backends.Call, "multiply", _multiply_elementwise)
         return torch.device("cuda")
-    if backend in EMULATED:
-        _emulate(monkeypatch, reverse=backend.endswith("reversed"))
+    if backend == "emulated":
+        _emulate(monkeypatch, pytestconfig.getoption("emulate"), request.node.name)
     else:
         monkeypatch.setattr(backends, "cpu", backends.CPU_BACKENDS[backend])
     return torch.device("cpu")
@@ -56,9 +57,11 @@ def _multiply_elementwise(call, left, right, product):
     torch.sum(left[:, None].float() * right.float(), -1, out=product)
 
 
-def _emulate(monkeypatch, reverse):
+def _emulate(monkeypatch, card, test):
     emulation = importlib.import_module("_emulation")
-    emulation.configure(reverse, False)
+    # Half the tests run their threads last to first, and on a larger card the other half.
+    reverse = (zlib.crc32(test.encode()) % 2 == 0) == (card == "sm_75")
+    emulation.configure(1024 * SHARED_KILOBYTES[card], reverse)
     allocate = backends.Call.allocate
 
     def allocate_poisoned(call, *arguments):

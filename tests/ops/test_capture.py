@@ -22,7 +22,7 @@ def in_graph(backend, device, monkeypatch):
         return results
 
     def emulated(op, arrays):
-        importlib.import_module("_emulation").configure(backend.endswith("reversed"), True)
+        importlib.import_module("_emulation").begin_capture()
         monkeypatch.setattr(checks, "can_read", lambda tensor: False)
         return op(*arrays)
 

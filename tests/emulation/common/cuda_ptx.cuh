@@ -3,8 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <array>
-
 #include "common/scalars.h"
 
 namespace univfast::UNIVFAST_BACKEND {
@@ -12,6 +10,11 @@ namespace univfast::UNIVFAST_BACKEND {
 template <class T>
 T* dynamic_shared() {
   return static_cast<T*>(emulation::shared_memory());
+}
+
+// Each caller is a barrier of its own, for the check that leaves them out.
+inline void sync_team(std::source_location site = std::source_location::current()) {
+  emulation::barrier(blockDim.y > 1, site);
 }
 
 inline float fast_log2(float value) { return std::log2(value); }
@@ -34,35 +37,10 @@ inline void prefetch(const void*) {}
 
 template <bool kTransposed>
 uint4 load_matrices(const void* row) {
-  const auto row_of = emulation::share(*static_cast<const uint4*>(row));
-  const auto pair = [&](int matrix) {
-    uint32_t bits = 0;
-    for (int i = 0; i < 2; ++i) {
-      const int group = emulation::lane() / 4, place = emulation::lane() % 4 * 2 + i;
-      const auto halves =
-          bit_cast<std::array<uint16_t, 8>>(row_of(8 * matrix + (kTransposed ? place : group)));
-      bits |= uint32_t{halves[kTransposed ? group : place]} << 16 * i;
-    }
-    return bits;
-  };
-  return {pair(0), pair(1), pair(2), pair(3)};
+  const auto [x, y, z, w] = *static_cast<const uint4*>(row);
+  return emulation::load_matrices({x, y, z, w}, kTransposed);
 }
 
-inline void multiply_add(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
-  struct Operands {
-    uint32_t a[4], b[2];
-  };
-  const auto of = emulation::share(Operands{{a.x, a.y, a.z, a.w}, {b0, b1}});
-  const int group = emulation::lane() / 4, first_column = emulation::lane() % 4 * 2;
-  for (int t = 0; t < 4; ++t) {
-    const Operands rows = of(4 * group + t);
-    for (int i = 0; i < 4; ++i) {
-      const Operands column = of(4 * (first_column + i % 2) + t);
-      for (int k = 0; k < 4; ++k) {
-        sums[i] += half_of(rows.a[i / 2 + k / 2 * 2], k % 2) * half_of(column.b[k / 2], k % 2);
-      }
-    }
-  }
-}
+using emulation::multiply_add;
 
 }  // namespace univfast::UNIVFAST_BACKEND
