@@ -3,14 +3,18 @@ BIN := .venv/bin
 OLDEST := $(CURDIR)/build/oldest-torch
 NATIVE := $(shell find csrc tests/emulation tests/qemu -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test test-oldest fuzz arm-check old-x86-check compiler-check wheels install-check lint docs bench gpu-check
+.PHONY: demo test barrier-check test-oldest fuzz arm-check old-x86-check compiler-check wheels install-check lint docs bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/univfast demo --out univfast-demo
 
 test: .venv/installed
-	$(BIN)/python -m tests.emulation.run
+	$(BIN)/python -m tests.emulation.run -n auto
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rfEs -n auto
+
+# On the other size of card, so that the tests also get the other order of threads.
+barrier-check: .venv/installed
+	$(BIN)/python -m tests.emulation.run --emulate=sm_86 -p tests.emulation.barriers
 
 # The oldest torch and torchvision shadow the environment's own. All else is borrowed from it: the
 # built extension, which shows that one binary serves both, and NVIDIA's libraries, which are large.
@@ -55,21 +59,10 @@ docs: .venv/installed
 bench: .venv/installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.run $(ARGS)
 
-# Racecheck crashes on cuBLAS's float16 product, hence --no-cublas.
-SANITIZED := tests/ops -q --no-cublas -k 'cuda and (leaves_its_input or near_duplicates or small_and_large)'
-FAMILIES := topk content_sparsity fisher_vector region_pool region_scores rectify \
-	pyramid_align pyramid_align_both_passes
-
 # Needs no network: it builds against, and installs into, the environment that $(PYTHON) has.
 gpu-check:
-	CUDAARCHS=native $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -e .
-	$(PYTHON) -c 'import torch, univfast._C as C; assert C.cuda and torch.cuda.is_available()'
-	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 8 -k cuda -m 'large or not large'
-	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --tool $$tool --kernel-name kns=univfast --error-exitcode 1 \
-		$(PYTHON) -m pytest $(SANITIZED) || exit; done
-	$(PYTHON) -m benchmarks.run $(FAMILIES) --device cuda --seconds 0.05
-	$(PYTHON) -m benchmarks.run layers --device cuda --seconds 0.05 --skip torch.compile
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -Cbuild-dir=build/gpu -e .
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 .venv/installed: pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
 	$(PYTHON) -m venv .venv

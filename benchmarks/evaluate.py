@@ -52,11 +52,11 @@ search = GridSearchCV(LinearSVC(), {"C": [0.01, 0.1, 1, 10, 100]}, cv=3)
 print(100 * search.fit(*features("train")).score(*features("test")))
 """
 
-# ViT-S/16 at 224 pixels. Its speed does not depend on its weights, so they are not downloaded.
-RANDOM_VIT = """
+# A network's speed does not depend on its weights, so they need not be downloaded.
+RANDOM_WEIGHTS = """
 import sys, timm, torch
 torch.manual_seed(0)
-torch.save(timm.create_model("vit_small_patch16_224", num_classes=0).state_dict(), sys.argv[1])
+torch.save(timm.create_model(sys.argv[1], num_classes=0).state_dict(), sys.argv[2])
 """
 
 MOBILENET, RESNET18, RESNET50 = (
@@ -105,6 +105,11 @@ def write_task(folder: Path, numbers: range, size: tuple[int, int], suffix: str 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(write, numbers))
     return folder
+
+
+def with_random_weights(model: str, folder: Path) -> str:
+    measure("-c", RANDOM_WEIGHTS, model, checkpoint := folder / f"{model}.pt")
+    return f"{model}={checkpoint}"
 
 
 def plain(task: Path, models: Sequence[str]) -> Run:
@@ -161,8 +166,7 @@ def small(scratch: Path) -> Iterator[Row]:
 
 def float32(scratch: Path) -> Iterator[Row]:
     task = write_task(scratch / "task", range(1000), SMALL)
-    measure("-c", RANDOM_VIT, scratch / "vit.pt")
-    models = [MOBILENET, RESNET50, f"vit_small_patch16_224={scratch / 'vit.pt'}"]
+    models = [MOBILENET, RESNET50, with_random_weights("vit_small_patch16_224", scratch)]
     run = ours(task, models, scratch / "run", "--precision=float32")
     yield row(
         "1,000 such JPEGs; MobileNetV3, ResNet-50 and ViT-S in float32", run, plain(task, models)
@@ -209,14 +213,34 @@ def ready(scratch: Path) -> Iterator[Row]:
     yield row(name, ours(task, [], scratch / "run", "--probe=ridge"))
 
 
-SCENARIOS: dict[str, Callable[[Path], Iterator[Row]]] = {
-    scenario.__name__: scenario for scenario in (camera, small, float32, edit, formats, ready)
-}
+def offline(scratch: Path) -> Iterator[Row]:
+    """For a GPU that has no network: ResNet-18 with random weights, so accuracy means little.
+
+    With more features than rows, the script's SVM would take its dual form, and stall on them.
+    """
+    task = write_task(scratch / "task", range(4000), SMALL)
+    models = [with_random_weights(RESNET18, scratch)]
+    script = plain(task, models)
+    yield row("4,000 JPEGs of 500 x 375", ours(task, models, scratch / "run"), script)
+    yield row("The same again, from the cache", ours(task, models, scratch / "run"), script)
+    predict = "-m", "univfast", "predict", scratch / "run-results", "task", task / "test"
+    yield row("`predict` on 2,000", measure(*predict), scores=False)
+    fused = ours(task, models, scratch / "fused", "--encoder=fused")
+    yield row("The 4,000 under `fused`", fused, script)
+    task = write_task(scratch / "camera", range(300), CAMERA)
+    yield row(
+        "300 JPEGs of 12 megapixels", ours(task, models, scratch / "big"), plain(task, models)
+    )
+
+
+USUAL = camera, small, float32, edit, formats, ready
+SCENARIOS: dict[str, Callable[[Path], Iterator[Row]]] = {s.__name__: s for s in (*USUAL, offline)}
 
 
 def run_scenarios(names: Sequence[str]) -> Iterator[Row]:
     compileall.compile_dir(Path(univfast.__file__).parent, quiet=1)  # As installing it does.
-    for model in MOBILENET, RESNET18, RESNET50:  # Nobody is timed while weights download.
+    # Nobody is timed while weights download.
+    for model in [MOBILENET, RESNET18, RESNET50] if set(names) != {"offline"} else []:
         measure("-c", f"import timm; timm.create_model({model!r}, pretrained=True)")
     for name in names:
         with TemporaryDirectory() as scratch:
@@ -225,7 +249,7 @@ def run_scenarios(names: Sequence[str]) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=[s.__name__ for s in USUAL])
     parser.add_argument("--save", type=Path, metavar="FILE.csv", help="also write the table there")
     arguments = parser.parse_args()
     report(run_scenarios(arguments.only), 1, arguments.save)

@@ -88,6 +88,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--keep", action="store_true", help="keep results, so memory is fresh")
     parser.add_argument("--save", type=Path, metavar="FILE.csv", help="also write the table there")
     parser.add_argument("--images", type=Path, metavar="DIR", help="JPEGs whose features to search")
+    parser.add_argument("--random-weights", action="store_true", help="for those features, offline")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"unknown op {unknown.pop()!r}")
@@ -155,7 +156,7 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
 
 def main() -> None:
     arguments = parse_arguments()
-    tokens.FOLDER = arguments.images
+    tokens.FOLDER, tokens.PRETRAINED = arguments.images, not arguments.random_weights
     if arguments.fresh is not None:
         fresh.replace_shapes(arguments.fresh)
     report(measure(arguments), 4, arguments.save)

@@ -29,12 +29,20 @@ def report(rows: Iterable[Row], text_columns: int, file: Path | None) -> None:
     for line in markdown(map(keep, rows), text_columns):
         print(line, flush=True)
     if file:
-        with file.open("w", newline="") as stream:
-            writer = csv.DictWriter(stream, list(kept[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(kept)
+        write_table(file, kept)
+
+
+def write_table(file: Path, rows: list[Row]) -> None:
+    with file.open("w", newline="") as stream:
+        writer = csv.DictWriter(stream, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def read_table(file: Path) -> list[Row]:
+    with file.open(newline="") as stream:
+        return list(csv.DictReader(stream))
 
 
 def read_run(name: str) -> list[Row]:
-    with (RESULTS / f"{name}.csv").open(newline="") as stream:
-        return list(csv.DictReader(stream))
+    return read_table(RESULTS / f"{name}.csv")

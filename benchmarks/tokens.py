@@ -16,6 +16,7 @@ from benchmarks import photos
 from univfast.data import read_image
 
 FOLDER: Path | None = None  # of JPEGs, in place of the few photos inside scikit-image
+PRETRAINED = True  # or else the networks have random weights, and need no download
 
 # The number of channels: the network, its stage, and its other settings.
 NETWORKS: dict[int, tuple[str, int, dict[str, Any]]] = {
@@ -40,7 +41,7 @@ def _images() -> list[Tensor]:
 def tokens(channels: int) -> Tensor:
     """[COUNT, channels], image after image, so that the last rows are of other crops."""
     name, stage, settings = NETWORKS[channels]
-    settings = {"pretrained": True, "features_only": True, **settings}
+    settings = {"pretrained": PRETRAINED, "features_only": True, **settings}
     model = timm.create_model(name, out_indices=[stage], **settings).eval()
     normalize = v2.Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
     crop, images = v2.RandomResizedCrop(224, (0.3, 1)), itertools.cycle(_images())

@@ -1,4 +1,4 @@
-"""The same evaluation on two processes, on a GPU, and after a kill."""
+"""The same evaluation on two processes, and after a kill."""
 
 import json
 import os
@@ -11,9 +11,6 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.numpy import load_file
-
-from univfast.evaluation import load_predictor
-from univfast.evaluation.encoders import ENCODERS
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -150,27 +147,3 @@ def test_processes_that_see_different_data_stop(tmp_path):
         np.save(tmp_path / f"{rank}/task/x.npy", np.random.default_rng(rank).random((20, 3)))
     outcomes = run_two_processes(lambda r: [f"{tmp_path}/{r}/task", f"--out={tmp_path}/out"])
     assert all("have different tasks" in told and status == 1 for told, status in outcomes)
-
-
-@cuda
-@pytest.mark.parametrize("probe", ["svm", "logistic", "knn"])
-@pytest.mark.parametrize("precision", ["float32", "auto"])
-def test_cuda_finds_the_planted_accuracy_and_returns_the_module(
-    evaluate, make_task, tiny_backbone, probe, precision
-):
-    task, encoders = make_task(mislabelled=1), ["avg", "spm", "fisher", "super"]
-    result = evaluate(
-        task, tiny_backbone, encoders, probe=probe, precision=precision, device="cuda"
-    )
-    assert list(result.scores["colours"]) == [90] * 4
-    assert tiny_backbone.network.conv.weight.device.type == "cpu"
-
-
-@cuda
-def test_cuda_predicts_its_reported_scores(evaluate, hard_task, checkpoint_model, tmp_path):
-    result = evaluate(hard_task, checkpoint_model, ENCODERS, device="cuda", out=tmp_path)
-    images = sorted(hard_task.glob("test/*/*"))
-    for pair, score in result.scores["hard"].items():
-        predicted = load_predictor(tmp_path, "hard", pair).cuda().predict(images)
-        right = np.equal(predicted, [image.parent.name for image in images])
-        assert 100 * right.mean() == pytest.approx(score)
