@@ -212,8 +212,14 @@ UNIVFAST_INLINE Element<V> max_of_lanes(V vector) {
   return fold(vector, [](V left, V right) { return maximum(left, right); });
 }
 
-#if !defined(__AVX512F__)  // whose comparisons give such masks themselves
 // Bit i is set where lane i of a comparison's result is true.
+#if defined(__AVX512F__)
+template <class Mask>
+UNIVFAST_INLINE uint32_t true_lanes(Mask mask) {
+  asm("" : "+k"(mask));  // or GCC 12 may spill the mask in 16 bits, and read it back in 32
+  return mask;
+}
+#else
 template <class Truths>
 UNIVFAST_INLINE uint32_t true_lanes(Truths truths) {
   constexpr bool single = sizeof(Element<Truths>) == 4;
@@ -235,8 +241,8 @@ template <class V>
 UNIVFAST_INLINE uint32_t lanes_not_below(V vector, V bound) {
   [[maybe_unused]] constexpr bool single = std::is_same_v<V, Vector<float>>;
 #if defined(__AVX512F__)
-  if constexpr (single) return _mm512_cmp_ps_mask(vector, bound, _CMP_NLT_UQ);
-  if constexpr (!single) return _mm512_cmp_pd_mask(vector, bound, _CMP_NLT_UQ);
+  if constexpr (single) return true_lanes(_mm512_cmp_ps_mask(vector, bound, _CMP_NLT_UQ));
+  if constexpr (!single) return true_lanes(_mm512_cmp_pd_mask(vector, bound, _CMP_NLT_UQ));
 #elif defined(__AVX2__)
   if constexpr (single) return _mm256_movemask_ps(_mm256_cmp_ps(vector, bound, _CMP_NLT_UQ));
   if constexpr (!single) return _mm256_movemask_pd(_mm256_cmp_pd(vector, bound, _CMP_NLT_UQ));
@@ -253,11 +259,12 @@ UNIVFAST_INLINE uint32_t lanes_above(V vector, V bound) {
   constexpr bool single = sizeof(Element<V>) == 4;
   if constexpr (integers) {
     const auto left = bit_cast<__m512i>(vector), right = bit_cast<__m512i>(bound);
-    return single ? _mm512_cmpgt_epi32_mask(left, right) : _mm512_cmpgt_epi64_mask(left, right);
+    return single ? true_lanes(_mm512_cmpgt_epi32_mask(left, right))
+                  : true_lanes(_mm512_cmpgt_epi64_mask(left, right));
   } else if constexpr (single) {
-    return _mm512_cmp_ps_mask(vector, bound, _CMP_NLE_UQ);
+    return true_lanes(_mm512_cmp_ps_mask(vector, bound, _CMP_NLE_UQ));
   } else {
-    return _mm512_cmp_pd_mask(vector, bound, _CMP_NLE_UQ);
+    return true_lanes(_mm512_cmp_pd_mask(vector, bound, _CMP_NLE_UQ));
   }
 #else
   if constexpr (integers) return true_lanes(vector > bound);
