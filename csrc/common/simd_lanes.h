@@ -145,6 +145,17 @@ UNIVFAST_INLINE uint32_t first_lanes(int64_t count) {
   return (1u << std::min<int64_t>(count, kLanes<R>)) - 1;
 }
 
+// Lists the places of the masks that are not 0, and returns how many there are. Where few are,
+// this saves listing the others' lanes. It reads and writes whole vectors.
+UNIVFAST_INLINE int32_t list_marked(int32_t* places, const int32_t* masks, int32_t count) {
+  int32_t marked = 0;
+  for (int32_t first = 0; first < count; first += kLanes<int32_t>) {
+    const uint32_t any = lanes_above(load(masks + first), Vector<int32_t>{});
+    marked += list_lanes(places + marked, any & first_lanes<int32_t>(count - first), first);
+  }
+  return marked;
+}
+
 // How many sums `add_up_each` finishes at once.
 template <class R>
 constexpr int kSumsAtOnce = std::min(4, kLanes<R>);

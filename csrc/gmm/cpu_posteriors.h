@@ -101,13 +101,8 @@ class Posteriors {
   UNIVFAST_HOT void list_pairs(Visit visit) {
     int32_t *const masks = masks_.data(), *const marked = marked_.data();
     int32_t* const pairs = pairs_.data();
-    const int64_t end = mask_count();
-    store(masks + end, Vector<int32_t>{});
-    int32_t marked_count = 0, count = 0;
-    for (int32_t i = 0; i < end; i += kPanelRows) {
-      const uint32_t any = lanes_above(load(masks + i), Vector<int32_t>{});
-      marked_count += list_lanes(marked + marked_count, any, i);
-    }
+    const int32_t marked_count = list_marked(marked, masks, mask_count());
+    int32_t count = 0;
     for (int32_t i = 0; i < marked_count; ++i) {
       const int32_t first = marked[i] * kLanes<R>, mask = masks[marked[i]];
       visit(first, mask, count);

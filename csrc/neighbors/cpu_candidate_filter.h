@@ -88,11 +88,7 @@ class CandidateFilter {
     int32_t *const masks = marks(i), *const marked = marked_.data();
     const int panels = slab.panels();
     if (slab.count % kPanelRows) masks[panels - 1] &= first_lanes<float>(slab.count % kPanelRows);
-    int count = 0;
-    for (int first = 0; first < panels; first += kPanelRows) {
-      const uint32_t any = lanes_above(load(masks + first), Vector<int32_t>{});
-      count += list_lanes(marked + count, any & first_lanes<float>(panels - first), first);
-    }
+    const int count = list_marked(marked, masks, panels);
     for (int next = 0; next < count && !list.is_abandoned();) {
       const Shortlist<R> own = list;
       const int32_t most = capacity_ - kPanelRows;

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "topk/cpu_batch_select.h"
 #include "topk/cpu_insertion_select.h"
 #include "topk/cpu_rows.h"
 
@@ -52,8 +53,14 @@ class Selection {
       return insertable && few ? insert_interleaved(threads) : filter_interleaved(threads);
     }
     if (k_ == 1 && columns_fit && width_ >= 4 * kWidth) return find_best(threads);
-    const bool few = outer_ >= kWidth && width_ * (k_ + 1) <= 180 * kWidth;
-    insertable&& few ? insert_rows(threads) : filter_rows(threads);
+    if (outer_ < kWidth) return filter_rows(threads);
+    const bool batches = sizeof(Key) == 4 && BatchSelect::suits(width_, k_);
+    const bool few = width_ * (k_ + 1) <= (batches ? 80 : 180) * kWidth;
+    if (insertable && few) return insert_rows(threads);
+    if constexpr (sizeof(Key) == 4) {
+      if (batches) return filter_batches(threads);
+    }
+    filter_rows(threads);
   }
 
  private:
@@ -83,38 +90,93 @@ class Selection {
                    [row = scores_ + outer * width_](int64_t column) { return row[column]; });
   }
 
-  void filter_rows(int threads) const {
-    for_each_row<Key>(threads, outer_, width_, k_, [&](auto& selector, int64_t row) {
-      selector.start(order_, scores_ + row * width_, width_, k_);
-      write(row, 0, 1, selector);
-    });
+  void filter_row(ThresholdSelect<Key>& selector, int64_t row) const {
+    selector.start(order_, scores_ + row * width_, width_, k_);
+    write(row, 0, 1, selector);
   }
 
-  void find_best(int threads) const {
-    const int64_t step = ceil_div(kScoresPerTask, width_);
-    parallel_for(threads, ceil_div(outer_, step), [&](int64_t task) {
-      for (int64_t row = task * step; row < std::min(outer_, (task + 1) * step); ++row) {
-        write(row, 0, 1, [&](int64_t) { return best_column(scores_ + row * width_); });
+  void filter_rows(int threads) const {
+    for_each_row<Key>(threads, outer_, width_, k_,
+                      [&](auto& selector, int64_t row) { filter_row(selector, row); });
+  }
+
+  void filter_batches(int threads) const {
+    const int64_t step = round_up(ceil_div(kScoresPerTask, width_ + 8 * k_), kWidth);
+    share_tasks(threads, ceil_div(outer_, step), [&](Tasks& tasks) {
+      BatchSelect batch(width_, k_);
+      ThresholdSelect<Key> selector(width_, k_);
+      for (int64_t task; tasks.next(task);) {
+        const int64_t end = std::min(outer_, (task + 1) * step);
+        int64_t top = task * step;
+        // Where a batch serves few of its rows, the next would most likely fare no better.
+        for (bool helps = true; helps && top + kWidth <= end; top += kWidth) {
+          const uint32_t unserved = batch.select(order_, scores_ + top * width_);
+          helps = std::popcount(unserved) <= kWidth / 2;
+          if (!sorted_) batch.unsort();
+          for (int i = 0; i < kWidth; ++i) {
+            fetch_result(top + i + kWidth);
+            if (unserved >> i & 1) {
+              filter_row(selector, top + i);
+            } else {
+              write(top + i, 0, 1, [&](int64_t place) { return batch.column(i, place); });
+            }
+          }
+        }
+        for (; top < end; ++top) filter_row(selector, top);
       }
     });
   }
 
-  // One pass, in which each lane remembers its best key and where that was.
+  UNIVFAST_INLINE void fetch_result(int64_t row) const {
+    for (int64_t place = row * k_; place < (row + 1) * k_; place += 8) {
+      prefetch(indices_, place * sizeof(int64_t)), prefetch(values_, place * sizeof(T));
+    }
+  }
+
+  void find_best(int threads) const {
+    for_each_row<Key>(threads, outer_, width_, 1, [&](auto& selector, int64_t row) {
+      const int64_t column = best_column(scores_ + row * width_);
+      column < 0 ? filter_row(selector, row) : write(row, 0, 1, [=](int64_t) { return column; });
+    });
+  }
+
+  // One pass, in which each lane remembers its best key and the four vectors that held it. Gives -1
+  // if the row may hold NaN.
   UNIVFAST_HOT int64_t best_column(const T* row) const {
     const Order order = order_;
-    Keys best = order.keys(order.read(row)), starts{};
-    const auto visit = [&](int64_t first, Keys start) {
-      prefetch(row + first, 4096);
-      const Keys keys = order.keys(order.read(row + first));
-      starts = keys > best ? start : starts;
+    Keys best = broadcast(kNoKey<Key>), starts{};
+    typename Order::Lanes sums{};
+    const auto visit = [&](int64_t first) {
+      typename Order::Lanes some[4];
+      unroll<4>([&](int i) {
+        if (i * kVectorBytes % 64 == 0) prefetch(row + first + i * kWidth, kFewestBytesAhead);
+        some[i] = order.read(row + first + i * kWidth);
+      });
+      if constexpr (std::is_floating_point_v<typename Order::Score>) {
+        sums += (some[0] + some[1]) + (some[2] + some[3]);
+      }
+      const Keys keys =
+          order.keys(order.better(order.better(some[0], some[1]), order.better(some[2], some[3])));
+      starts = keys > best ? Key(first) : starts;
       best = maximum(keys, best);
     };
-    const int64_t last = width_ - kWidth;
-    Keys start{};
-    for (int64_t first = kWidth; first < last; first += kWidth) visit(first, start += Key{kWidth});
-    visit(last, broadcast<Key>(last));
-    const Keys columns = starts + lane_numbers<Key>();
-    return -max_of_lanes(best == max_of_lanes(best) ? -columns : kNoKey<Key>);
+    const int64_t last = width_ - 4 * kWidth;
+    visit(0);
+    for (int64_t first = 3 * kWidth + before_aligned(row); first < last; first += 4 * kWidth) {
+      visit(first);
+    }
+    visit(last);
+    if (lanes_above(sums, sums)) return -1;
+
+    const Key highest = max_of_lanes(best);
+    const int64_t first = -max_of_lanes(best == highest ? -starts : kNoKey<Key>);
+    uint64_t others = 0;
+    unroll<4>([&](int i) {
+      const Keys keys = order.keys(order.read(row + first + i * kWidth));
+      others |= uint64_t{lanes_above(broadcast(highest), keys)} << i * kWidth;
+    });
+    const int place = std::countr_one(others);
+    return place < 4 * kWidth ? first + place : -1;  // none matches if subnormals are flushed
   }
 
   void insert_rows(int threads) const {

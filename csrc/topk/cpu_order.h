@@ -81,7 +81,7 @@ struct IntegerOrder {
     if (sizeof(T) == 2) return Lanes(_mm256_cvtepi16_epi32(load_bits<__m128i>(source)));
     return Lanes(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_bits<int64_t>(source))));
 #else
-    return __builtin_convertvector(load_bits<Vector<T, kLanes<Key> > >(source), Lanes);
+    return __builtin_convertvector(load_bits<Vector<T, kLanes<Key>>>(source), Lanes);
 #endif
   }
 };
@@ -92,6 +92,12 @@ UNIVFAST_INLINE auto read_keys(const Order& order, const typename Order::Stored*
                                int64_t available) {
   const bool whole = available >= kLanes<typename Order::Key>;
   return order.keys(whole ? order.read(source) : order.read_first(source, available));
+}
+
+// How many scores come before the first from which vectors do not straddle cache lines.
+template <class T>
+UNIVFAST_INLINE int64_t before_aligned(const T* scores) {
+  return -(reinterpret_cast<uintptr_t>(scores) / sizeof(T)) % kLanes<IntegerLike<T>>;
 }
 
 // Calls `body(order)` with the order of this element type.

@@ -11,6 +11,37 @@
 
 namespace univfast::UNIVFAST_BACKEND {
 
+// Memory runs at its full speed only if it is asked for this far in advance.
+constexpr int64_t kFewestBytesAhead = 16 << 10;
+
+// Deals scores into `groups` lanes, and gives the key of the best number in each. It reads only
+// whole vectors, and of those about one in `stride`.
+template <class Order>
+UNIVFAST_INLINE void find_group_maxima(Order order, const typename Order::Stored* row,
+                                       int64_t length, int64_t stride, int64_t groups,
+                                       typename Order::Key* best) {
+  using Lanes = Order::Lanes;
+  constexpr int kWidth = kLanes<typename Order::Key>;
+  const int64_t whole = length / kWidth * kWidth;
+  const auto improve = [&](int64_t i, Lanes scores) {
+    store_bits(best + i, order.better(scores, load_bits<Lanes>(best + i)));
+  };
+  for (int64_t i = 0; i < groups; i += kWidth) store_bits(best + i, broadcast(Order::kWorstNumber));
+  int64_t first = 0;
+  for (; first + 4 * groups <= whole; first += 4 * groups * stride) {
+    for (int64_t i = 0; i < groups; i += kWidth) {
+      const auto round = [&](int number) { return order.read(row + first + number * groups + i); };
+      improve(i, order.better(order.better(round(0), round(1)), order.better(round(2), round(3))));
+    }
+  }
+  for (int64_t i = 0; first < whole; first += kWidth, i = i + kWidth < groups ? i + kWidth : 0) {
+    improve(i, order.read(row + first));
+  }
+  for (int64_t i = 0; i < groups; i += kWidth) {
+    store(best + i, order.keys(load_bits<Lanes>(best + i)));
+  }
+}
+
 template <class Key>
 class ThresholdSelect {
  public:
@@ -76,7 +107,7 @@ class ThresholdSelect {
   static constexpr int kWidth = kLanes<Key>;
   static constexpr int kRun = 4096;                 // columns filtered at a time
   static constexpr int kMostToCount = 24 * kWidth;  // counting takes quadratic time
-  static constexpr int64_t kFewestBytesAhead = 8 << 10, kMostBytesAhead = 256 << 10;
+  static constexpr int64_t kMostBytesAhead = 256 << 10;
 
   // So many candidates show a poor threshold, which is then worth raising.
   static int64_t max_candidates(int64_t k) { return 4 * k + 64; }
@@ -106,30 +137,11 @@ class ThresholdSelect {
   // A key that at least k scores reach, if NaN counts as the worst number.
   template <class Order>
   Key find_threshold(Order order, const Order::Stored* row, int64_t length) {
-    using Lanes = Order::Lanes;
-    const int64_t whole = length / kWidth * kWidth, groups = round_up(2 * k_ + k_ / 2, kWidth);
-    Key* const best = keys_.data();
-    const auto improve = [&](int64_t i, Lanes scores) {
-      store_bits(best + i, order.better(scores, load_bits<Lanes>(best + i)));
-    };
-    for (int64_t i = 0; i < groups; i += kWidth)
-      store_bits(best + i, broadcast(Order::kWorstNumber));
-    int64_t first = 0;
-    for (; first + 4 * groups <= whole; first += 4 * groups) {
-      for (int64_t i = 0; i < groups; i += kWidth) {
-        const auto round = [&](int number) {
-          return order.read(row + first + number * groups + i);
-        };
-        improve(i,
-                order.better(order.better(round(0), round(1)), order.better(round(2), round(3))));
-      }
-    }
-    for (int64_t i = 0; first < whole; first += kWidth, i = i + kWidth < groups ? i + kWidth : 0) {
-      improve(i, order.read(row + first));
-    }
-    for (int64_t i = 0; i < groups; i += kWidth) {
-      store(best + i, order.keys(load_bits<Lanes>(best + i)));
-    }
+    const int64_t groups = round_up(2 * k_ + k_ / 2, kWidth);
+    // On a long row, a few more candidates are cheaper than reading all of it twice.
+    const int64_t stride = std::clamp<int64_t>(length / (100 * (k_ + 8)), 1, 4);
+    const int64_t skipped = before_aligned(row);
+    find_group_maxima(order, row + skipped, length - skipped, stride, groups, keys_.data());
     return cut_groups(groups, Order::kWorstKey);
   }
 
@@ -152,14 +164,26 @@ class ThresholdSelect {
       if constexpr (dense) store_picked(scores + found, lanes, above);
       return above;
     };
-    constexpr int kStep = dense ? kWidth : kLanes<int32_t>;  // as many as can be listed at once
-    for (; offset + kStep <= length; offset += kStep) {
-      uint32_t above = 0;
-      unroll<kStep / kWidth>([&](int i) {
-        prefetch(run + offset + i * kWidth, ahead);
-        above |= filter(order.read(run + offset + i * kWidth), ~0u) << i * kWidth;
-      });
-      found += list_lanes(offsets + found, above, offset);
+    if constexpr (dense) {
+      for (; offset + kWidth <= length; offset += kWidth) {
+        prefetch(run + offset, ahead);
+        found += list_lanes(offsets + found, filter(order.read(run + offset), ~0u), offset);
+      }
+    } else {
+      constexpr int kStep = kLanes<int32_t>;  // as many as can be listed at once
+      int32_t masks[kRun / kStep], marked[kRun / kStep + kStep];
+      int64_t steps = 0;
+      for (; offset + kStep <= length; offset += kStep) {
+        uint32_t above = 0;
+        unroll<kStep / kWidth>([&](int i) {
+          prefetch(run + offset + i * kWidth, ahead);
+          above |= filter(order.read(run + offset + i * kWidth), ~0u) << i * kWidth;
+        });
+        masks[steps++] = above;
+      }
+      for (int i = 0, count = list_marked(marked, masks, steps); i < count; ++i) {
+        found += list_lanes(offsets + found, masks[marked[i]], marked[i] * kStep);
+      }
     }
     for (; offset < length; offset += kWidth) {
       const int rest = std::min(kWidth, length - offset);

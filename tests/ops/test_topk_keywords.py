@@ -96,6 +96,28 @@ def test_integers(device, dtype, kind):
             check(device, scores.T.contiguous(), k, 0)
 
 
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(("columns", "k"), [(63, 30), (301, 9), (333, 256), (1001, 70)])
+def test_awkward_rows_among_plain_ones_in_a_batch(device, columns, k):
+    """Rows of odd length start at every offset in a cache line."""
+    scores = torch.randn(3 * len(PATTERNS) + 3, columns)
+    scores[1:-3:3] = torch.cat([pattern(1, columns) for pattern in PATTERNS.values()])
+    check(device, scores, k)
+    check(device, -scores[:19].bfloat16(), k)
+    check(device, scores[1::3].repeat(2, 1), k, largest=[True])
+    for dtype, kind in ("int8", "any"), ("uint32", "any"), ("int32", "extremes"):
+        check(device, integers(dtype, kind, 17, columns), k)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("best", [2, INF, NAN])
+def test_the_single_best_is_found_in_every_column(device, best):
+    scores = torch.rand(201, 201).fill_diagonal_(best)
+    scores[::2, -1], scores[::3, 100] = best, -INF
+    check(device, scores, 1)
+    check(device, -scores.double(), 1)
+
+
 def test_int64_keeps_its_precision(device):
     check(device, 2**62 + torch.randperm(900).view(3, -1), 30)
 
