@@ -49,7 +49,7 @@ void run_tasks(int threads, const Array& features, const Boxes& boxes, const Arr
 // The gradient of region_pool's maxima, a plane to a task. Returns false where that would not pay.
 template <class T, class R = Real<T>>
 bool max_backward_by_planes(int threads, const Array& features, const Boxes& boxes,
-                            const Array& grad_pooled, const Array& grad_features) {
+                            const Array& grad_pooled, const Array& grad_features, bool lazy) {
   const int64_t images = features.shape[0], channels = features.shape[1], width = features.shape[3];
   const int64_t count = grad_pooled.shape[0], rows = grad_pooled.shape[2],
                 columns = grad_pooled.shape[3];
@@ -68,7 +68,7 @@ bool max_backward_by_planes(int threads, const Array& features, const Boxes& box
               (own[rows + columns - 1].end - own[rows].begin);
     }
   }
-  if (!planes_are_faster<R>(features, bins, area / images)) return false;
+  if (!planes_are_faster<R>(features, bins, area / images, lazy)) return false;
 
   const std::vector<int64_t>&from = grad_pooled.strides, &to = grad_features.strides;
   const bool in_place = std::is_same_v<T, R> && grad_features.strides[1] == cells;
@@ -99,6 +99,73 @@ bool max_backward_by_planes(int threads, const Array& features, const Boxes& box
   return true;
 }
 
+// As an ArgmaxReader, but copies the cells only when they are asked for.
+template <class R>
+struct LazyArgmaxReader {
+  MapReader<R, Pooling<R, false>> map;
+  Cell<R>* cells;
+  int64_t width;
+
+  void read(Span down, Span across, ArgmaxCell<R>* totals) const {
+    for (int64_t y = down.begin; y < down.end; ++y) {
+      map.read({y, y + 1}, across, cells + y * width + across.begin);
+    }
+    ArgmaxReader<R>{cells, width}.read(down, across, totals);
+  }
+};
+
+// Stands in for the PooledWriter, and adds each bin's gradient straight to the result.
+template <class R>
+struct DirectScatter {
+  const WholeMaps<R>& upstream;
+  const Array& maps;
+  int64_t image, first_channel;
+
+  void prefetch_for(int64_t) const {}
+
+  void write(int64_t box, const ArgmaxCell<R>* maxima) const {
+    const int64_t channel_stride = maps.strides[1], cell_stride = maps.strides[3];
+    const int channels = std::min<int64_t>(Cell<R>::kChannels, maps.shape[1] - first_channel);
+    R* const sums = maps.data<R>() + image * maps.strides[0] + first_channel * channel_stride;
+    const Cell<R>* const grads = upstream.read(box, first_channel);
+    for (int64_t bin = 0, bins = upstream.height * upstream.width; bin < bins; ++bin) {
+      const auto* indices = reinterpret_cast<const IntegerLike<R>*>(&maxima[bin].indices);
+      const R* grad = reinterpret_cast<const R*>(&grads[bin]);
+      for (int i = 0; i < channels; ++i) {
+        if (indices[i]) sums[i * channel_stride + (indices[i] - 1) * cell_stride] += grad[i];
+      }
+    }
+  }
+};
+
+// The same gradient, for boxes so few that copying whole maps to cells and back would not pay.
+template <class R>
+void max_backward_in_place(int threads, const Array& features, const Boxes& boxes,
+                           const Array& grad_pooled, const Array& grad_features) {
+  const int64_t width = features.shape[3], area = features.shape[2] * width;
+  check_index_range<R>(area);
+  const int64_t size = grad_features.rows() * width, part = ceil_div(size, threads);
+  parallel_for(threads, ceil_div(size, part), [&](int64_t i) {
+    std::fill_n(grad_features.data<R>() + i * part, std::min(part, size - i * part), R(0));
+  });
+  const std::vector<BoxGroup> groups = boxes.groups(grad_pooled.shape[0]);
+  const int64_t blocks = ceil_div(features.shape[1], Cell<R>::kChannels);
+  share_tasks(threads, groups.size() * blocks, [&](Tasks& tasks) {
+    RegionPooler<ArgmaxPooling<R>> pooler(features, grad_pooled);
+    const WholeMaps<R> upstream(grad_pooled);
+    const Buffer<Cell<R>> cells(area);
+    const BoxGroup* prepared = nullptr;
+    for (int64_t task; tasks.next(task);) {
+      const BoxGroup& group = groups[task / blocks];
+      if (group.image < 0) continue;  // bad boxes
+      if (std::exchange(prepared, &group) != &group) pooler.prepare(boxes, group);
+      const int64_t channel = task % blocks * Cell<R>::kChannels;
+      pooler.pool(group, LazyArgmaxReader<R>{{features, group.image, channel}, cells.data(), width},
+                  DirectScatter<R>{upstream, grad_features, group.image, channel});
+    }
+  });
+}
+
 template <template <class> class Pooler, template <class> class AvgBackward>
 void backpropagate(Context& context, const Array& features, const Array& table, double scale,
                    bool average, const Array& grad_pooled, const Array& grad_features) {
@@ -106,9 +173,16 @@ void backpropagate(Context& context, const Array& features, const Array& table, 
   dispatch(features.dtype, [&]<class T, class R = Real<T>>() {
     prepare_output<T>(grad_features);
     const bool has_grid = grad_pooled.shape.size() == 4;
-    if (has_grid && !average &&
-        max_backward_by_planes<T>(context.threads, features, boxes, grad_pooled, grad_features)) {
-      return;
+    if (has_grid && !average) {
+      const int threads = context.threads;
+      // Out of the cache, planes are streamed whole faster than boxes are picked out of them.
+      const bool near = features.strides[1] == 1 || features.rows() * features.columns() <= 1 << 21;
+      const bool few =
+          std::is_same_v<T, R> && near && grad_pooled.shape[0] <= 3 * features.shape[0];
+      if (max_backward_by_planes<T>(threads, features, boxes, grad_pooled, grad_features, few))
+        return;
+      if (few)
+        return max_backward_in_place<R>(threads, features, boxes, grad_pooled, grad_features);
     }
     const auto run =
         average ? run_tasks<R, AvgBackward<R>> : run_tasks<R, MaxPoolBackward<R, Pooler>>;

@@ -11,10 +11,12 @@
 namespace univfast::UNIVFAST_BACKEND {
 
 // Whether planes are faster than cells for these bins of each map, by measured costs in cycles.
+// If the cells are `lazy`, only those in the bins are copied.
 template <class R>
-bool planes_are_faster(const Array& features, double bins, double cells_in_bins) {
+bool planes_are_faster(const Array& features, double bins, double cells_in_bins,
+                       bool lazy = false) {
   const int64_t channels = features.shape[1];
-  const double cells = double(features.shape[2]) * features.shape[3];
+  const double cells = lazy ? cells_in_bins : double(features.shape[2]) * features.shape[3];
   const double per_cell = features.strides[3] == 1 ? 2.0 / kLanes<R> : 2;
   const double scanning =
       25 * bins + per_cell * cells_in_bins + 4 * std::sqrt(bins * cells_in_bins);

@@ -234,6 +234,14 @@ class TestPools:
         op = with_boxes(pool, boxes_on(maps, 20).double(), mode=mode, spatial_scale=0.8)
         check(device, lambda maps: op(strided(maps).mT), maps, layout=strided)
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+    def test_few_boxes_on_many_channels(self, device, pool, mode, dtype):
+        maps = (2 * torch.randn(2, 29, 9, 12, dtype=dtype)).round()
+        maps[:, 1], maps[:, 2, ::2] = -math.inf, math.nan
+        op = with_boxes(pool, boxes_on(maps, 6), mode=mode)
+        check(device, op, maps)
+        check(device, op, channels_last(maps), layout=strided)
+
     def test_the_gradient_of_a_sum(self, device, pool, mode):
         maps = torch.randn(2, 6, 9, 12)
         op = with_boxes(pool, boxes_on(maps, 20), mode=mode)
