@@ -24,15 +24,30 @@ find_package(Threads REQUIRED)
 add_library(instruction_set_loader INTERFACE)
 target_link_libraries(instruction_set_loader INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*/cpu*.cpp)
+# The screens are the sources that include common/integer_gemm.h.
+set(here ${CMAKE_CURRENT_LIST_DIR})
+file(GLOB screens CONFIGURE_DEPENDS
+  ${here}/gmm/cpu*.cpp ${here}/neighbors/cpu*.cpp ${here}/common/cpu_integer_peak.cpp)
+file(GLOB others CONFIGURE_DEPENDS ${here}/*/cpu*.cpp)
+list(REMOVE_ITEM others ${screens})
 
-# Compiles the kernels into the namespace univfast::<name>, with the flags that follow.
-function(add_instruction_set name)
-  add_library(${name} MODULE ${cpu_sources})
-  set_target_properties(${name} PROPERTIES PREFIX _C. SUFFIX .so VISIBILITY_INLINES_HIDDEN ON)
-  target_compile_definitions(${name} PRIVATE UNIVFAST_BACKEND=${name})
-  target_compile_options(${name} PRIVATE
+function(compile_kernels target namespace)
+  set_target_properties(${target} PROPERTIES VISIBILITY_INLINES_HIDDEN ON)
+  target_compile_definitions(${target} PRIVATE UNIVFAST_BACKEND=${namespace})
+  target_compile_options(${target} PRIVATE
     -fno-math-errno $<$<CXX_COMPILER_ID:GNU>:-fopenmp-simd> ${ARGN})
+endfunction()
+
+# Compiles the kernels into the namespace univfast::<base>, with the flags that follow. An
+# instruction set that is not its own base compiles only the screens, and shares the other objects.
+function(add_instruction_set name base)
+  if(name STREQUAL base)
+    add_library(${base}_others OBJECT ${others})
+    compile_kernels(${base}_others ${base} ${ARGN})
+  endif()
+  add_library(${name} MODULE ${screens} $<TARGET_OBJECTS:${base}_others>)
+  compile_kernels(${name} ${base} ${ARGN})
+  set_target_properties(${name} PROPERTIES PREFIX _C. SUFFIX .so)
   add_dependencies(instruction_set_loader ${name})
   set(instruction_sets ${instruction_sets} ${name} PARENT_SCOPE)
 endfunction()
@@ -42,11 +57,13 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" UNIVFAST_X86)
 check_cxx_symbol_exists(__aarch64__ "" UNIVFAST_ARM)
 
-add_instruction_set(baseline)
+add_instruction_set(baseline baseline)
 if(UNIVFAST_X86)
   set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2)
-  add_instruction_set(avx2 ${avx2_flags})
-  add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_instruction_set(avx2 avx2 ${avx2_flags})
+  add_instruction_set(avxvnni avx2 ${avx2_flags} -mavxvnni)
+  add_instruction_set(avx512 avx512
+    ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 elseif(UNIVFAST_ARM)
-  add_instruction_set(dotprod -march=armv8.2-a+dotprod)
+  add_instruction_set(dotprod dotprod -march=armv8.2-a+dotprod)
 endif()

@@ -22,7 +22,7 @@ inline std::vector<const char*> supported_instruction_sets() {
   std::vector<const char*> names{"baseline"};
 #if defined(__x86_64__)
   // The built-in checks cover the operating system's support for the registers, but some compilers
-  // have none for F16C.
+  // have none for F16C or AVX-VNNI.
   unsigned unused, features = 0;
   __get_cpuid(1, &unused, &unused, &features, &unused);
   if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && features & bit_F16C &&
@@ -30,6 +30,9 @@ inline std::vector<const char*> supported_instruction_sets() {
     return names;
   }
   names.push_back("avx2");
+  if (__get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & bit_AVXVNNI) {
+    names.push_back("avxvnni");
+  }
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512vnni")) {

@@ -126,6 +126,10 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
                      const Array& labels, int64_t k, double alpha, double bandwidth,
                      const Array& settings, const Array& rectified);
 
+// Runs the screens' fastest integer product on registers alone, on every thread. Returns how many
+// multiplications that was.
+using IntegerPeak = int64_t(Context&, int64_t rounds);
+
 #define UNIVFAST_FOR_EACH_KERNEL(X)                       \
   X(TopK, topk)                                           \
   X(ContentSparsity, content_sparsity)                    \
@@ -152,6 +156,7 @@ using Rectify = void(Context&, const Array& scores, const Array& keys, const Arr
   X(ScatterAdd, scatter_add)             \
   X(PrepareBank, prepare_bank)           \
   X(HogHistograms, hog_histograms)       \
+  X(IntegerPeak, integer_peak)           \
   X(RowProducts, row_products) X(DenseSift, dense_sift) X(RegionProducts, region_products)
 
 #define UNIVFAST_FIELD(Type, name) Type* name;

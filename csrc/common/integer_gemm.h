@@ -6,6 +6,13 @@
 #include "common/memory.h"
 #include "common/simd_lanes.h"
 
+// What goes before an instruction of VNNI, if there are any. They have two encodings.
+#if defined(__AVX512VNNI__)
+#define UNIVFAST_VNNI ""
+#elif defined(__AVXVNNI__)
+#define UNIVFAST_VNNI "%{vex%} "
+#endif
+
 namespace univfast::UNIVFAST_BACKEND {
 
 enum class Precision { int8, int16 };
@@ -17,19 +24,20 @@ constexpr Precision kFastestPrecision = Precision::int16;
 #endif
 
 // Bytes are signed on the left and unsigned on the right. Without VNNI their products are summed in
-// 16 bits, a run of words at a time, which leaves 7 bits for the right and limits sums on the left.
-// Arm's sums have 32 bits, but it takes both sides as signed, which also leaves 7 bits.
-#if defined(__AVX512VNNI__)
+// 16 bits, a run of words at a time, with one sum for each half of a word.
+#if defined(__AVX2__) && !defined(UNIVFAST_VNNI)
+constexpr bool kShortSums = true;
+#else
 constexpr bool kShortSums = false;
-constexpr int kTopByte = 255;
-#elif defined(__ARM_FEATURE_DOTPROD)
-constexpr bool kShortSums = false;
+#endif
+constexpr int kWordsInRun = 16;
+
+// Arm takes both sides as signed, which leaves 7 bits for the right.
+#if defined(__ARM_FEATURE_DOTPROD)
 constexpr int kTopByte = 127;
 #else
-constexpr bool kShortSums = true;
-constexpr int kTopByte = 127;
+constexpr int kTopByte = 255;
 #endif
-constexpr int kWordsInRun = 4;
 
 // Past this, the allowance for rounding would swamp the bounds.
 constexpr int64_t kMaxScreenDim = 1 << 18;
@@ -50,12 +58,12 @@ constexpr int kTileRows = std::min(kRegisters / 4, kPanelRows), kTilePanels = 2;
 // Adds, in each lane, the dot product of the codes packed in `left` and `right`.
 template <Precision precision>
 UNIVFAST_INLINE Words add_dots(Words sums, Words left, Words right) {
-#if defined(__AVX512VNNI__)
+#if defined(UNIVFAST_VNNI)
   // In assembly, because GCC copies the sums to another register around each of these intrinsics.
   if constexpr (precision == Precision::int8) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
+    asm(UNIVFAST_VNNI "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
   } else {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
+    asm(UNIVFAST_VNNI "vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
   }
   return sums;
 #elif defined(__AVX2__)
@@ -81,6 +89,16 @@ UNIVFAST_INLINE Words add_dots(Words sums, Words left, Words right) {
 #endif
 }
 
+// The same for bytes, into two short sums in each lane. These may wrap around on the way.
+UNIVFAST_INLINE Words add_short_dots(Words sums, [[maybe_unused]] Words left,
+                                     [[maybe_unused]] Words right) {
+#if defined(__AVX2__) && !defined(UNIVFAST_VNNI)
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(right), __m256i(left));
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pairs));  // or GCC reorders the sums, and spills them
+#endif
+  return sums;
+}
+
 template <Precision precision>
 constexpr int kCodesPerWord = precision == Precision::int8 ? 4 : 2;
 
@@ -96,52 +114,93 @@ UNIVFAST_INLINE Words pack_codes(Shifted shifted) {
   return word;
 }
 
-// The least scale for bytes on the left at which no short sum overflows. `value(word, i)` gives
-// what a byte stands for. Besides rounding, the codes of one sum may be off by `excess` in all.
+// By Cauchy-Schwarz, a short sum fits if the codes that meet in it have a length of at most 181 on
+// each side, where those on the right are taken from their zero point. This is the least scale that
+// ensures it. `value(word, i)` gives what a byte stands for. Besides rounding, the codes' length
+// may be off by `excess`.
 template <class Value>
 UNIVFAST_INLINE Floats scale_for_short_sums(int64_t depth, int excess, Value value) {
+  static_assert(kWordsInRun <= 16, "rounding adds less than 3 to a length");
   Floats most{};
   for (int64_t first = 0; kShortSums && first < depth; first += kWordsInRun) {
+    Floats squares[4] = {};
+    for (int64_t word = first; word < std::min(depth, first + kWordsInRun); ++word) {
+      unroll<4>([&](int i) { squares[i] += value(word, i) * value(word, i); });
+    }
+    most = maximum(maximum(squares[0] + squares[1], squares[2] + squares[3]), most);
+  }
+  return square_root(most) / float(181 - 3 - excess);
+}
+
+// On the left, the two products of half a word must not saturate either. Here `excess` is in the
+// sum of their codes.
+template <class Value>
+UNIVFAST_INLINE Floats scale_for_short_pairs(int64_t depth, int excess, Value value) {
+  Floats most{};
+  for (int64_t word = 0; kShortSums && word < depth; ++word) {
     for (int half = 0; half < 4; half += 2) {
-      Floats sizes{}, total{};
-      for (int64_t word = first; word < std::min(depth, first + kWordsInRun); ++word) {
-        const Floats a = value(word, half), b = value(word, half + 1);
-        sizes += absolute(a) + absolute(b), total += a + b;
-      }
-      most = maximum((sizes + absolute(total)) / 2, most);  // of the terms of one sign
+      const Floats a = value(word, half), b = value(word, half + 1);
+      most = maximum(maximum(maximum(absolute(a), absolute(b)), absolute(a + b)), most);
     }
   }
-  return most / float(INT16_MAX / 127 - kWordsInRun - 1 - excess);
+  return most / float(INT16_MAX / kTopByte - 1 - excess);
+}
+
+// A row on the left has its codes, and then the short sums that start each run.
+inline int64_t words_on_left(Precision precision, int64_t depth) {
+  return depth + (kShortSums && precision == Precision::int8 ? ceil_div(depth, kWordsInRun) : 0);
+}
+
+// Completes a panel of bytes on the left, for a right whose bytes stand for 0 at those of `zero`.
+// Returns what to start the dot products from, so that they count from there.
+UNIVFAST_INLINE Words set_zero_point(Words* left, int64_t depth, uint32_t zero) {
+  Words start{};
+  for (int64_t first = 0; first < depth; first += kWordsInRun) {
+    Words run{};
+    for (int64_t word = first; word < std::min(depth, first + kWordsInRun); ++word) {
+      run = kShortSums ? add_short_dots(run, left[word], broadcast(zero))
+                       : add_dots<kFastestPrecision>(run, left[word], broadcast(zero));
+    }
+    if (kShortSums) left[depth + first / kWordsInRun] = Words(-Vector<uint16_t>(run));
+    if (!kShortSums) start -= run;
+  }
+  return start;
 }
 
 using TileOfDots = Words[kTileRows][kTilePanels];
 
-// Both sides are stored as [panel][word], with `depth` words to a row. `left` points at the first
-// word of the tile's first row.
+// Calls `body(row, panel)` for each vector of a tile.
+template <class Body>
+UNIVFAST_INLINE void for_each_dot(Body body) {
+  unroll<kTilePanels>([&](int j) { unroll<kTileRows>([&](int i) { body(i, j); }); });
+}
+
+// Both sides are stored as [panel][word], with `depth` words of codes to a row. `left` points at
+// the first word of the tile's first row.
 template <Precision precision>
 UNIVFAST_INLINE void add_tile(TileOfDots& dots, const uint32_t* left, const Words* right,
                               int64_t depth) {
-  int64_t step = 0;
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-  for (; precision == Precision::int8 && step + kWordsInRun <= depth; step += kWordsInRun) {
-    __m256i shorts[kTileRows][kTilePanels];
-    unroll<kWordsInRun>([&](int word) {
-      unroll<kTileRows>([&](int i) {
-        const auto own = __m256i(broadcast(left[(step + word) * kPanelRows + i]));
-        unroll<kTilePanels>([&](int j) {
-          const __m256i more = _mm256_maddubs_epi16(__m256i(right[j * depth + step + word]), own);
-          shorts[i][j] = word ? _mm256_add_epi16(shorts[i][j], more) : more;
-          asm("" : "+x"(shorts[i][j]));  // or GCC reorders the sums, and runs out of registers
-        });
-      });
-    });
+  const auto add_word = [=](TileOfDots& sums, int64_t word, auto add) {
     unroll<kTileRows>([&](int i) {
-      unroll<kTilePanels>([&](int j) {
-        dots[i][j] += Words(_mm256_madd_epi16(shorts[i][j], _mm256_set1_epi16(1)));
-      });
+      const Words own = broadcast(left[word * kPanelRows + i]);
+      unroll<kTilePanels>(
+          [&](int j) { sums[i][j] = add(sums[i][j], own, right[j * depth + word]); });
     });
+  };
+  int64_t step = 0;
+  if constexpr (kShortSums && precision == Precision::int8) {
+    for (const uint32_t* starts = left + depth * kPanelRows; step < depth; starts += kPanelRows) {
+      TileOfDots shorts;
+      for_each_dot([&](int i, int j) { shorts[i][j] = broadcast(starts[i]); });
+      const int64_t end = std::min(depth, step + kWordsInRun);
+#pragma GCC unroll 4
+      for (; step < end; ++step) add_word(shorts, step, add_short_dots);
+      for_each_dot([&](int i, int j) {
+        dots[i][j] = add_dots<Precision::int16>(dots[i][j], shorts[i][j], broadcast(0x10001u));
+      });
+    }
   }
-#elif defined(__aarch64__)
+#if defined(__aarch64__)
   static_assert(kTileRows == kPanelRows, "one load brings a word of each row of the tile");
   if constexpr (precision == Precision::int16) {
     // The two codes of a word are summed apart, and joined at the end.
@@ -172,16 +231,7 @@ UNIVFAST_INLINE void add_tile(TileOfDots& dots, const uint32_t* left, const Word
   }
 #endif
 #endif
-  for (; step < depth; ++step) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kTileRows; ++i) {
-      const Words word = broadcast(left[step * kPanelRows + i]);
-#pragma GCC unroll 16
-      for (int j = 0; j < kTilePanels; ++j) {
-        dots[i][j] = add_dots<precision>(dots[i][j], word, right[j * depth + step]);
-      }
-    }
-  }
+  for (; step < depth; ++step) add_word(dots, step, add_dots<precision>);
 }
 
 // Where a row starts among panels of `depth` vectors each.

@@ -47,7 +47,7 @@ class MixtureScreen {
         rounding_((dim_ + 32) * std::numeric_limits<float>::epsilon()),
         centre_(mixture.padded_dim),
         unit_(mixture.padded_dim),
-        codes_(mixture.padded_size / kPanelRows * depth),
+        codes_(mixture.padded_size / kPanelRows * words_on_left(kPrecision, depth)),
         terms_(mixture.padded_size) {
     for (int64_t d = 0; d < mixture.padded_dim; d += kPanelRows) {
       const auto mean = [&](int64_t k) { return load(mixture.mean(k) + d); };
@@ -88,8 +88,13 @@ class MixtureScreen {
       squares[0] += std::end(squares)[-1], fourths[0] += std::end(fourths)[-1];
     }
     const Floats length = square_root(squares[0] + fourths[0] / 4);
-    const Floats step = kTiny + (kBytes ? maximum(square_root(most[0]) * (1.f / (kZero - 1)),
-                                                  most[0] * (0.5f / kTopByte))
+    const auto value = [&](int64_t word, int i) {
+      const Floats y = columns[word * (kPerWord / 2) + i / 2];
+      return i % 2 ? y * y * 0.5f : y;
+    };
+    const Floats range =
+        maximum(square_root(most[0]) * (1.f / (kZero - 1)), most[0] * (0.5f / kTopByte));
+    const Floats step = kTiny + (kBytes ? maximum(scale_for_short_sums(depth, 0, value), range)
                                         : length * (1 / kShortLength));
     const Floats slope = 1 / step;
     for (int64_t word = 0, end = depth; word < end; ++word) {
@@ -118,7 +123,9 @@ class MixtureScreen {
       unroll<kTileRows>([&](int i) {
         unroll<kTilePanels>([&](int j) { dots[i][j] = broadcast(terms[i].start); });
       });
-      add_tile<kPrecision>(dots, row_in_panels(codes_.data(), k, depth), codes, depth);
+      const uint32_t* const rows =
+          row_in_panels(codes_.data(), k, words_on_left(kPrecision, depth));
+      add_tile<kPrecision>(dots, rows, codes, depth);
       unroll<kTileRows>([&](int i) {
         const Terms own = terms[i];
         unroll<kTilePanels>([&](int j) {
@@ -171,23 +178,24 @@ class MixtureScreen {
     const auto value = [&](int64_t word, int i) {
       return halves[i % 2][word * (kPerWord / 2) + i / 2];
     };
+    const Floats for_short_sums =
+        maximum(scale_for_short_sums(depth, 0, value), scale_for_short_pairs(depth, 0, value));
     const Floats scale =
-        kTiny + (kBytes ? maximum(scale_for_short_sums(depth, 0, value), most / 127)
-                        : length / kShortLength);
+        kTiny + (kBytes ? maximum(for_short_sums, most / 127) : length / kShortLength);
     const Floats slope = 1 / scale;
-    Floats misses{}, sizes{}, linear_sum{};
+    Words* const codes = &codes_[panel * words_on_left(kPrecision, depth)];
+    Floats misses{}, sizes{};
     for (int64_t word = 0; word < depth; ++word) {
-      codes_[panel * depth + word] = pack_codes<kPrecision>([&](int i) {
+      codes[word] = pack_codes<kPrecision>([&](int i) {
         const Floats ideal = value(word, i) * slope;
         const Floats shifted = ideal + kRounder<float>, code = shifted - kRounder<float>;
         misses += (ideal - code) * (ideal - code);
         sizes += absolute(code);
-        if (i % 2 == 0) linear_sum += code;
         return shifted;
       });
     }
     const Floats error = scale * square_root(misses) * (1 + 2 * rounding_) + rounding_ * length;
-    const Words start = Words(__builtin_convertvector(-linear_sum, Vector<int32_t>)) * kZero;
+    const Words start = kBytes ? set_zero_point(codes, depth, kZero * 0x10001) : Words{};
     for (int i = 0; i < kPanelRows; ++i) {
       terms_[first + i] = {start[i], bias[i] * (1 - rounding_), 2 * scale[i], 2 * error[i],
                            scale[i] * sizes[i] * (1 + 2 * rounding_)};

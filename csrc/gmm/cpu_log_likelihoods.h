@@ -45,9 +45,10 @@ struct Pairs {
 // constant.
 template <class R, class Body>
 UNIVFAST_INLINE void for_each_run(int64_t padded_dim, Body body) {
-  constexpr int most = kRegisters / 4;
-  for (int64_t first = 0; first < padded_dim; first += most * kLanes<R>) {
-    const int vectors = std::min<int64_t>(most, (padded_dim - first) / kLanes<R>);
+  constexpr int most = kRegisters >= 32 ? 8 : 6;
+  for (int64_t first = 0, vectors; first < padded_dim; first += vectors * kLanes<R>) {
+    const int64_t rest = (padded_dim - first) / kLanes<R>;
+    vectors = ceil_div(rest, ceil_div(rest, most));  // runs of equal length
     unroll<most>([&](auto i) {
       if (vectors == i + 1) body(std::integral_constant<int, i + 1>(), first);
     });

@@ -66,14 +66,14 @@ class QuantizedRows {
 
   static int64_t bytes(Side side, Precision precision, int64_t rows, int64_t dim) {
     const QuantizedRows sizes(side, precision, dim);
-    return panels_for(rows) * (sizes.depth_ * sizeof(Words) + sizeof(RowTerms<Floats>) +
+    return panels_for(rows) * (sizes.stride_ * sizeof(Words) + sizeof(RowTerms<Floats>) +
                                kPanelRows * sizes.outlier_count_ * sizeof(Outlier));
   }
 
   QuantizedRows(Side side, Precision precision, int64_t rows, int64_t dim, std::byte* memory)
       : QuantizedRows(side, precision, dim) {
     codes_ = reinterpret_cast<Words*>(memory);
-    terms_ = reinterpret_cast<RowTerms<Floats>*>(codes_ + panels_for(rows) * depth_);
+    terms_ = reinterpret_cast<RowTerms<Floats>*>(codes_ + panels_for(rows) * stride_);
     outliers_ = reinterpret_cast<Outlier*>(terms_ + panels_for(rows));
   }
 
@@ -127,6 +127,7 @@ class QuantizedRows {
  private:
   static constexpr float kEpsilon = std::numeric_limits<float>::epsilon();
   static constexpr float kMaxLength = 1e15;
+  static constexpr uint32_t kZeroWord = kShortSums ? 0x80808080 : 0;  // of the bank's bytes
 
   // Keys made of probabilities have a few elements far above the rest. In a query these
   // outliers get a second byte, worth 32 of the first, so that the scale can suit the rest.
@@ -141,6 +142,7 @@ class QuantizedRows {
         precision_(precision),
         dim_(round_up(dim, 4)),
         depth_(dim_ / (uses_int8() ? 4 : 2)),
+        stride_(side == left ? words_on_left(precision, depth_) : depth_),
         outlier_count_(side == left && uses_int8() ? std::min(dim / 96, kMaxOutliers) : 0) {}
 
   static int64_t panels_for(int64_t rows) {
@@ -211,23 +213,26 @@ class QuantizedRows {
     // Bytes span the row's range. Shorts get the length 32000, so that no dot product overflows.
     Floats scale = (bytes ? (high - low) / kTopByte : length / 32000) + underflow;
     Floats offset = bytes ? low + scale * (side_ == left ? 128.f : 0.f) : Floats{};
-    if (bytes && kShortSums && side_ == left) {  // those sums want codes of both signs
-      offset = Floats{};
-      for (int64_t d = 0; d < dim_; ++d) offset += smaller(columns[d], high) / float(dim_);
+    if (bytes && kShortSums) {  // those sums want codes that are small, and so of both signs
+      offset = sum_over_row([&](int64_t d) { return smaller(columns[d], high); }) / float(dim_);
       const auto value = [&](int64_t word, int i) {
-        return smaller(columns[4 * word + i], high) - offset;
+        return columns[4 * word + i] > high ? 0 : columns[4 * word + i] - offset;
       };
-      const Floats range =
-          maximum(maximum(high - offset, offset - low), (top - offset) / kOutlierScale);
-      scale = maximum(scale_for_short_sums(depth_, outlier_count_ * kOutlierScale / 2, value),
-                      range / 127) +
-              underflow;
+      // An outlier leaves up to kOutlierScale / 2 in its first byte, which adds under 1 to a
+      // length.
+      scale = maximum(maximum(high - offset, offset - low), (top - offset) / kOutlierScale) / 127;
+      scale = maximum(scale_for_short_sums(depth_, outlier_count_, value), scale);
+      if (side_ == left) {
+        const int excess = outlier_count_ ? kOutlierScale / 2 : 0;
+        scale = maximum(scale_for_short_pairs(depth_, excess, value), scale);
+      }
+      scale += underflow;
     }
     const Floats slope = 1 / scale, intercept = -offset * slope;
     Floats code_sum =
         outlier_count_ ? split_outliers(panel, columns, high, scale, offset) : Floats{};
     Floats misses{};
-    Words* const codes = &codes_[panel * depth_];
+    Words* const codes = &codes_[panel * stride_];
     for (int64_t step = 0, depth = depth_; step < depth; ++step) {
       Floats word_sum{}, word_misses{};
       codes[step] = pack_codes<precision>([&](int i) {
@@ -237,9 +242,11 @@ class QuantizedRows {
         word_misses += (ideal - code) * (ideal - code);
         return shifted;
       });
+      if (bytes && side_ == right) codes[step] ^= kZeroWord;
       code_sum += word_sum;
       misses += word_misses;
     }
+    if (bytes && kShortSums && side_ == left) set_zero_point(codes, depth_, kZeroWord);
 
     // The error also covers float rounding: in the sums above, and in the bounds, whose terms are
     // as large as the product of two rows' extents.
@@ -262,17 +269,22 @@ class QuantizedRows {
   UNIVFAST_HOT void multiply(int64_t first_row, const QuantizedRows& other, int64_t count,
                              Take take) const {
     const int64_t depth = depth_, outlier_count = precision == Precision::int8 ? outlier_count_ : 0;
-    const uint32_t* const rows = row_in_panels(codes_, first_row, depth);
+    const uint32_t* const rows = row_in_panels(codes_, first_row, stride_);
     const Outlier* const outliers = &outliers_[first_row * outlier_count];
     RowTerms<float> own[kTileRows];
-    for (int i = 0; i < kTileRows; ++i) own[i] = row_terms(first_row + i);
+    uint32_t starts[kTileRows] = {};  // take the bank's zero point out of the outliers' products
+    for (int i = 0; i < kTileRows; ++i) {
+      own[i] = row_terms(first_row + i);
+      for (int64_t p = 0; kShortSums && p < outlier_count; ++p) {
+        const Words word = broadcast(outliers[i * outlier_count + p].word);
+        starts[i] -= add_dots<precision>(Words{}, word, broadcast(kZeroWord))[0];
+      }
+    }
 
     for (int64_t panel = 0; panel * kPanelRows < count; panel += kTilePanels) {
       const Words* const theirs = &other.codes_[panel * depth];
-      TileOfDots dots = {};
-      const auto for_each_dot = [&](auto body) {
-        unroll<kTilePanels>([&](int j) { unroll<kTileRows>([&](int i) { body(i, j); }); });
-      };
+      TileOfDots dots;
+      for_each_dot([&](int i, int j) { dots[i][j] = broadcast(starts[i]); });
       for (int64_t p = 0; p < outlier_count; ++p) {
         for_each_dot([&](int i, int j) {
           const Outlier outlier = outliers[i * outlier_count + p];
@@ -296,6 +308,7 @@ class QuantizedRows {
   Side side_;
   Precision precision_;
   int64_t dim_, depth_;  // in elements, and in words of codes
+  int64_t stride_;       // between panels
   int64_t outlier_count_;
   Words* codes_ = nullptr;  // [panel][word]
   RowTerms<Floats>* terms_ = nullptr;

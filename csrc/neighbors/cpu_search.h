@@ -89,7 +89,7 @@ class ScreenedSearch {
         encoder_.encode_bank(first, count, right);
       }
       // Where most queries give up, so do the rest. The first tiles are a sample from all over.
-      std::atomic<int64_t> tried = 0, abandoned = 0;
+      std::atomic<int64_t> abandoned = 0;
       std::atomic<bool> futile = false;  // final, because tiles are skipped once it is set
       const int64_t enough = std::min<int64_t>(queries.size(), kSamples * kTileRows);
       const int64_t apart = ceil_div(lists.tiles(), kSamples);
@@ -99,9 +99,9 @@ class ScreenedSearch {
           const int64_t i = task % kSamples * apart + task / kSamples;
           if (i >= lists.tiles()) continue;
           filter.apply(slab, left, i * kTileRows, lists.tile(i));
-          tried += lists.tile(i).size();
-          abandoned += std::ranges::count_if(lists.tile(i), &Shortlist<R>::is_abandoned);
-          if (tried >= enough && 4 * abandoned > 3 * tried) futile = true;
+          const int64_t lost = std::ranges::count_if(lists.tile(i), &Shortlist<R>::is_abandoned);
+          const int64_t tried = std::clamp<int64_t>((task + 1) * kTileRows, enough, queries.size());
+          if (lost && 4 * (abandoned += lost) > 3 * tried) futile = true;
         }
       });
       if (!futile) continue;

@@ -14,6 +14,8 @@ from univfast import _C
 from univfast.ops import backends, region_scoring
 
 SHARED_KILOBYTES = {"sm_75": 64, "sm_86": 99, "sm_90": 227}
+# For all other kernels, avxvnni has the very code of avx2.
+SCREENED = {"test_mixtures", "test_neighbors", "test_similarities"}
 
 
 def pytest_generate_tests(metafunc):
@@ -25,6 +27,8 @@ def pytest_generate_tests(metafunc):
         cpu = _C.instruction_sets
     if metafunc.definition.get_closest_marker("cpu_kernels"):
         cpu, gpu = _C.instruction_sets, []
+    if metafunc.definition.path.stem not in SCREENED:
+        cpu = [name for name in cpu if name != "avxvnni"]
     emulate = metafunc.config.getoption("emulate")
     metafunc.parametrize("backend", ["emulated"] if emulate else [*cpu, *gpu])
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from univfast import ops
+from univfast.ops import backends
 
 
 def gaussian(rows, dim):
@@ -236,6 +237,7 @@ def with_spoilt_rows(rows, dim):
 HARD_KEYS = {
     "one_peak": peaked,
     "six_peaks": lambda rows, dim: peaked(rows, dim, peaks=6),
+    "adjacent_peaks": lambda rows, dim: peaked(rows, dim // 2 + 1).repeat_interleave(2, 1)[:, :dim],
     "negative_peaks": lambda rows, dim: -peaked(rows, dim),
     "nearly_one_hot": lambda rows, dim: peaked(rows, dim, margin=200),
     "one_hot": lambda rows, dim: torch.eye(dim)[torch.randint(dim, (rows,))],
@@ -499,3 +501,12 @@ def test_rectify_gradients(device):
     exact_rectify(*exact, 6, 0.5, 0.5).backward(upstream.double())
     for actual, expected in zip(ours, exact, strict=True):
         torch.testing.assert_close(actual.grad.cpu(), expected.grad.float())
+
+
+@pytest.mark.cpu_kernels
+def test_the_benchmarks_peak_counts_the_products_of_every_thread(device):
+    call = backends.Call(torch.empty(0))
+    call.place = (1, *call.place[1:])
+    once = backends.cpu.integer_peak(call, 1)
+    call.place = (3, *call.place[1:])
+    assert backends.cpu.integer_peak(call, 5) == 15 * once > 0
