@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from univfast.ops import backends
 
 Call = Callable[[], object]
 
@@ -26,6 +29,8 @@ class Case:
     flops: int = 0  # of the products that the job cannot do without
     in_mean: bool = True  # whether it is one of the shapes that the headline figure averages
     peer_share: float = 1  # of the work, if the peers are slow and so are timed on a sample
+    screened: bool = False  # whether a CPU does those products in small integers
+    scanned: Tensor | None = None  # an input whose plain reading gives this case's memory rate
 
 
 def seconds(call: Call, device: torch.device, budget: float) -> float:
@@ -90,11 +95,11 @@ def measure_limits(device: torch.device) -> tuple[float, float]:
     """
     source = torch.rand(1 << 27, device=device)
     target = torch.empty_like(source)
-    passes: list[tuple[int, Call]] = [(2, lambda: target.copy_(source)), (1, source.sum)]
+    passes: list[tuple[int, Call]] = [(2, lambda: target.copy_(source))]
     if device.type == "cpu":
-        parts = [part.numpy() for part in source.chunk(torch.get_num_threads())]
-        passes += [(1, on_all_threads(np.argmax, parts)), (1, target.zero_)]
-    bandwidth = max(arrays * source.nbytes / seconds(call, device, 0.3) for arrays, call in passes)
+        passes.append((1, target.zero_))
+    rates = [arrays * source.nbytes / seconds(call, device, 0.3) for arrays, call in passes]
+    bandwidth = max(*rates, read_rate(source, 0.3))
 
     side, dtype = (8192, torch.float16) if device.type == "cuda" else (2048, torch.float32)
     matrix = torch.randn(side, side, device=device, dtype=dtype)
@@ -102,6 +107,23 @@ def measure_limits(device: torch.device) -> tuple[float, float]:
     if device.type == "cpu":
         products.append(lambda: matrix.numpy() @ matrix.numpy())
     return bandwidth, 2 * side**3 / min(seconds(p, device, 0.2) for p in products)
+
+
+def read_rate(source: Tensor, budget: float) -> float:
+    """The best bytes per second in a plain pass over a contiguous tensor."""
+    floats = source.flatten().view(torch.float32)
+    passes: list[Call] = [floats.sum]
+    if floats.is_cpu:
+        parts = [part.numpy() for part in floats.chunk(torch.get_num_threads())]
+        passes.append(on_all_threads(np.argmax, parts))
+    return source.nbytes / min(seconds(call, source.device, budget) for call in passes)
+
+
+def integer_rate() -> float:
+    """The operations per second of the instructions that the CPU's screens multiply with."""
+    kernel = (backends.cpu or backends.CPU_BACKENDS["baseline"]).integer_peak
+    peak = functools.partial(kernel, backends.Call(torch.empty(0)), 1 << 20)
+    return 2 * peak() / min(_cpu_clock(peak, 1) for _ in range(30))
 
 
 def torch_peers(function: Callable[..., object], *arguments: Any) -> dict[str, Call]:

@@ -185,11 +185,11 @@ def fisher_vector(device: torch.device) -> Iterator[Case]:
         if x.is_cpu:
             peers |= _cpu_peers(wide, mixture)
         ours = functools.partial(ops.fisher_vector, x, *mixture)
-        yield Case(shape, ours, peers, *_work(x, mixture[1], 1), in_mean)
+        yield Case(shape, ours, peers, *_work(x, mixture[1], 1), in_mean, screened=True)
 
 
 def both_encodings(device: torch.device) -> Iterator[Case]:
     for shape, x, mixture, in_mean in _inputs(device):
         peers: dict[str, Call] = {"one encoding": functools.partial(ops.fisher_vector, x, *mixture)}
         ours = functools.partial(ops.mixture_encodings, x, *mixture)
-        yield Case(shape, ours, peers, *_work(x, mixture[1], 2), in_mean)
+        yield Case(shape, ours, peers, *_work(x, mixture[1], 2), in_mean, screened=True)

@@ -111,7 +111,7 @@ def _case(shape: str, arguments: tuple[Tensor, ...], k: int, in_mean: bool) -> C
         peers["faiss"] = functools.partial(_faiss_rectify, *wide)
     ours = functools.partial(ops.rectify, scores, keys, bank, labels, k)
     work = bank.nbytes + keys.nbytes + 2 * scores.nbytes, 2 * len(keys) * bank.numel()
-    return Case(shape, ours, peers, *work, in_mean)
+    return Case(shape, ours, peers, *work, in_mean, screened=True)
 
 
 def rectify(device: torch.device) -> Iterator[Case]:

@@ -16,6 +16,7 @@ from benchmarks import (
     estimators,
     fresh,
     generators,
+    instruction_sets,
     layers,
     mixtures,
     neighbors,
@@ -27,7 +28,15 @@ from benchmarks import (
     utilities,
     words,
 )
-from benchmarks.harness import Call, Case, measure_limits, seconds, seconds_with_results_kept
+from benchmarks.harness import (
+    Call,
+    Case,
+    integer_rate,
+    measure_limits,
+    read_rate,
+    seconds,
+    seconds_with_results_kept,
+)
 from benchmarks.tables import Row, report
 from univfast import ops
 
@@ -85,6 +94,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers, or 'all'")
     parser.add_argument("--seconds", type=float, default=0.3, help="time spent on each timing")
     parser.add_argument("--fresh", type=int, metavar="SEED", help="draw new headline shapes")
+    parser.add_argument("--avx2", action="store_true", help="hold us and the peers to AVX2")
     parser.add_argument("--keep", action="store_true", help="keep results, so memory is fresh")
     parser.add_argument("--save", type=Path, metavar="FILE.csv", help="also write the table there")
     parser.add_argument("--images", type=Path, metavar="DIR", help="JPEGs whose features to search")
@@ -111,14 +121,26 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
     """The first row is the machine's own. A shape in parentheses is not in its op's mean."""
     device = arguments.device
     bandwidth, rate = measure_limits(device)
-    machine = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else "{instruction_set}, {threads} threads".format(**ops.runtime_info())
-    )
-    machine += ", results kept" if arguments.keep else ""
     limits = f"{bandwidth / 1e9:,.0f} GB/s, {rate / 1e9:,.0f} GFLOP/s"
+    if device.type == "cuda":
+        machine, screen_rate = torch.cuda.get_device_name(device), None
+    else:
+        machine = "{instruction_set}, {threads} threads".format(**ops.runtime_info())
+        held = "held to AVX2" if arguments.avx2 else "not held"
+        machine += f", peers {held} ({instruction_sets.of_peers()})"
+        screen_rate = integer_rate()
+        limits += f", {screen_rate / 1e9:,.0f} GOP/s in integers"
+    machine += ", results kept" if arguments.keep else ""
     yield _row("machine", f"{machine}, torch {torch.__version__}: {limits}", "", "", "", "", "")
+
+    def least_time(case: Case) -> tuple[float, str]:
+        memory_rate = bandwidth
+        if case.scanned is not None and case.scanned.is_cpu:
+            memory_rate = read_rate(case.scanned, arguments.seconds / 3)
+        memory = case.bytes_moved / memory_rate, "memory"
+        if case.screened and screen_rate:
+            return max(memory, (case.flops / screen_rate, "integer product"))
+        return max(memory, (case.flops / rate, "arithmetic"))
 
     def timed(call: Call, case: Case) -> float:
         if arguments.keep:
@@ -130,14 +152,12 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
         headline: list[dict[str, float]] = []
         for case in BENCHMARKS[name](device):
             ours = timed(case.ours, case)
+            floor, limit = least_time(case)
             ratios = {
                 peer: timed(call, case) / case.peer_share / ours
                 for peer, call in case.peers.items()
                 if not {peer, "all"} & set(arguments.skip)
             }
-            floor, limit = max(
-                (case.bytes_moved / bandwidth, "memory"), (case.flops / rate, "arithmetic")
-            )
             shape = case.shape if case.in_mean else f"({case.shape})"
             fastest = min(ratios, key=ratios.__getitem__, default="none")
             others = _list({peer: ratio for peer, ratio in ratios.items() if peer != fastest})
@@ -156,6 +176,8 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.avx2:
+        instruction_sets.hold_to_avx2()
     tokens.FOLDER, tokens.PRETRAINED = arguments.images, not arguments.random_weights
     if arguments.fresh is not None:
         fresh.replace_shapes(arguments.fresh)

@@ -62,7 +62,8 @@ def cosine_knn(device: torch.device) -> Iterator[Case]:
             peers["faiss"] = functools.partial(_faiss_cosines, queries.numpy(), bank.numpy(), k)
         ours = functools.partial(uf.ops.knn, queries, bank, k, "cosine")
         work = bank.nbytes + queries.nbytes, 2 * count * bank.numel()
-        yield Case(f"{count:,} x {size:,}, D {channels:,}, k {k}", ours, peers, *work, count > 100)
+        shape = f"{count:,} x {size:,}, D {channels:,}, k {k}"
+        yield Case(shape, ours, peers, *work, count > 100, screened=True)
 
 
 def k_neighbors_classifier(device: torch.device) -> Iterator[Case]:

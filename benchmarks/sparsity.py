@@ -61,7 +61,9 @@ def topk(device: torch.device) -> Iterator[Case]:
 
             peers["cupy"] = lambda: cupy.argpartition(cupy.from_dlpack(scores), -k)
         moved = scores.nbytes + len(scores) * k * (scores.itemsize + 8)
-        yield Case(shape, lambda: ops.topk(scores, k), peers, moved, in_mean=_is_headline(scores))
+        in_mean = _is_headline(scores)
+        scanned = scores if in_mean else None
+        yield Case(shape, lambda: ops.topk(scores, k), peers, moved, 0, in_mean, scanned=scanned)
 
 
 def torch_content_sparsity(scores: Tensor, k_max: int) -> Tensor:
