@@ -151,6 +151,7 @@ using IntegerPeak = int64_t(Context&, int64_t rounds);
 // The entry points that only the CPU backends provide.
 #define UNIVFAST_FOR_EACH_CPU_KERNEL(X)  \
   X(SvmDescend, svm_descend)             \
+  X(SvmNewton, svm_newton)               \
   X(ClassifyEpisodes, classify_episodes) \
   X(PyramidMaxima, pyramid_maxima)       \
   X(ScatterAdd, scatter_add)             \

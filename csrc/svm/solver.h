@@ -28,6 +28,13 @@ using SvmDescend = void(Context&, const Array& values, const Array& columns, con
                         const Array& weights, const Array& shifts, const Array& passes,
                         const Array& gaps);
 
+// Newton's method on P problems with the squared hinge, in contiguous float64. `rows` [N, D] hold
+// the constant feature, and `costs` [P, N] include C. It improves the finite `planes` [P, D],
+// counts in int64 `steps` [P] up to `max_steps` [P], and gives the relative duality `gaps` [P].
+using SvmNewton = void(Context&, const Array& rows, const Array& costs, double tolerance,
+                       const Array& max_steps, const Array& planes, const Array& gaps,
+                       const Array& steps);
+
 // Contiguous T `left` [M, D] and `right` [N, D], where D >= 1 -> rows `first` to `end` of
 // T `products` [M, N]. If both are the same array, it fills those rows from the diagonal on, and
 // their mirror image.
