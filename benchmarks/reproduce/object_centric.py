@@ -29,7 +29,7 @@ from univfast.metrics import Detections, Objects
 NETWORK = "timm/resnet18.a1_in1k"
 SEEDS, QUICK_IMAGES, QUICK_WORDS = 4, 12, 128  # images of each class, in each split
 SCENE, OBJECT_SIDES = 192, (56, 80)  # pixels; the range of the square root of an object's area
-AS_PUBLISHED = uf.LatentSVM(
+CURRICULUM = uf.LatentSVM(
     min_areas=(0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05), n_alternations=2, n_folds=1
 )
 FOR_LARGE_OBJECTS = uf.LatentSVM(min_areas=(0.3,))
@@ -145,7 +145,7 @@ def add_means(report: Report, variant: str, runs: list[Iterator[Row]]) -> None:
     for rows in zip(*runs, strict=True):
         method, note, metric, _, baseline, _ = rows[0]
         own, base = np.array([(row[3], row[5]) for row in rows]).T
-        interval = ttest_rel(own, base).confidence_interval() if len(rows) > 1 else None
+        interval = ttest_rel(own, base).confidence_interval() if np.ptp(own - base) else None
         report.add(method, variant + note, metric, own.mean(), baseline, base.mean(), interval)
 
 
@@ -161,7 +161,7 @@ def main() -> None:
         for random in map(np.random.default_rng, range(1 if quick else SEEDS))
     ]
 
-    report, others = Report(), {"as published": AS_PUBLISHED}
+    report, others = Report(), {"with a curriculum": CURRICULUM}
     for model, tried in ((NETWORK, others), ("llc", {})):
         classifier = ObjectCentricClassifier(model, side=SCENE)
         if quick:
