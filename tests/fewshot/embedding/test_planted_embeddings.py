@@ -23,6 +23,7 @@ def accuracy(model, X, y, among):
 def test_dap_finds_classes_by_attributes_that_few_base_classes_have(generator):
     """Regression all but ignores a rare attribute, and so do posteriors without their priors."""
     common = generator.random((64, 4)) < 0.5
+    common[60:] = common[60]  # The novel classes differ only in the rare ones.
     rare = np.vstack([np.eye(60, 2), [[0, 0], [0, 1], [1, 0], [1, 1]]])
     table, novel = np.hstack([common, ~common, rare]), range(60, 64)
     y, truth = np.arange(60).repeat(20), np.repeat(novel, 100)
