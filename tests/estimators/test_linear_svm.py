@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold
 from sklearn.preprocessing import normalize
@@ -18,7 +18,7 @@ from sklearn.svm import LinearSVC
 
 from univfast import AveragedLinearSVM, LinearSVM, LinearSVMCV, ops
 from univfast.common.sampling import stratified_folds
-from univfast.estimators import _svm_solver
+from univfast.estimators import _svm_newton, _svm_solver
 from univfast.estimators.svm import _thin_negatives
 from univfast.ops import backends, products
 
@@ -52,6 +52,11 @@ def assert_same_planes(ours, theirs, atol=1e-5):
     np.testing.assert_allclose(ours.intercept_, theirs.intercept_, atol=atol)
 
 
+def as_if_large(large=True):
+    """Small tables would go straight to the C++ form of Newton's method."""
+    return mock.patch.object(_svm_newton, "_KERNEL_PRODUCTS", 0 if large else 1 << 40)
+
+
 @pytest.fixture(params=backends.CPU_BACKENDS)
 def backend(request, monkeypatch):
     monkeypatch.setattr(backends, "cpu", backends.CPU_BACKENDS[request.param])
@@ -65,7 +70,8 @@ def test_reaches_liblinears_objective(loss, form, dtype):
     count, convert = FORMS[form]
     X, y = digits(count, classes=4)
     for C in 0.01, 1, 100:
-        ours = LinearSVM(C, loss).fit(convert(X.astype(dtype)), y)
+        with as_if_large():
+            ours = LinearSVM(C, loss).fit(convert(X.astype(dtype)), y)
         best = objectives(liblinear(C=C, loss=loss).fit(X, y), X, y)
         assert ours.converged_
         np.testing.assert_allclose(objectives(ours, X, y), best, rtol=1.1 * ours.tol)
@@ -104,7 +110,8 @@ def test_the_gap_bounds_the_excess(count, dim, offset, C, loss, fit_intercept, s
     X[0], X[-1] = 0, X[-2]  # a blank row, and a repeat with the other label
     y = np.arange(count) % 2
     ours = LinearSVM(C, loss, fit_intercept=fit_intercept, tol=1e-3)
-    ours.fit(scipy.sparse.csr_array(X) if sparse else X, y)
+    with as_if_large():
+        ours.fit(scipy.sparse.csr_array(X) if sparse else X, y)
     best = objectives(liblinear(C=C, loss=loss, fit_intercept=fit_intercept).fit(X, y), X, y)
     assert objectives(ours, X, y) <= best * (1 + ours.dual_gap_ + 1e-12)
 
@@ -116,14 +123,29 @@ def test_badly_scaled_features_converge(convert):
     assert objectives(ours, X, y) <= objectives(liblinear().fit(X, y), X, y) * (1 + ours.tol)
 
 
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("load", [load_breast_cancer, load_wine])
+def test_small_tables_reach_liblinears_objective_in_a_few_steps(load):
+    X, y = load(return_X_y=True)
+    X = (X - X.mean(0)) / X.std(0)
+    for C in 0.01, 1, 100:
+        ours, best = LinearSVM(C).fit(X, y), liblinear(C=C).fit(X, y)
+        np.testing.assert_allclose(objectives(ours, X, y), objectives(best, X, y), rtol=ours.tol)
+        assert ours.n_iter_ < 25
+
+
+@pytest.mark.parametrize("large", [False, True])
 @given(
     st.integers(0, 999), st.integers(6, 120), st.sampled_from([1, 3, 40, 300]), st.integers(0, 3)
 )
-def test_newton_reaches_the_minimum_whatever_the_scales(seed, count, features, decades):
+def test_newton_reaches_the_minimum_whatever_the_scales(large, seed, count, features, decades):
     random = np.random.default_rng(seed)
     X = random.normal(1, 1, (count, features)) * 10 ** random.uniform(0, decades, features)
     X[:, -1], y = X[:, 0], np.arange(count) % 3  # two equal columns leave the curvature singular
-    with mock.patch.object(_svm_solver, "_passes_before_newton", return_value=1):
+    with (
+        mock.patch.object(_svm_solver, "_passes_before_newton", return_value=1),
+        as_if_large(large),
+    ):
         ours = LinearSVM().fit(X, y)
     # The objective is 1-strongly convex, so it exceeds its minimum by |gradient|^2 / 2 at most.
     rows, planes = np.c_[X, np.ones(count)], np.c_[ours.coef_, ours.intercept_]

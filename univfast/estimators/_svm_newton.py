@@ -5,12 +5,20 @@ solution. Problems step together, so that each product with the rows serves them
 """
 
 import numpy as np
+import torch
 from sklearn.linear_model import ridge_regression
 
 from univfast.common.arrays import Array
+from univfast.ops import backends
 
 _HESSIAN_ELEMENTS = 1 << 24  # kept at one time
 _LINE_SEARCH_STEPS = 20
+_KERNEL_PRODUCTS = 1 << 22  # in one Hessian and its factor
+
+
+def suits_kernel(X: Array) -> bool:
+    """Whether the rows are so few and short that the C++ form of this method is the faster."""
+    return isinstance(X, np.ndarray) and sum(X.shape) * X.shape[1] ** 2 <= _KERNEL_PRODUCTS
 
 
 def newton(
@@ -20,6 +28,12 @@ def newton(
 
     `costs` [problems, rows] are the labels times each row's C.
     """
+    planes = np.where(np.isfinite(planes).all(1, keepdims=True), planes, 0)
+    if suits_kernel(X):
+        results = planes, np.empty(len(planes)), np.zeros_like(max_steps)
+        rows, own, *rest = map(torch.from_numpy, (X, costs, max_steps, *results))
+        backends.run_on_cpu("svm_newton", rows, own, tol, *rest)
+        return results
     size = max(1, _HESSIAN_ELEMENTS // X.shape[1] ** 2)
     groups = [slice(start, start + size) for start in range(0, len(costs), size)]
     solved = [_solve(X, costs[own], planes[own], tol, max_steps[own]) for own in groups]
@@ -30,7 +44,6 @@ def newton(
 def _solve(
     X: Array, costs: Array, planes: Array, tol: float, max_steps: Array
 ) -> tuple[Array, Array, Array]:
-    planes = np.where(np.isfinite(planes).all(1, keepdims=True), planes, 0)
     gaps, objectives = np.full((2, len(planes)), np.inf)
     steps = np.zeros_like(max_steps)
     ridges = [_Ridge(X, own) for own in costs]
