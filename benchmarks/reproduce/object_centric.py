@@ -15,7 +15,6 @@ import pandas as pd
 import torch
 from PIL import Image
 from reporting import Report, make_parser
-from scipy.stats import ttest_rel
 from sklearn.base import clone
 
 import univfast as uf
@@ -141,12 +140,10 @@ def measure(
 
 
 def add_means(report: Report, variant: str, runs: list[Iterator[Row]]) -> None:
-    """Over the seeds, with Student's interval for the paired difference."""
     for rows in zip(*runs, strict=True):
         method, note, metric, _, baseline, _ = rows[0]
         own, base = np.array([(row[3], row[5]) for row in rows]).T
-        interval = ttest_rel(own, base).confidence_interval() if np.ptp(own - base) else None
-        report.add(method, variant + note, metric, own.mean(), baseline, base.mean(), interval)
+        report.add_seeds(method, variant + note, metric, own, baseline, base)
 
 
 def main() -> None:

@@ -18,7 +18,6 @@ import numpy as np
 import one_shot_data as data
 from frozen import vocabulary
 from reporting import Report, make_parser
-from scipy.stats import ttest_rel
 
 from univfast import fewshot
 from univfast.evaluation import classify_episodes
@@ -154,8 +153,7 @@ def try_method(method: str, studies: list[Study], report: Report, pictures: Path
         print(f"loss of {stage}, fifth by fifth:", *(f"{part.mean():.2f}" for part in fifths))
     for (variant, rival), pairs in accuracies.items():
         own, theirs = np.transpose(pairs)
-        interval = ttest_rel(own, theirs).confidence_interval() if (own - theirs).any() else (0, 0)
-        report.add(method, variant, "accuracy", own.mean(), rival, theirs.mean(), interval)
+        report.add_seeds(method, variant, "accuracy", own, rival, theirs)
     if pictures and hasattr(model, "fuse"):
         probes = study.novel.take(np.unique(study.novel.labels, return_index=True)[1][:5])
         pictures.mkdir(parents=True, exist_ok=True)

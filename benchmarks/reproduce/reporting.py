@@ -5,6 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.stats import ttest_rel
+
 TASKS = ("eurosat", "flowers", "grocery", "kth_tips", "omniglot_greek", "white_blood_cells")
 
 
@@ -41,6 +45,14 @@ class Report:
             line += f"   gain {interval[0]:+.1f} to {interval[1]:+.1f}"
         print(line, flush=True)
         self.rows.append(row)
+
+    def add_seeds(
+        self, method: str, variant: str, metric: str, own: ArrayLike, baseline: str, base: ArrayLike
+    ) -> None:
+        """From a score for each seed, with Student's interval for the paired difference."""
+        own, base = np.asarray(own), np.asarray(base)
+        interval = ttest_rel(own, base).confidence_interval() if np.ptp(own - base) else None
+        self.add(method, variant, metric, own.mean(), baseline, base.mean(), interval)
 
     def finish(self) -> None:
         print(json.dumps(self.rows))

@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from reporting import TASKS, Report, make_parser
-from scipy.stats import ttest_rel
 from small_images import SIDE, fashion_mnist
 from torch import Tensor, nn
 
@@ -225,9 +224,8 @@ def main() -> None:
         for target in "letters", "photos":
             for method, variant, baseline in COMPARISONS:
                 own, other = scores[target, variant], scores[target, baseline]
-                interval = ttest_rel(own, other).confidence_interval()
                 label = f"{variant}, {name} to {target}"
-                report.add(method, label, "accuracy", own.mean(), baseline, other.mean(), interval)
+                report.add_seeds(method, label, "accuracy", own, baseline, other)
     report.finish()
 
 

@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 from frozen import image_features, vocabulary
 from reporting import Report, make_parser
-from scipy.stats import ttest_rel
 from sklearn.base import clone
 from sklearn.decomposition import PCA
 from sklearn.model_selection import ParameterGrid
@@ -243,8 +242,7 @@ def main() -> None:
         for (use, metric), own in results[variant].items():
             if "nearest" not in use:
                 other, label = results[baseline][use, metric], f"{variant}, {use}"
-                interval = ttest_rel(own, other).confidence_interval()
-                report.add(method, label, metric, own.mean(), baseline, other.mean(), interval)
+                report.add_seeds(method, label, metric, own, baseline, other)
     report.finish()
 
 
