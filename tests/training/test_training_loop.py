@@ -158,6 +158,22 @@ def test_statistics_that_the_training_does_not_move_are_not_recomputed():
     assert (unused.running_mean == 3).all()
 
 
+@pytest.mark.parametrize(("steps", "share"), [(3, 0.9**3), (29, 0)])
+def test_pretrained_statistics_outlast_a_few_steps(steps, share):
+    pretrained, fresh = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+    pretrained.running_mean.fill_(5)
+    x = torch.randn(6, 3, generator=torch.manual_seed(0))
+    training = replace(QUIET, epochs=steps, batch_size=len(x))
+    train(
+        nn.ModuleList([pretrained, fresh]),
+        (x,),
+        lambda x: (pretrained(x) + fresh(x)).mean(),
+        training,
+    )
+    torch.testing.assert_close(pretrained.running_mean, share * 5 + (1 - share) * x.mean(0))
+    torch.testing.assert_close(fresh.running_mean, x.mean(0))
+
+
 def test_a_loss_may_take_gradients_of_its_own():
     model, (x, _), _ = noisy_problem()
 

@@ -239,7 +239,7 @@ def test_a_run_stopped_in_a_later_stage_ends_on_the_same_bits(tmp_path, monkeypa
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path)
     assert same_weights(run(tmp_path), whole)
-    assert len(steps) == 3 * 9 + 2
+    assert len(steps) == 3 * 9 + 2 * 3 + 2  # Two stages have new batch norms to recompute.
     other = BY_GREEN.relabelled(torch.cat([GREEN[:1], 1 - GREEN[1:2], GREEN[2:]]), "green")
     with pytest.raises(ValueError, match="other labels"):
         SourceTrainer(

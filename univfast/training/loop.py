@@ -16,7 +16,7 @@ from univfast.common.files import prepare_folder
 from univfast.common.processes import ProcessGroup, default_group
 from univfast.common.progress import Progress, show_progress
 from univfast.common.records import digest
-from univfast.training.batch_norm import averaging_statistics, learning_norms
+from univfast.training.batch_norm import averaging_statistics, stale_norms, trained_norms
 from univfast.training.batches import Batches, Data
 from univfast.training.checkpoint import History, State
 from univfast.training.settings import Training, seeded
@@ -58,7 +58,7 @@ def train(
     processes = default_group(device)
     batches = Batches(data, training, processes)
     reduced = choose_precision(training.precision, device) == "bfloat16"
-    in_eval_mode = list(in_eval_mode)
+    in_eval_mode, pretrained = list(in_eval_mode), trained_norms(model)
 
     with (
         _lent(model, device, rates or {}) as trained,
@@ -85,9 +85,13 @@ def train(
                 )
             state.history.losses.append(mean)
             will_be_used = validate or epoch + 1 == training.epochs
-            if will_be_used and state.recomputes_statistics and learning_norms(model):
+            stale = stale_norms(model, pretrained, (epoch + 1) * len(batches))
+            if will_be_used and state.recomputes_statistics and stale:
                 # Gradients stay on, since a loss may take some of its own.
-                with averaging_statistics(model, processes), seeded(training.seed, processes.rank):
+                with (
+                    averaging_statistics(model, stale, processes),
+                    seeded(training.seed, processes.rank),
+                ):
                     for batch, _, _ in islice(batches.of_epoch(epoch), _BATCHES_FOR_STATISTICS):
                         local(*batch)
             if processes.size > 1:  # Each has updated its buffers by itself.
