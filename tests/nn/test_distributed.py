@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as distributed
+import torch.distributed.nn  # Imported after the group is made, it keeps that alive past the exit.
 from every_layer import LAYERS, make_inputs, make_layer
 
 PROCESSES = 2
@@ -40,6 +41,7 @@ def train(rank, device, folder):
         network.zero_grad()
         network(rank).backward()
     torch.save([parameter.grad for parameter in network.parameters()], folder / f"{rank}.pt")
+    del network
     distributed.destroy_process_group()
 
 

@@ -4,6 +4,7 @@ import atexit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -120,6 +121,9 @@ def gloo_group() -> Iterator[ProcessGroup]:
 def _initialize(backend: str) -> None:
     """Once for the life of the process: a second default group meets the first one's leftovers."""
     if not dist.is_initialized():
+        # Imported later, its default arguments would keep the group's threads alive into Python's
+        # exit, where one of them can abort the process.
+        import_module("torch.distributed.nn")
         dist.init_process_group(backend)
         atexit.register(_destroy_default_group)
 
