@@ -121,8 +121,8 @@ def read_rate(source: Tensor, budget: float) -> float:
 
 def integer_rate() -> float:
     """The operations per second of the instructions that the CPU's screens multiply with."""
-    kernel = (backends.cpu or backends.CPU_BACKENDS["baseline"]).integer_peak
-    peak = functools.partial(kernel, backends.Call(torch.empty(0)), 1 << 20)
+    kernels: Any = backends.cpu or backends.CPU_BACKENDS["baseline"]
+    peak = functools.partial(kernels.integer_peak, backends.Call(torch.empty(0)), 1 << 20)
     return 2 * peak() / min(_cpu_clock(peak, 1) for _ in range(30))
 
 

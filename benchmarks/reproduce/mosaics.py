@@ -22,8 +22,8 @@ def mosaics(
     for row in range(count):
         rarest = np.argsort(shown.sum(0) + 3 * random.random(len(tiles)))[: 1 + row % cells]
         image = Image.new("RGB", (COLUMNS * CELL, ROWS * CELL), "grey")
-        for label, cell in zip(rarest, random.permutation(cells), strict=False):
-            tile = tiles[label][random.integers(len(tiles[label]))].resize((CELL, CELL))
+        for label, cell in zip(rarest.tolist(), random.permutation(cells), strict=False):
+            tile = tiles[label][int(random.integers(len(tiles[label])))].resize((CELL, CELL))
             image.paste(tile, (cell % COLUMNS * CELL, cell // COLUMNS * CELL))
         images.append(image)
         shown[row, rarest] = 1
@@ -37,7 +37,7 @@ def small_objects(
     images, labels, near_side = [], [], []
     for label, own in enumerate(tiles):
         for tile in own:
-            image = grounds[random.integers(len(grounds))].resize(SCENE)
+            image = grounds[int(random.integers(len(grounds)))].resize(SCENE)
             left, top = random.integers(np.subtract(SCENE, tile.size) + 1).tolist()
             image.paste(tile, (left, top))
             images.append(image)

@@ -65,7 +65,9 @@ def deep_expert(
 
     def loss(batch: Tensor, labels: Tensor) -> Tensor:
         inputs = as_inputs(batch, augmentation)
-        return model.loss(inputs, labels) if heads else F.cross_entropy(network(inputs), labels)
+        if isinstance(model, AuxiliaryHeads):
+            return model.loss(inputs, labels)
+        return F.cross_entropy(network(inputs), labels)
 
     training = Training(
         epochs,

@@ -83,8 +83,8 @@ class Study:
         return model.set_gallery(self.held_out.halves()[1].items), self.classifier
 
     def ideme(self) -> Pair:
-        options = {"widths": WEIGHT_WIDTHS, "warmup_epochs": self.size.epochs, "alternations": 2}
-        make = partial(fewshot.IDeMeNet, data.new_backbone(self.seed), **options)
+        make = partial(fewshot.IDeMeNet, data.new_backbone(self.seed), widths=WEIGHT_WIDTHS)
+        make = partial(make, warmup_epochs=self.size.epochs, alternations=2)
         return self._both(make, self._training(1 / 4))
 
     def metairnet(self) -> Pair:
@@ -94,8 +94,8 @@ class Study:
             generator, data.LATENT, steps=self.size.tuning_steps, rate=0.05, batch_size=128
         )
         # As in the paper, the episodes start from a trained classifier.
-        options = {"samples": 4, "widths": WEIGHT_WIDTHS, "queries": 5}
-        make = partial(fewshot.MetaIRNet, self.classifier.embedder, tuner, **options)
+        start: Any = self.classifier.embedder
+        make = partial(fewshot.MetaIRNet, start, tuner, samples=4, widths=WEIGHT_WIDTHS, queries=5)
         return self._both(make, self._training(1 / 2, batch_size=120, learning_rate=1e-3))
 
     def video_segments(self) -> Pair:
@@ -110,6 +110,7 @@ class Study:
         if model is not baseline:
             rivals["own network, no new items"] = model, False
             if self.name == IMAGES:
+                assert baseline.embedder is not None
                 control = self._fit(fewshot.FlipsAndCrops(baseline.embedder), self._training(0))
                 rivals["equal training, flips and crops"] = control, True
         for shots, classifier in product((1, 5), ("prototype", "svm")):

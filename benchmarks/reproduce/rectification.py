@@ -5,6 +5,7 @@ tested once, with the other folds as the bank. nus.py has experts that learn the
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,7 +35,8 @@ def logits(model: str, images: Sequence[ImageSource], synsets: Sequence[str]) ->
     backbone = load_backbone(model).for_inference(PRECISIONS[choose_precision("auto", cpu)])
     columns = list(map(ImageNetInfo().label_names().index, synsets))
     with backbone.frozen_on(cpu):
-        return np.concatenate([own.logits[:, columns] for own in backbone.stream(images, 32, cpu)])
+        batches: Any = backbone.stream(images, 32, cpu)
+        return np.concatenate([own.logits[:, columns] for own in batches])
 
 
 def predict(bank: np.ndarray, labels: np.ndarray, test: np.ndarray) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -59,7 +59,7 @@ class Network:
         framing = replace(self.tuned.preprocessing, input_size=(3, *size))
         backbone = self.tuned.with_preprocessing(framing.with_edges() if edges else framing)
         with backbone.frozen_on(self.device):
-            batches = backbone.stream(images, 32, self.device, regions)
+            batches: Any = backbone.stream(images, 32, self.device, regions)
             return torch.cat([(b.region_pooled if regions else b.pooled).cpu() for b in batches])
 
     def bank(self, negatives: Tensor) -> ConceptBank:
@@ -86,7 +86,8 @@ def probe(codes: Iterable[Code], train: Sample, validation: Sample, test: Sample
         for code in codes
         for cost in COSTS
     )
-    return outcomes(*max(fitted, key=lambda own: outcomes(*own, validation).mean()), test)
+    code, svm = max(fitted, key=lambda own: outcomes(own[0], own[1], validation).mean())
+    return outcomes(code, svm, test)
 
 
 def learnt_bank(source: Sample, validation: Sample) -> ConceptBank:
@@ -99,7 +100,8 @@ def learnt_bank(source: Sample, validation: Sample) -> ConceptBank:
 
 def sparsity_trial(bank: ConceptBank, k: int, samples: list[Sample]) -> dict[str, Outcomes]:
     """Each rule's alpha is fitted on the test features, unlabelled, so that the mean K is `k`."""
-    test, by_metric = samples[-1], defaultdict(dict)
+    by_metric: dict[str, Outcomes] = defaultdict(dict)
+    test = samples[-1]
     objects = test.labels.sum(1)
     codes = {
         "semfeat": SemanticCode(bank, k, content_based=False),
@@ -142,7 +144,7 @@ def levels_trial(
     dcl = SemanticCode(bank, LEVELS_K, content_based=False, hierarchy=hierarchy)
     kept = round(dcl(train.features).count_nonzero(1).double().mean().item())
     print(f"  {len(broad)} broad concepts; D-CL keeps {kept} of {len(dcl.names)}")
-    codes = {
+    codes: dict[str, Code] = {
         "dcl": dcl,
         "semfeat": SemanticCode(bank, LEVELS_K, content_based=False),
         "semfeat as dense": SemanticCode(bank, kept, content_based=False),

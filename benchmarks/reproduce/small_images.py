@@ -52,7 +52,7 @@ def omniglot(data: Path, quick: bool) -> Splits:
     table["label"] = table.label.factorize()[0]
     table = table[table.label < 100] if quick else table
     drawings = (Image.open(io.BytesIO(png)).convert("L") for png in table.image)
-    images = 255 - np.stack([own.resize((SIDE, SIDE), Image.Resampling.BOX) for own in drawings])
+    images = 255 - np.array([own.resize((SIDE, SIDE), Image.Resampling.BOX) for own in drawings])
     everything = Labelled(images, table.label.to_numpy())
     parts = np.digitize(table.groupby("label").cumcount(), [10, 15])
     return Splits(*(everything.take(parts == part) for part in range(3)))

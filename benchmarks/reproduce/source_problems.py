@@ -100,7 +100,7 @@ def small_network() -> Backbone:
 
 def grey(images: Iterable[Any]) -> Tensor:
     size, bilinear = (SIDE, SIDE), Image.Resampling.BILINEAR
-    small = np.stack([read_image(image).convert("L").resize(size, bilinear) for image in images])
+    small = np.array([read_image(image).convert("L").resize(size, bilinear) for image in images])
     return torch.from_numpy(small)[:, None].expand(-1, 3, -1, -1)
 
 
@@ -198,11 +198,11 @@ def main() -> None:
     arguments = parser.parse_args()
     omniglot, letters = read_omniglot(arguments.data)
     sources = {"Omniglot": omniglot, "Fashion-MNIST": read_clothes(10_000)}
-    photos, rates, seeds = list(read_photos(arguments.data)), RATES, arguments.seeds
+    photos, rates, seeds = list(read_photos(arguments.data)), list(RATES), arguments.seeds
     if arguments.quick:
         sources["Fashion-MNIST"] = replace(read_clothes(1500), bucbam={"min_size": 2})
         sources = {name: replace(source, epochs=1) for name, source in sources.items()}
-        letters, photos, rates, seeds = letters[:1], photos[:1], (0.1,), 2
+        letters, photos, rates, seeds = letters[:1], photos[:1], [0.1], 2
 
     report = Report()
     for name in [arguments.source] if arguments.source else sources:

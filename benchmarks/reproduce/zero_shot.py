@@ -213,7 +213,7 @@ def trial(method: Method, data: Data, size: Size, seed: int) -> pd.Series:
         ways = len(np.unique(y))
         episodes = draw_episodes(y, size.episodes, ways, queries=size.images - 1, seed=seed)
         if isinstance(model := models[chosen], LatentAttributes):  # Shots change no topic.
-            hits = episodes.accuracy(classify_episodes(model.transform(X), episodes))
+            hits = list(episodes.accuracy(classify_episodes(model.transform(X), episodes)))
         else:
             hits, present = [], np.isin(model.classes_, y)
             for shots, asked in zip(episodes.support, episodes.queries, strict=True):
@@ -238,11 +238,11 @@ def main() -> None:
     for name, method in methods(data, arguments.quick).items():
         results[name] = pd.DataFrame([trial(method, data, size, s) for s in range(size.seeds)])
         print(f"{name}:", {use: round(x, 1) for (use, _), x in results[name].mean().items()})
-    for method, variant, baseline in COMPARISONS:
+    for recipe, variant, baseline in COMPARISONS:
         for (use, metric), own in results[variant].items():
             if "nearest" not in use:
                 other, label = results[baseline][use, metric], f"{variant}, {use}"
-                report.add_seeds(method, label, metric, own, baseline, other)
+                report.add_seeds(recipe, label, metric, own, baseline, other)
     report.finish()
 
 
