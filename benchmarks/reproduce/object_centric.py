@@ -31,7 +31,6 @@ SCENE, OBJECT_SIDES = 192, (56, 80)  # pixels; the range of the square root of a
 CURRICULUM = uf.LatentSVM(
     min_areas=(0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05), n_alternations=2, n_folds=1
 )
-FOR_LARGE_OBJECTS = uf.LatentSVM(min_areas=(0.3,))
 
 Row = tuple[str, str, str, float, str, float]  # method, note, metric, value, baseline, its value
 
@@ -170,7 +169,6 @@ def main() -> None:
         add_means(report, f"clutter, {model}", runs)
     if not quick:
         splits = [[p._replace(proposals=propose_boxes(p.image)) for p in own] for own in splits]
-        others |= {"a floor of 0.3": FOR_LARGE_OBJECTS}
         run = measure(ObjectCentricClassifier(NETWORK), others, *splits)
         add_means(report, f"photographs, {NETWORK}", [run])
     report.finish()

@@ -64,6 +64,16 @@ def test_a_planted_pattern_is_recognised_and_found(fitted):
     assert np.mean(overlaps >= 0.5) > 0.5  # the whole image overlaps by a quarter
 
 
+def test_boxes_are_small_only_where_that_classifies_clearly_better(fitted):
+    assert fitted.min_area_ == 0.1
+    scenes, labels, _ = planted(30, 0)
+    for scene, label in zip(scenes, labels, strict=True):
+        scene.map[2] += label  # Any part of the image now shows its class.
+    svm = LatentSVM().fit(scenes, labels)
+    assert svm.min_area_ == 0.4
+    assert (areas(svm.locate(scenes)[1]) >= 0.4).all()
+
+
 def test_folds_keep_a_model_from_clinging_to_the_clutter_in_its_own_boxes():
     """One cell of 16 holds its class's word. All hold others, by which an image can be known."""
     generator = np.random.default_rng(0)

@@ -9,11 +9,12 @@ where the weights give positives and negatives the same total.
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import dropwhile
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import average_precision_score
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -28,6 +29,10 @@ from univfast.nn import ObjectCentricPool
 _FIRST_STEP, _DECAY = 0.5, 0.75
 _SAMPLED_BOXES = 8
 _LAST_RUN = 3  # times the epochs of the others
+_LARGE, _SMALL = 0.4, 0.1  # the floors to choose from
+# Parts classify about as well as whole objects, so the small floor must win by these points of
+# average precision, or halve the error.
+_CLEAR_GAIN = 8
 
 
 class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
@@ -41,11 +46,13 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         C: The weight of the summed loss.
         levels: The grids that pool the inside of a box.
         min_areas: Floors on a box's share of the image, taken in turn. Prediction keeps the last.
+            By default 0.4, or 0.1 if that classifies the folds clearly better.
         n_alternations: For each floor.
         n_folds: With 1, a model moves its own training images, as in the published method.
         n_epochs: For each run of SGD, and thrice for the last. The first is not averaged.
 
     Attributes:
+        min_area_: The last floor.
         coef_: [classes, features].
         intercept_: [classes].
         boxes_: [images, classes, 4], the box last trained on for each positive, and NaN elsewhere.
@@ -56,7 +63,7 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         C: float = 10.0,
         *,
         levels: Sequence[int] = (1, 3),
-        min_areas: Sequence[float] = (0.1,),
+        min_areas: Sequence[float] | None = None,
         n_alternations: int = 8,
         n_folds: int = 2,
         n_epochs: int = 2,
@@ -72,7 +79,8 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
 
     def fit(self, scenes: Iterable[Scene], y: Array) -> Self:
         """`y` holds one class for each scene, or a column of 0 and 1 for each label."""
-        C, floors = check_positive("C", self.C), self._floors()
+        C = check_positive("C", self.C)
+        schedules = [[_LARGE], [_SMALL]] if self.min_areas is None else [_checked(self.min_areas)]
         alternations = check_integer("n_alternations", self.n_alternations, 1)
         epochs = check_integer("n_epochs", self.n_epochs, 2)
         folds = check_integer("n_folds", self.n_folds, 1)
@@ -90,16 +98,12 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
 
         generator = np.random.default_rng(seed_from(self.random_state))
         descent = _LatentSGD(self._pool(), images, costs, C, generator)
-        choices = list(dropwhile(lambda floor: floor == 1, floors))  # Positives start there.
-        for turn, floor in enumerate(np.repeat(choices, alternations)):
-            # A whole image has no background, which any model trained on whole images then prefers.
-            # So the first floor that allows a choice also keeps positives well below the whole.
-            ceiling = (1 + floor) / 2 if turn < alternations else 1
-            chosen = descent.chosen.clone()
-            for known, moved in _folds(present, folds, generator):
-                descent.run(known, epochs)
-                chosen[moved] = descent.locate(moved, floor, ceiling)
-            descent.chosen = chosen
+        trials = [
+            _alternate(descent, present, own, alternations, folds, epochs) for own in schedules
+        ]
+        to_beat = max(trials[0].error - _CLEAR_GAIN, trials[0].error / 2)
+        best = -1 if trials[-1].error < to_beat else 0
+        descent.chosen, self.min_area_ = trials[best].chosen, schedules[best][-1]
         descent.run(np.arange(len(images)), _LAST_RUN * epochs)
 
         self.classes_, self.multilabel_ = targets.classes, targets.multilabel
@@ -112,7 +116,8 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
     def locate(self, scenes: Iterable[Scene]) -> tuple[Array, Array]:
         """Every class's score [n, classes] and best box [n, classes, 4] in each scene."""
         check_is_fitted(self)
-        pool, floor, weight = self._pool(), self._floors()[-1], torch.tensor(self.coef_)
+        floor = self.min_area_ if self.min_areas is None else _checked(self.min_areas)[-1]
+        pool, weight = self._pool(), torch.tensor(self.coef_)
         channels = weight.shape[1] // (1 + sum(side**2 for side in pool.levels))
         scores, boxes = [], []
         for image in as_candidates(scenes, channels):
@@ -133,10 +138,42 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
     def _pool(self) -> ObjectCentricPool:
         return ObjectCentricPool(self.levels)
 
-    def _floors(self) -> list[float]:
-        if np.ndim(self.min_areas) != 1 or len(self.min_areas) == 0:
-            raise ValueError(f"min_areas must hold at least one value, got {self.min_areas!r}")
-        return [check_positive("each of min_areas", floor, 1) for floor in self.min_areas]
+
+def _checked(min_areas: Sequence[float]) -> list[float]:
+    if np.ndim(min_areas) != 1 or len(min_areas) == 0:
+        raise ValueError(f"min_areas must hold at least one value, got {min_areas!r}")
+    return [check_positive("each of min_areas", floor, 1) for floor in min_areas]
+
+
+class _Trial(NamedTuple):
+    chosen: Tensor  # [images, classes]: rows of the candidate boxes
+    error: float  # 100 less the folds' mean average precision, over the later half of the turns
+
+
+def _alternate(
+    descent: "_LatentSGD",
+    present: Array,
+    floors: list[float],
+    alternations: int,
+    folds: int,
+    epochs: int,
+) -> _Trial:
+    """Moves the positives from whole images to their best boxes."""
+    descent.chosen, errors = torch.zeros_like(descent.chosen), []
+    choices, seen = list(dropwhile(lambda floor: floor == 1, floors)), present.any(0)
+    for turn, floor in enumerate(np.repeat(choices, alternations)):
+        # A whole image has no background, which any model trained on whole images then prefers.
+        # So the first floor that allows a choice also keeps positives well below the whole.
+        ceiling = (1 + floor) / 2 if turn < alternations else 1
+        chosen, scores = descent.chosen.clone(), torch.empty_like(descent.costs)
+        for known, moved in _folds(present, folds, descent.generator):
+            descent.run(known, epochs)
+            scores[moved], chosen[moved] = descent.locate(moved, floor, ceiling)
+        descent.chosen = chosen
+        errors.append(
+            100 - 100 * average_precision_score(present[:, seen], on_host(scores)[:, seen])
+        )
+    return _Trial(descent.chosen, float(np.mean(errors[len(errors) // 2 :] or 0)))
 
 
 def _folds(
@@ -188,11 +225,11 @@ class _LatentSGD:
         self.bias = wholes.new_zeros(costs.shape[1])
         self.chosen = torch.zeros_like(self.costs, dtype=torch.int64)
 
-    def locate(self, rows: Array, floor: float, ceiling: float) -> Tensor:
-        images = (self.images[row] for row in rows)
-        return torch.stack(
-            [_best_boxes(self.pool, own, self.weight, floor, ceiling)[1] for own in images]
-        )
+    def locate(self, rows: Array, floor: float, ceiling: float) -> tuple[Tensor, Tensor]:
+        """These images' decisions and best boxes, both [rows, classes]."""
+        best = (_best_boxes(self.pool, self.images[r], self.weight, floor, ceiling) for r in rows)
+        scores, boxes = map(torch.stack, zip(*best, strict=True))
+        return scores + self.bias - self.weight @ self.center, boxes
 
     def run(self, rows: Array, epochs: int) -> None:
         """Starts afresh on these images. Leaves the mean of the planes after the first epoch."""
