@@ -14,6 +14,7 @@ import tomllib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from zipfile import ZipFile
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD, DIST = ROOT / "build" / "wheels", ROOT / "dist"
@@ -53,6 +54,8 @@ def build(python: Path, toolchain: Path) -> Path:
         "CUDAARCHS": RELEASE["overrides"][0]["environment"]["CUDAARCHS"],
         # This compiler's C++ library is newer than the platform's.
         "LDFLAGS": "-static-libstdc++ -Wl,--exclude-libs,ALL",
+        # It also writes its own folder into the libraries' search path.
+        "CMAKE_ARGS": "-DCMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH=ON",
         # Only the bindings differ between versions of Python.
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
@@ -69,6 +72,9 @@ def build(python: Path, toolchain: Path) -> Path:
 
 def check(python: Path, wheel: Path) -> None:
     """In a new environment, with nothing else on the PATH and so no compiler."""
+    with ZipFile(wheel) as files:
+        if named := [name for name in files.namelist() if bytes(BUILD) in files.read(name)]:
+            sys.exit(f"{named} hold a path of this machine")
     with TemporaryDirectory() as folder:
         run(python, "-m", "venv", folder)
         options = {"cwd": folder, "env": os.environ | {"PATH": f"{folder}/bin"}}
