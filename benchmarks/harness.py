@@ -17,6 +17,8 @@ from univfast.ops import backends
 
 Call = Callable[[], object]
 
+_SPIN_SECONDS = 0.15  # An idle pool of OpenBLAS or OpenMP spins, and slows the next side.
+
 _MOST_KEPT_BYTES = 1 << 30
 
 
@@ -36,6 +38,8 @@ class Case:
 def seconds(call: Call, device: torch.device, budget: float) -> float:
     """The median time of one call, host overhead included, over about `budget` seconds."""
     clock = _cuda_clock if device.type == "cuda" else _cpu_clock
+    if device.type == "cpu":
+        time.sleep(_SPIN_SECONDS)
     if clock(call, 1) > budget and device.type == "cpu":
         return min(clock(call, 1) for _ in range(2))
     once = clock(call, 1)

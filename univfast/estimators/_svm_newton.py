@@ -13,12 +13,17 @@ from univfast.ops import backends
 
 _HESSIAN_ELEMENTS = 1 << 24  # kept at one time
 _LINE_SEARCH_STEPS = 20
-_KERNEL_PRODUCTS = 1 << 22  # in one Hessian and its factor
+_KERNEL_PRODUCTS = 1 << 26  # in a step, up to which the C++ form is the faster
 
 
-def suits_kernel(X: Array) -> bool:
-    """Whether the rows are so few and short that the C++ form of this method is the faster."""
-    return isinstance(X, np.ndarray) and sum(X.shape) * X.shape[1] ** 2 <= _KERNEL_PRODUCTS
+def is_tiny(X: Array) -> bool:
+    """Whether this method, in C++, is quicker than descent even on an easy problem."""
+    return 16 * _step_products(X) <= _KERNEL_PRODUCTS
+
+
+def _step_products(X: Array) -> float:
+    """Of a Hessian and its factor. The C++ form takes only dense rows."""
+    return sum(X.shape) * X.shape[1] ** 2 if isinstance(X, np.ndarray) else np.inf
 
 
 def newton(
@@ -29,7 +34,7 @@ def newton(
     `costs` [problems, rows] are the labels times each row's C.
     """
     planes = np.where(np.isfinite(planes).all(1, keepdims=True), planes, 0)
-    if suits_kernel(X):
+    if _step_products(X) <= _KERNEL_PRODUCTS:
         results = planes, np.empty(len(planes)), np.zeros_like(max_steps)
         rows, own, *rest = map(torch.from_numpy, (X, costs, max_steps, *results))
         backends.run_on_cpu("svm_newton", rows, own, tol, *rest)

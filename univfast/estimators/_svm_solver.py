@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from univfast.estimators._svm_newton import newton, suits_kernel
+from univfast.estimators._svm_newton import is_tiny, newton
 from univfast.estimators._svm_rows import Rows
 from univfast.ops import backends
 
@@ -32,7 +32,7 @@ def _passes_before_newton(rows: Rows) -> int:
     if rows.offsets is not None:
         return _MOST_PASSES_BEFORE_NEWTON
     count, features = rows.X.shape
-    calls = 1 if suits_kernel(rows.X) else 10 + features // 8 + 10_000 // count
+    calls = 1 if is_tiny(rows.X) else 10 + features // 8 + 10_000 // count
     return min(_MOST_PASSES_BEFORE_NEWTON, calls + features**2 // count)
 
 

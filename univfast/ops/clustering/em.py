@@ -134,7 +134,7 @@ def log_joints(rows: Tensor, mixture: Mixture, device: torch.device) -> Iterator
     dtype = real if widest * torch.finfo(real).eps < _MAX_COST_ERROR else torch.float64
     rounded = [term.to(dtype) for term in exact]
     far = highest - _FAR_NATS - 2 * dim
-    size = _TABLE_ELEMENTS["cpu" if device.type == "cpu" else "other"] // max(components, dim)
+    size = _TABLE_ELEMENTS["cpu" if device.type == "cpu" else "other"] // max(components, dim // 4)
     for chunk in _chunks(rows, size, device):
         table = _quadratic(chunk, *rounded)
         # Far from every component, what they share would drown their differences.
