@@ -27,7 +27,7 @@ PEERS = {
 RUNS = {
     "Usual shapes": "cpu",
     "Fresh shapes": "cpu-fresh",
-    "AVX2 alone": "cpu-avx2",
+    "Fresh, all on AVX2": "cpu-avx2",
     "One thread": "cpu-one-thread",
     "H100": "h100",
 }
