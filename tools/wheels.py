@@ -44,6 +44,14 @@ def conda_environment(name: str, *packages: str) -> Path:
     return prefix / "bin"
 
 
+def make_toolchain() -> Path:
+    """Its GCC would otherwise write its own folder into every library's search path."""
+    toolchain = conda_environment("toolchain", *TOOLCHAIN)
+    (specs,) = toolchain.parent.glob("lib/gcc/*/*/specs")
+    specs.write_text(specs.read_text().replace(f"%{{!static:-rpath {toolchain.parent}/lib}}", ""))
+    return toolchain
+
+
 def build(python: Path, toolchain: Path) -> Path:
     compiler = toolchain / "x86_64-conda-linux-gnu-g++"
     settings = {
@@ -54,8 +62,6 @@ def build(python: Path, toolchain: Path) -> Path:
         "CUDAARCHS": RELEASE["overrides"][0]["environment"]["CUDAARCHS"],
         # This compiler's C++ library is newer than the platform's.
         "LDFLAGS": "-static-libstdc++ -Wl,--exclude-libs,ALL",
-        # It also writes its own folder into the libraries' search path.
-        "CMAKE_ARGS": "-DCMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH=ON",
         # Only the bindings differ between versions of Python.
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
@@ -87,7 +93,7 @@ def main() -> None:
     released = [f"3.{build.removeprefix('cp3').split('-')[0]}" for build in RELEASE["build"]]
     parser.add_argument("pythons", nargs="*", default=released, help="default: %(default)s")
     versions = parser.parse_args().pythons
-    toolchain = conda_environment("toolchain", *TOOLCHAIN)
+    toolchain = make_toolchain()
     DIST.mkdir(exist_ok=True)
     pythons = [
         conda_environment(f"python{version}", f"python={version}", "pip") / "python"
