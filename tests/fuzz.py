@@ -13,6 +13,7 @@ from tests.sanitizers import ROOT, build_module, run_pytest
 
 BUILD = ROOT / "build" / "sanitized"
 FLAGS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+FLAGS += " -Dflatten=noinline"  # Instrumented, one flattened kernel takes many minutes to compile.
 
 
 def pytest_load_initial_conftests():
