@@ -1,13 +1,12 @@
 """The frozen image and text encoders that the scripts share, and a vocabulary from the latter."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from univfast.common.devices import PRECISIONS, choose_device, choose_precision
 from univfast.data import ImageSource, WordVectors
@@ -17,25 +16,19 @@ from univfast.features import load_backbone
 IMAGE_MODEL, TEXT_MODEL = "timm/resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def image_outputs(
-    images: Sequence[ImageSource], side: int, precision: str = "auto"
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Batch by batch, the pooled output and the stride-16 map."""
+def image_features(images: Sequence[ImageSource], side: int) -> tuple[np.ndarray, np.ndarray]:
+    """The pooled output, and the mean of the stride-16 map."""
     device = choose_device(None)
     backbone = load_backbone(IMAGE_MODEL)
-    backbone = backbone.for_inference(PRECISIONS[choose_precision(precision, device)])
+    backbone = backbone.for_inference(PRECISIONS[choose_precision("auto", device)])
     backbone.preprocessing = replace(backbone.preprocessing, input_size=(3, side, side), crop_pct=1)
+    pooled, middle = [], []
     with backbone.frozen_on(device):
         for batch in backbone.stream(images, 32, device):
             assert batch.map is not None
-            yield batch.pooled.float().cpu(), batch.map.float().cpu()
-
-
-def image_features(images: Sequence[ImageSource], side: int) -> tuple[np.ndarray, np.ndarray]:
-    """The pooled output, and the mean of the stride-16 map."""
-    batches = ((pooled, maps.mean((2, 3))) for pooled, maps in image_outputs(images, side))
-    pooled, middle = (torch.cat(parts).numpy() for parts in zip(*batches, strict=True))
-    return pooled, middle
+            pooled.append(batch.pooled.float().cpu())
+            middle.append(batch.map.float().cpu().mean((2, 3)))
+    return torch.cat(pooled).numpy(), torch.cat(middle).numpy()
 
 
 def text_encoder() -> Any:

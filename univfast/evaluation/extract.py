@@ -170,10 +170,11 @@ def _stream(
 ) -> Generator[Outputs, None, None]:
     """Regions reach the image's edges, and so need another framing than the other encoders."""
     how = settings.batch_size, settings.device
-    whole = backbone.with_experts(None).with_preprocessing(backbone.preprocessing.with_edges())
     if REGION_ENCODER not in encoders:
         yield from backbone.stream(images, *how)
-    elif len(encoders) == 1:
+        return
+    whole = backbone.with_experts(None).with_edges()
+    if len(encoders) == 1:
         yield from whole.stream(images, *how, True)
     else:  # In turns, since a stream takes all the cores.
         for start in range(0, len(images), CHUNK_IMAGES):

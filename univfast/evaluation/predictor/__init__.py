@@ -69,7 +69,7 @@ class Predictor(nn.Module):
                 self.parts.append(ReadyPart(backbone, experts))
             else:
                 if fitted.notes.get("with_edges"):  # Early results cut regions from the crop.
-                    backbone = backbone.with_preprocessing(backbone.preprocessing.with_edges())
+                    backbone = backbone.with_edges()
                 vocabulary = fitted.tensors(f"vocabulary{index}")
                 self.parts.append(ImagePart(backbone, side, encoder, vocabulary, experts))
         projection = fitted.tensors("projection")

@@ -141,6 +141,10 @@ class Backbone:
         framed.preprocessing = preprocessing
         return framed
 
+    def with_edges(self) -> Self:
+        """Return the same network, framed so that nothing is cropped off an image."""
+        return self.with_preprocessing(self.preprocessing.with_edges())
+
     def test_pattern(self) -> Tensor:
         """One fixed image of noise, on the network's device."""
         generator = torch.Generator().manual_seed(0)

@@ -27,9 +27,7 @@ def embed_images(
     Regions are cut from all of the image, and not from the model's centre crop.
     """
     backbone = (model if isinstance(model, Embedder) else Embedder.of(model)).backbone
-    if regions:
-        backbone = backbone.with_preprocessing(backbone.preprocessing.with_edges())
-    return pooled_features(backbone, images, regions, device)
+    return pooled_features(backbone.with_edges() if regions else backbone, images, regions, device)
 
 
 def pooled_features(
