@@ -78,6 +78,16 @@ def test_bad_files_name_the_cause(tmp_path, content, message):
         read(tmp_path, content)
 
 
+def test_a_long_file_keeps_its_order_and_first_vectors_and_names_its_first_bad_line(tmp_path):
+    lines = [f"a word{row % 1500}" + f" {row}.0" * 100 for row in range(2000)]
+    found = read(tmp_path, "\n".join(lines))
+    assert list(found) == [f"a word{row}" for row in range(1500)]
+    assert (found.vectors == np.arange(1500)[:, None]).all()
+    lines[1200], lines[1201], lines[1900] = lines[1200] + "x", "short 1", "short 2"
+    with pytest.raises(ValueError, match="line 1201 does not end in 100 numbers"):
+        read(tmp_path, "\n".join(lines))
+
+
 def test_a_limit_stops_before_a_broken_line(tmp_path):
     assert read(tmp_path, "9 2\na 1 2\n\nb 3 4\nc 5", limit=2).words == ("a", "b")
 
@@ -103,7 +113,7 @@ def test_what_only_looks_like_a_number_is_refused(tmp_path, field):
 
 def test_reading_holds_little_more_than_the_vectors(tmp_path):
     path = tmp_path / "vectors.txt"
-    path.write_text("".join(f"word{row}{' -0.12345' * 300}\n" for row in range(1000)))
+    path.write_text("".join(f"word{row}{' -0.12345' * 300}\n" for row in range(10_000)))
     tracemalloc.start()
     try:
         words = WordVectors.read(path)
