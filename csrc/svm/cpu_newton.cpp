@@ -55,6 +55,7 @@ class Newton {
 
  private:
   static constexpr int kLineSearchSteps = 20;
+  static constexpr double kLengthTolerance = 1e-9;
 
   const double* row(int64_t i) const { return rows_ + i * width_; }
   double label(int64_t i) const { return std::copysign(1.0, costs_[i]); }
@@ -121,11 +122,11 @@ class Newton {
         curvature += share * rates_[i];
       }
       const double zero = drive / (curvature + std::numeric_limits<double>::min());
-      if (!(std::abs(zero - length) > 0.01 * length)) return zero;
+      if (!(std::abs(zero - length) > kLengthTolerance * length)) return zero;
       (zero > length ? low : high) = length;
       length = low < zero && zero < high ? zero : (low + high) / 2;
     }
-    return length;
+    return low;
   }
 
   const double *const rows_, *const costs_;

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import ridge_regression
 from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
@@ -152,6 +153,23 @@ def test_newton_reaches_the_minimum_whatever_the_scales(large, seed, count, feat
     signs = np.where(y == ours.classes_[:, None], 1, -1)
     gradients = planes - 2 * (signs * np.maximum(0, 1 - signs * (planes @ rows.T))) @ rows
     assert ((gradients**2).sum(1) / 2 <= ours.tol * objectives(ours, X, y)).all()
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_newton_reaches_the_minimum_under_weights_of_many_sizes(large, seed):
+    X, y = load_wine(return_X_y=True)
+    weights = np.random.default_rng(seed).lognormal(0, 3, len(y))
+    with as_if_large(large):
+        ours = LinearSVM(100).fit(X, y, weights)
+    rows, planes = np.c_[X, np.ones(len(X))], np.c_[ours.coef_, ours.intercept_]
+    for plane, signs in zip(planes, np.where(y == ours.classes_[:, None], 1, -1), strict=True):
+        # Only the minimum solves the ridge regression on the rows inside its own margin.
+        inside = signs * (rows @ plane) < 1
+        best = ridge_regression(
+            rows[inside], signs[inside], 0.5 / 100, sample_weight=weights[inside], solver="svd"
+        )
+        np.testing.assert_allclose(plane, best, atol=0.01 * np.linalg.norm(best))
 
 
 @pytest.mark.parametrize("seed", range(10))

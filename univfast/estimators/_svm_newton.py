@@ -13,6 +13,7 @@ from univfast.ops import backends
 
 _HESSIAN_ELEMENTS = 1 << 24  # kept at one time
 _LINE_SEARCH_STEPS = 20
+_LENGTH_TOLERANCE = 1e-9  # A step just past a heavy row's margin can raise the objective manyfold.
 _KERNEL_PRODUCTS = 1 << 26  # in a step, up to which the C++ form is the faster
 
 
@@ -127,10 +128,10 @@ def _best_lengths(
         inside = (shortfalls > lengths[:, None] * rates).astype(float)
         curvature = squares + np.vecdot(inside, stiffness) + np.finfo(float).tiny
         zeros = (np.vecdot(inside, drives) - along) / curvature
-        moving = np.abs(zeros - lengths) > 0.01 * lengths
+        moving = np.abs(zeros - lengths) > _LENGTH_TOLERANCE * lengths
         if not moving.any():
             return zeros[:, None]
         low = np.where(moving & (zeros > lengths), lengths, low)
         high = np.where(moving & (zeros < lengths), lengths, high)
-        lengths = np.where((low < zeros) & (zeros < high), zeros, (low + high) / 2)
-    return lengths[:, None]
+        lengths = np.where(~moving | (low < zeros) & (zeros < high), zeros, (low + high) / 2)
+    return np.where(moving, low, lengths)[:, None]  # Up to `low`, the objective falls.
