@@ -27,7 +27,7 @@ class Boxes {
     by_image_.resize(images_.size());
     std::iota(by_image_.begin(), by_image_.end(), 0);
     if (!std::ranges::is_sorted(images_)) {
-      std::ranges::stable_sort(by_image_, {}, [&](int64_t row) { return images_[row]; });
+      std::ranges::sort(by_image_, {}, [&](int64_t row) { return std::pair(images_[row], row); });
     }
   }
 

@@ -52,7 +52,8 @@ struct Footprints {
   int64_t tallest = 1, most_columns = 0;
 
   void sort() {
-    std::ranges::stable_sort(boxes, {}, [](const Footprint<R>& box) { return box.down.begin; });
+    std::ranges::sort(boxes, {},
+                      [](const auto& box) { return std::pair(box.down.begin, box.row); });
     for (const Footprint<R>& box : boxes) {
       tallest = std::max(tallest, length(box.down));
       most_columns = std::max<int64_t>(most_columns, box.columns.size());
