@@ -128,6 +128,24 @@ def test_fusion_is_no_worse_than_its_best_expert(seed):
     assert log_loss(labels, fusion.predict_proba(P), labels=range(6)) <= best + 1e-5
 
 
+@pytest.mark.parametrize("experts", [2, 3])
+def test_binary_decisions_are_fused_and_not_taken_for_one_experts_classes(experts):
+    logits, labels = predictions(400, experts, classes=2, margin=1.0)
+    decisions = logits[..., 1] - logits[..., 0]
+    with pytest.raises(ValueError, match=r"Pass P\[:, :, None\]"):
+        uf.WeightedFusion("scores").fit(decisions, labels)
+    fused = uf.WeightedFusion("scores").fit(decisions[..., None], labels)
+    expected = uf.WeightedFusion("scores").fit(logits, labels).predict_proba(logits)
+    np.testing.assert_allclose(fused.predict_proba(decisions[..., None]), expected, atol=1e-6)
+
+
+@given(st.integers(0, 999), st.integers(2, 200), st.sampled_from([0.1, 1, 3]))
+def test_one_experts_logits_for_two_classes_are_still_taken(seed, count, margin):
+    logits, labels = predictions(count, 1, classes=2, seed=seed, margin=margin)
+    for scores in logits[:, 0] - logits[:, 0, :1], logits[:, 0] - logits[:, 0].mean(1)[:, None]:
+        assert uf.WeightedFusion("scores").fit(scores, labels).weights_.tolist() == [1]
+
+
 @pytest.mark.parametrize("estimator", [uf.Rectifier, uf.WeightedFusion])
 def test_bad_input_is_named(estimator):
     P, labels = probabilities(30)

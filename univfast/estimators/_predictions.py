@@ -19,6 +19,8 @@ def as_predictions(P: Any, probabilities: bool, shape: tuple[int, int] | None = 
     table = as_tensor("P", P if is_device_array(P) else np.asarray(P)).detach()
     if table.is_complex():
         raise TypeError(f"P must hold real numbers, got {table.dtype}")
+    if not probabilities and table.ndim == 3 and table.shape[2] == 1:  # binary decisions
+        table = torch.nn.functional.pad(table, (1, 0))
     if table.ndim not in (2, 3) or 0 in table.shape[1:] or table.shape[-1] < 2:
         raise ValueError(
             "P must have shape [n, classes] or [n, experts, classes], with two classes or more, "

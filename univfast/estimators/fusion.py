@@ -27,7 +27,8 @@ class WeightedFusion(ClassifierMixin, Stored, BaseEstimator):
     Fit it to predictions [n, experts, C] on images that the experts were not trained on.
 
     Args:
-        inputs: `"probabilities"`, or `"scores"` such as logits and SVM decisions.
+        inputs: `"probabilities"`, or `"scores"` such as logits and SVM decisions. Decisions
+            between two classes, which are one number each, come as [n, experts, 1].
 
     Attributes:
         temperatures_: One for each expert.
@@ -40,7 +41,14 @@ class WeightedFusion(ClassifierMixin, Stored, BaseEstimator):
     def fit(self, P: Array, y: Array) -> Self:
         """Learns from predictions [n, experts, C] and their true labels."""
         logits = self._logits(P)
-        self.classes_, columns = as_columns(y, logits)
+        classes, columns = as_columns(y, logits)
+        if self.inputs == "scores" and np.ndim(P) == 2 and _are_decisions(logits[:, 0], columns):
+            raise ValueError(
+                f"P of shape {list(np.shape(P))} would be one expert's scores for each class, but "
+                "its columns look like several experts' decisions between two classes. "
+                "Pass P[:, :, None] if they are, and P[:, None] if not."
+            )
+        self.classes_ = classes
         self.temperatures_ = np.array([fit_temperature(own, columns) for own in logits.unbind(1)])
         likelihoods = self._calibrate(logits).take_along_dim(columns[:, None, None], 2)[..., 0]
         self.weights_ = _fit_weights(likelihoods.numpy(force=True))
@@ -71,6 +79,15 @@ class WeightedFusion(ClassifierMixin, Stored, BaseEstimator):
     def _calibrated(self, P: Array) -> Tensor:
         check_is_fitted(self)
         return self._calibrate(self._logits(P, (len(self.weights_), len(self.classes_))))
+
+
+def _are_decisions(scores: Tensor, columns: Tensor) -> bool:
+    """Whether the rows' sums tell two classes apart clearly better than their two columns do."""
+    if len(present := columns.unique()) != 2:
+        return False
+    readings = [columns.to(scores), scores.sum(1), scores[:, present[1]] - scores[:, present[0]]]
+    _, summed, own = torch.stack(readings).corrcoef()[0].nan_to_num().tolist()
+    return summed > own + 2 / math.sqrt(len(scores))
 
 
 def fit_temperature(logits: Tensor, columns: Tensor) -> float:
