@@ -50,6 +50,28 @@ def test_deep_images_score_and_predict_as_8_bits_do(evaluate, histogram, tmp_pat
         assert predictor.predict([image]) == [image.parent.name]
 
 
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_an_image_without_data_gets_no_label(evaluate, histogram, tmp_path, depth):
+    evaluate(write_task(tmp_path / "deep", DEPTHS[depth]), histogram, out=tmp_path / "out")
+    predictor = load_predictor(tmp_path / "out", "deep", network=histogram)
+    for nothing in np.nan, np.inf, -3.4e38:
+        with pytest.raises(ValueError, match="holds no data"):
+            predictor.predict([np.full((16, 16), nothing)])
+    with pytest.raises(ValueError, match=r"pass \[image\]"):
+        predictor.predict(np.zeros((16, 16), np.uint8))
+
+
+def test_an_image_in_another_unit_gets_no_label(evaluate, histogram, tmp_path):
+    evaluate(write_task(tmp_path / "deep", DEPTHS["kelvin"]), histogram, out=tmp_path / "out")
+    predictor = load_predictor(tmp_path / "out", "deep", network=histogram)
+    kelvins = tifffile.imread(tmp_path / "deep/test/bright/0.tif")
+    kelvins[0] = np.nan
+    for other in kelvins - 273.15, (kelvins - 290) / 20, kelvins * 1.8:
+        with pytest.raises(ValueError, match="convert it to their unit"):
+            predictor.predict([other])
+    assert predictor.predict([kelvins, kelvins - 12]) == ["bright", "dim"]
+
+
 def test_one_image_more_or_less_leaves_the_others_cached(evaluate, histogram, images_run, tmp_path):
     task = write_task(tmp_path / "deep", DEPTHS["kelvin"])
     evaluate(task, histogram, cache=tmp_path / "cache")

@@ -120,6 +120,8 @@ class Decoded:
             return samples.shown(own_span(samples.levels))
         with _naming(self.source):
             span = grey_range.fitted_span(samples.kind) or grey_range.guessed_span(samples.levels)
+            if grey_range.strict:
+                samples.check_visible(span)
         return samples.shown(span)
 
 
@@ -278,9 +280,8 @@ def _as_shades(image: AnyImage) -> NDArray[np.float32] | None:
     if spans and not (in_bounds and spans.get("float", [0, 1]) == [0, 1]):
         return None
     if not in_bounds:
-        raise ValueError(
-            f"an image must hold integers or floats in [0, 1], got {low:g} to {high:g}"
-        )
+        found = "some NaN" if np.isnan(low) else f"{low:g} to {high:g}"
+        raise ValueError(f"an image must hold integers or floats in [0, 1], got {found}")
     return bands.astype(np.float32)
 
 

@@ -55,9 +55,13 @@ def measure_levels(kind: str, values: NDArray[np.float64], pairs: NDArray[np.flo
 
 @dataclass(frozen=True)
 class GreyRange:
-    """Black and white for each type of deep pixel that a task has. It may have none."""
+    """Black and white for each type of deep pixel that a task has. It may have none.
+
+    A `strict` range refuses an image that has no data, or none near it.
+    """
 
     spans: tuple[tuple[str, float, float], ...] = ()
+    strict: bool = False
 
     def to_json(self) -> dict[str, list[float]]:
         """Black and white by type, as values that `json.dump` takes."""

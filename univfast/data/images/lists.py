@@ -19,7 +19,7 @@ def list_images(images: Any, allow_empty: bool = False) -> list[AnyImage]:
             f"got a single {type(images).__name__}"
         )
     given: Any = images
-    if is_array(given) and given.ndim == 3 and given.shape[2] in (1, 3, 4):
+    if is_array(given) and given.ndim > 1 and tuple(given.shape[2:]) in [(), (1,), (3,), (4,)]:
         raise ValueError(f"images has the shape of one image, {list(given.shape)}: pass [image]")
     if not (listed := list(given)) and not allow_empty:
         raise ValueError("images must hold at least one image, got none")
