@@ -70,6 +70,23 @@ def test_an_epoch_shows_every_item_once_in_even_batches(items, batch_size):
     assert max(map(len, seen)) <= min(batch_size, min(map(len, seen)) + 1)
 
 
+@given(st.integers(2, 20), st.integers(2, 4))
+def test_no_item_is_alone_under_batch_norm(items, batch_size):
+    norm, sizes = nn.BatchNorm1d(1), []
+
+    def loss(rows):
+        sizes.append(len(rows))
+        return norm(rows).sum()
+
+    train(norm, (torch.randn(items, 1),), loss, replace(QUIET, epochs=1, batch_size=batch_size))
+    assert 2 <= min(sizes) <= max(sizes) <= max(batch_size, 3)
+
+
+def test_arrays_in_place_of_tensors_are_named():
+    with pytest.raises(TypeError, match="got a tuple that holds ndarray"):
+        train(nn.Linear(1, 1), (torch.ones(4, 1), torch.ones(4).numpy()), F.mse_loss, QUIET)
+
+
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
 @pytest.mark.parametrize("as_data", [tuple, lambda tensors: TensorDataset(*tensors)])
 def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, optimizer, as_data):

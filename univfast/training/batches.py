@@ -17,18 +17,21 @@ _ITEMS_IN_DIGEST = 16
 
 
 class Batches:
-    """Sizes differ by one at most, so that no last batch is too small for batch norm."""
+    """Sizes differ by one at most. With `pairs`, they rather grow than leave an item alone."""
 
-    def __init__(self, data: Data, training: Training, processes: ProcessGroup) -> None:
+    def __init__(
+        self, data: Data, training: Training, processes: ProcessGroup, pairs: bool
+    ) -> None:
         self._data: Any = data
         self._training, self._processes = training, processes
         self.items = _count_items(data)
-        if min(self.items, training.batch_size) < processes.size:
+        if (size := min(self.items, training.batch_size)) < processes.size:
             raise ValueError(
                 f"training needs at least {processes.size} in a batch, one for each process: "
                 f"got {self.items} items and batch_size {training.batch_size}"
             )
-        self._count = min(math.ceil(self.items / training.batch_size), self.items // processes.size)
+        least = processes.size * (2 if pairs and size >= 2 * processes.size else 1)
+        self._count = min(math.ceil(self.items / size), self.items // least)
 
     def __len__(self) -> int:
         return self._count
@@ -65,10 +68,11 @@ class Batches:
 def _count_items(data: Any) -> int:
     if isinstance(data, Dataset) and hasattr(data, "__len__"):
         return len(data)
-    if not (isinstance(data, tuple | list) and data and all(isinstance(t, Tensor) for t in data)):
-        raise TypeError(
-            f"data must be a tuple of tensors or a Dataset with a length, got {type(data).__name__}"
-        )
+    expected = "data must be a tuple of tensors or a Dataset with a length"
+    if not (isinstance(data, tuple | list) and data):
+        raise TypeError(f"{expected}, got {type(data).__name__}")
+    if others := [type(part).__name__ for part in data if not isinstance(part, Tensor)]:
+        raise TypeError(f"{expected}, got a {type(data).__name__} that holds {others[0]}")
     if len(set(lengths := [len(tensor) for tensor in data])) > 1:
         raise ValueError(f"the tensors in data must have a row for each item, got {lengths} rows")
     return lengths[0]

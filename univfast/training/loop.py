@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from univfast.common.checks import check_number
 from univfast.common.devices import choose_device, choose_precision
 from univfast.common.files import prepare_folder
+from univfast.common.modules import BatchNorm
 from univfast.common.processes import ProcessGroup, default_group
 from univfast.common.progress import Progress, show_progress
 from univfast.common.records import digest
@@ -56,7 +57,8 @@ def train(
     training = training or Training()
     device = choose_device(training.device)
     processes = default_group(device)
-    batches = Batches(data, training, processes)
+    has_batch_norm = any(isinstance(part, BatchNorm) for part in model.modules())
+    batches = Batches(data, training, processes, pairs=has_batch_norm)
     reduced = choose_precision(training.precision, device) == "bfloat16"
     in_eval_mode, pretrained = list(in_eval_mode), trained_norms(model)
 

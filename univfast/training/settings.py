@@ -33,7 +33,8 @@ class Training:
     """The settings of `train`. Derive one from another with `dataclasses.replace`.
 
     Args:
-        batch_size: The most items in a step, over all processes.
+        batch_size: The most items in a step, over all processes, unless that would leave batch
+            norm a single item.
         optimizer: "sgd" (with momentum 0.9), "adam" or "adamw".
         schedule: "cosine", "steps" (a tenth of the rate after each third) or "constant".
         warmup: The share of the steps over which the rate rises from zero.

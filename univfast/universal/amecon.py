@@ -95,7 +95,7 @@ def train_amecon(
     """
     images, captions = as_rows("images", images, 2).float(), _as_captions(captions)
     owners = as_owners(owners, len(images), len(captions))
-    check_integer("batch_size", training.batch_size, 3)  # Batch norm needs two images in each.
+    check_integer("batch_size", training.batch_size, 2)  # Batch norm needs two images in each.
     _, _, vectors = _occurrences(captions, words)
     if len(vectors) < 2:
         raise ValueError(

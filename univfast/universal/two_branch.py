@@ -73,7 +73,7 @@ def train_two_branch(
     owners = torch.from_numpy(as_owners(owners, len(images), len(texts))).to(texts.device)
     margin = check_number("margin", margin, 0)
     cluster_weight = check_number("cluster_weight", cluster_weight, 0)
-    check_integer("batch_size", training.batch_size, 3)  # so that no image is alone in its batch
+    check_integer("batch_size", training.batch_size, 2)  # so that no image is alone in its batch
     counts, by_image = owners.bincount(), owners.argsort(stable=True)
     data = [images, counts.cumsum(0) - counts, counts]
     if clusters is not None:
