@@ -95,6 +95,13 @@ def test_a_head_without_a_place_is_named(layers, message):
         AuxiliaryHeads(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU()), 2, layers)
 
 
+@pytest.mark.parametrize("layers", [{"0": 5}, {"1": 4}])
+def test_a_layer_that_gives_no_such_map_is_named(layers):
+    network = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Flatten(2), nn.Flatten())
+    with pytest.raises(ValueError, match=f"the output of '{next(iter(layers))}' must have shape"):
+        AuxiliaryHeads(network, 2, layers).loss(torch.rand(2, 3, 4, 4), torch.arange(2))
+
+
 def test_only_large_filters_are_limited():
     layer = convolution([[[[3, -3]]], [[[0.05, 0.01]]]])
     limit_filters(layer)

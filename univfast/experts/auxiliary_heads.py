@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from univfast.common.checks import check_integer, check_number
+from univfast.common.checks import check_integer, check_number, check_shape
 
 
 class AuxiliaryHeads(nn.Module):
@@ -56,7 +56,9 @@ class AuxiliaryHeads(nn.Module):
             for layer in tapped:
                 hooks.enter_context(layer.register_forward_hook(keep))
             total = F.cross_entropy(self.network(images), labels)
-        for head, layer in zip(self.heads, tapped, strict=True):
+        for name, head, layer in zip(self.layers, self.heads, tapped, strict=True):
+            channels = head.get_parameter("conv.conv.weight").shape[1]
+            check_shape(f"the output of {name!r}", maps[layer], "B", channels, "H", "W")
             total = total + self.weight * F.cross_entropy(head(maps[layer]), labels)
         return total
 

@@ -144,7 +144,7 @@ def test_bad_input_is_named(case):
         model.augment(items, labels[1:])
     with pytest.raises(ValueError, match="the label of item 0 is missing"):
         model.augment(items, [np.nan, *labels[1:]])
-    with pytest.raises(ValueError, match="two classes or more, got 'novel0'"):
+    with pytest.raises(ValueError, match="two classes or more, got only 'novel0'"):
         model.augment(items[:2], labels[:2])
     with pytest.raises(ValueError, match="not normalised"):
         model.embed(items - 1)

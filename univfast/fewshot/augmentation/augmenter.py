@@ -235,7 +235,9 @@ class Augmenter(StoredModule):
         labels = as_labels("labels", labels, len(items))
         classes, codes = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
-            raise ValueError(f"labels must have two classes or more, got {classes.tolist()[0]!r}")
+            raise ValueError(
+                f"labels must have two classes or more, got only {classes.tolist()[0]!r}"
+            )
         return classes, torch.as_tensor(codes, device=self.device)
 
     def _support(self, source: Any, labels: Array) -> tuple[SupportBatch, NDArray[Any]]:
