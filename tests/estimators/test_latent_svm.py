@@ -74,6 +74,25 @@ def test_boxes_are_small_only_where_that_classifies_clearly_better(fitted):
     assert (areas(svm.locate(scenes)[1]) >= 0.4).all()
 
 
+def in_habitats(count, seed):
+    """An object of its class's word fills 16 cells of 36. Four louder words vary by image alone."""
+    generator = np.random.default_rng(seed)
+    maps, labels = np.float32(generator.random((count, 32, 6, 6))), np.arange(count) % 2
+    maps[:, 2:6] += 12 * generator.random((count, 4, 1, 1))
+    for cells, label in zip(maps, labels, strict=True):
+        x, y = generator.integers(3, size=2)
+        cells[label, y : y + 4, x : x + 4] += 1
+    boxes = [(x, y, x + s, y + s) for s in range(2, 6) for x, y in np.ndindex(7 - s, 7 - s)]
+    return [Scene(cells, boxes, (6, 6)) for cells in maps], labels
+
+
+def test_large_objects_are_learned_beside_a_louder_habitat():
+    """SGD fits the directions of most variance first, so a short last run misses the objects."""
+    test, labels = in_habitats(200, 1)
+    scores = LatentSVM().fit(*in_habitats(60, 0)).decision_function(test)
+    assert average_precision(scores, np.eye(2)[labels]) > 90
+
+
 def test_folds_keep_a_model_from_clinging_to_the_clutter_in_its_own_boxes():
     """One cell of 16 holds its class's word. All hold others, by which an image can be known."""
     generator = np.random.default_rng(0)

@@ -9,7 +9,7 @@ where the weights give positives and negatives the same total.
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import dropwhile
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from univfast.nn import ObjectCentricPool
 
 _FIRST_STEP, _DECAY = 0.5, 0.75
 _SAMPLED_BOXES = 8
-_LAST_RUN = 3  # times the epochs of the others
+_LAST_RUN = 32  # times the epochs of the others: a rough model moves boxes well, but ranks badly
 _LARGE, _SMALL = 0.4, 0.1  # the floors to choose from
 # Parts classify about as well as whole objects, so the small floor must win by these points of
 # average precision, or halve the error.
@@ -49,7 +49,7 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
             By default 0.4, or 0.1 if that classifies the folds clearly better.
         n_alternations: For each floor.
         n_folds: With 1, a model moves its own training images, as in the published method.
-        n_epochs: For each run of SGD, and thrice for the last. The first is not averaged.
+        n_epochs: For each run of SGD, and 32 times that for the last. The first is not averaged.
 
     Attributes:
         min_area_: The last floor.
@@ -101,9 +101,9 @@ class LatentSVM(ClassifierMixin, Stored, BaseEstimator):
         trials = [
             _alternate(descent, present, own, alternations, folds, epochs) for own in schedules
         ]
-        to_beat = max(trials[0].error - _CLEAR_GAIN, trials[0].error / 2)
-        best = -1 if trials[-1].error < to_beat else 0
-        descent.chosen, self.min_area_ = trials[best].chosen, schedules[best][-1]
+        errors = [_error(present, turns) for _, turns in trials] if len(trials) > 1 else []
+        best = -1 if errors and errors[1] < max(errors[0] - _CLEAR_GAIN, errors[0] / 2) else 0
+        descent.chosen, self.min_area_ = trials[best][0], schedules[best][-1]
         descent.run(np.arange(len(images)), _LAST_RUN * epochs)
 
         self.classes_, self.multilabel_ = targets.classes, targets.multilabel
@@ -145,9 +145,11 @@ def _checked(min_areas: Sequence[float]) -> list[float]:
     return [check_positive("each of min_areas", floor, 1) for floor in min_areas]
 
 
-class _Trial(NamedTuple):
-    chosen: Tensor  # [images, classes]: rows of the candidate boxes
-    error: float  # 100 less the folds' mean average precision, over the later half of the turns
+def _error(present: Array, turns: list[Array]) -> float:
+    """100 less the folds' mean average precision, over the later half of the turns."""
+    seen, later = present.any(0), turns[len(turns) // 2 :]
+    precisions = [average_precision_score(present[:, seen], scores[:, seen]) for scores in later]
+    return 100 - 100 * float(np.mean(precisions))
 
 
 def _alternate(
@@ -157,10 +159,10 @@ def _alternate(
     alternations: int,
     folds: int,
     epochs: int,
-) -> _Trial:
-    """Moves the positives from whole images to their best boxes."""
-    descent.chosen, errors = torch.zeros_like(descent.chosen), []
-    choices, seen = list(dropwhile(lambda floor: floor == 1, floors)), present.any(0)
+) -> tuple[Tensor, list[Array]]:
+    """Moves the positives from whole images. Gives their boxes' rows, and each turn's decisions."""
+    descent.chosen, turns = torch.zeros_like(descent.chosen), []
+    choices = list(dropwhile(lambda floor: floor == 1, floors))
     for turn, floor in enumerate(np.repeat(choices, alternations)):
         # A whole image has no background, which any model trained on whole images then prefers.
         # So the first floor that allows a choice also keeps positives well below the whole.
@@ -170,10 +172,8 @@ def _alternate(
             descent.run(known, epochs)
             scores[moved], chosen[moved] = descent.locate(moved, floor, ceiling)
         descent.chosen = chosen
-        errors.append(
-            100 - 100 * average_precision_score(present[:, seen], on_host(scores)[:, seen])
-        )
-    return _Trial(descent.chosen, float(np.mean(errors[len(errors) // 2 :] or 0)))
+        turns.append(on_host(scores))
+    return descent.chosen, turns
 
 
 def _folds(
