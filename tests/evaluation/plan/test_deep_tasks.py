@@ -66,10 +66,20 @@ def test_an_image_in_another_unit_gets_no_label(evaluate, histogram, tmp_path):
     predictor = load_predictor(tmp_path / "out", "deep", network=histogram)
     kelvins = tifffile.imread(tmp_path / "deep/test/bright/0.tif")
     kelvins[0] = np.nan
-    for other in kelvins - 273.15, (kelvins - 290) / 20, kelvins * 1.8:
-        with pytest.raises(ValueError, match="convert it to their unit"):
+    filled = np.where(np.eye(16), 9999, kelvins - 273.15)
+    for other in kelvins - 273.15, filled, (kelvins - 290) / 20, kelvins * 1.8:
+        with pytest.raises(ValueError, match="is it in their unit"):
             predictor.predict([other])
     assert predictor.predict([kelvins, kelvins - 12]) == ["bright", "dim"]
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+@pytest.mark.parametrize(("shift", "label"), [(100, "bright"), (np.nan, "dim")])
+def test_no_image_of_the_task_itself_is_refused(evaluate, histogram, tmp_path, split, shift, label):
+    stray = write_task(tmp_path / "deep", DEPTHS["kelvin"]) / split / label / "0.tif"
+    tifffile.imwrite(stray, tifffile.imread(stray) + shift)
+    evaluate(tmp_path / "deep", histogram, out=tmp_path / "out")
+    assert load_predictor(tmp_path / "out", "deep", network=histogram).predict([stray]) == [label]
 
 
 def test_one_image_more_or_less_leaves_the_others_cached(evaluate, histogram, images_run, tmp_path):

@@ -120,8 +120,8 @@ class Decoded:
             return samples.shown(own_span(samples.levels))
         with _naming(self.source):
             span = grey_range.fitted_span(samples.kind) or grey_range.guessed_span(samples.levels)
-            if grey_range.strict:
-                samples.check_visible(span)
+            if grey_range.strict and (fault := grey_range.fault_of(samples.levels)):
+                raise ValueError(fault)
         return samples.shown(span)
 
 

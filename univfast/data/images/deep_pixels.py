@@ -91,22 +91,7 @@ class Samples:
 
     def nominal_span(self) -> Span:
         """The type's whole range, or [0, 1] for floats, widened to hold every value."""
-        low, high = self._extent()
-        return min(0.0, low), max(self._nominal_white, high)
-
-    def check_visible(self, span: Span) -> None:
-        """Raise if all values are missing, or further from `span` than it is wide."""
-        (low, high), (black, white) = self._extent(), span
-        if low > high:
-            raise ValueError("it holds no data, only NaN or fills")
-        if max(black - high, low - white) > white - black:
-            raise ValueError(
-                f"its pixels are from {low:g} to {high:g}, and the training images' were from "
-                f"{black:g} to {white:g}: convert it to their unit"
-            )
-
-    def _extent(self) -> Span:
-        low, high = math.inf, -math.inf
+        low, high = 0.0, self._nominal_white
         for rows in self._strips():
             values = self._measurements(self.values[rows])
             low = np.fmin.reduce(values, None, initial=low)

@@ -57,7 +57,7 @@ def measure_levels(kind: str, values: NDArray[np.float64], pairs: NDArray[np.flo
 class GreyRange:
     """Black and white for each type of deep pixel that a task has. It may have none.
 
-    A `strict` range refuses an image that has no data, or none near it.
+    A `strict` range refuses the images that it finds fault with.
     """
 
     spans: tuple[tuple[str, float, float], ...] = ()
@@ -91,6 +91,19 @@ class GreyRange:
         raise ValueError(
             f"its pixels are {levels['type']} from {low:g} to {high:g}, and the training images "
             f"were {fitted}: convert it as they were"
+        )
+
+    def fault_of(self, levels: Levels) -> str | None:
+        """Why the image would show nothing: it has no data, or none within the range's width."""
+        black, white = self.fitted_span(levels["type"]) or self.guessed_span(levels)
+        values, width = levels["span"] or levels["fills"], white - black
+        if values and max(values) >= black - width and min(values) <= white + width:
+            return None
+        if not levels["span"]:
+            return "it holds no data, only NaN or fills"
+        return (
+            f"its pixels are from {values[0]:g} to {values[1]:g}, far from the {black:g} to "
+            f"{white:g} of the training images: is it in their unit?"
         )
 
 

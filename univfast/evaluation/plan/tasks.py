@@ -95,6 +95,9 @@ def prepare_task(task: Task, run: Run, scanner: Scanner | None = None) -> Prepar
         task = settle_groups(task, scan.originals[rows])
         levels, count = [scan.levels[row] for row in rows], len(task.train)
         grey_range = fit_grey_range(levels[:count], levels[count:]) or grey_range
+        # Where a task has blank or outlying images of its own, its predictor must take them too.
+        strict = not any(map(grey_range.fault_of, filter(None, levels)))
+        grey_range = replace(grey_range, strict=strict)
         train, test = _shown(task.train, grey_range), _shown(task.test, grey_range)
         task = replace(task, train=train, test=test)
         files = [scan.file_digests[row] for row in rows]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any, NamedTuple
@@ -172,8 +171,7 @@ class Predictor(nn.Module):
             yield self._decide(features), errors
 
     def _sources(self, images: Iterable[AnyImage]) -> list[AnyImage]:
-        grey_range = self.grey_range and replace(self.grey_range, strict=True)
-        return [with_grey_range(i, grey_range) for i in list_images(images, allow_empty=True)]
+        return [with_grey_range(i, self.grey_range) for i in list_images(images, allow_empty=True)]
 
     def _image_parts(self) -> list[ImagePart]:
         parts = [part for part in self.parts if isinstance(part, ImagePart)]

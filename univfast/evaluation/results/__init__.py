@@ -137,7 +137,10 @@ class Evaluation(Comparison):
         backbones = list(map(restore, cards, sources))
         # Version 1 decoded every image in full, and scaled a deep one by its type's whole range.
         sides = [card.get("preprocessing", {}).get("least_side") for card in cards]
-        grey_range = GreyRange.from_json(facts["grey_range"]) if "grey_range" in facts else None
+        grey_range = None
+        if "grey_range" in facts:
+            strict = facts.get("strict_grey_range", False)
+            grey_range = GreyRange(GreyRange.from_json(facts["grey_range"]).spans, strict)
         if refit:
             named = [isinstance(source, str) for source in sources]
             moved = None if refit is True else refit

@@ -97,6 +97,7 @@ def _describe_task(
         "left_out": dict(task.left_out),
         "notes": list(task.notes),
         "grey_range": prepared.grey_range.to_json(),
+        "strict_grey_range": prepared.grey_range.strict,
         "digest": prepared.digest,
         **({"episodes": episodes.sizes} if episodes else {}),
     }
