@@ -139,6 +139,24 @@ def test_binary_decisions_are_fused_and_not_taken_for_one_experts_classes(expert
     np.testing.assert_allclose(fused.predict_proba(decisions[..., None]), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("experts", [2, 3])
+def test_binary_decisions_are_noticed_beside_a_loud_and_useless_expert(experts):
+    logits, labels = predictions(400, experts, classes=2, margin=1.0)
+    decisions = logits[..., 1] - logits[..., 0]
+    decisions[:, 0] = 30 * np.roll(decisions[:, 0], 1)
+    with pytest.raises(ValueError, match="decisions between two classes"):
+        uf.WeightedFusion("scores").fit(decisions, labels)
+
+
+@pytest.mark.parametrize("estimator", [uf.Rectifier, uf.WeightedFusion])
+def test_labels_from_one_without_their_last_class_are_not_taken_for_columns(estimator):
+    P, labels = probabilities(300)
+    with pytest.raises(ValueError, match="pass y - 1"):
+        estimator().fit(P[labels < 5], labels[labels < 5] + 1)
+    without_first = P[labels > 0], labels[labels > 0]
+    assert estimator().fit(*without_first).score(*without_first) > 0.8
+
+
 @given(st.integers(0, 999), st.integers(2, 200), st.sampled_from([0.1, 1, 3]))
 def test_one_experts_logits_for_two_classes_are_still_taken(seed, count, margin):
     logits, labels = predictions(count, 1, classes=2, seed=seed, margin=margin)

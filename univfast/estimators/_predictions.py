@@ -43,6 +43,11 @@ def as_predictions(P: Any, probabilities: bool, shape: tuple[int, int] | None = 
     return table
 
 
+def is_clearly_more(hits: int, others: int, count: int) -> bool:
+    """Among `count` rows, by twice the largest standard error that the difference can have."""
+    return hits > others + 2 * count**0.5
+
+
 def as_columns(y: Any, predictions: Tensor) -> tuple[Array, Tensor]:
     """The class of each column, and each row's true column.
 
@@ -55,6 +60,12 @@ def as_columns(y: Any, predictions: Tensor) -> tuple[Array, Tensor]:
         raise ValueError(f"P and y must have the same two rows or more, got {count} and {len(y)}")
     classes, columns = np.unique(y, return_inverse=True)
     if y.dtype.kind in "iuf" and np.isin(classes, np.arange(width)).all():
+        best = on_host(predictions.mean(1).argmax(1))
+        if classes[0] > 0 and is_clearly_more(np.sum(best == y - 1), np.sum(best == y), count):
+            raise ValueError(
+                f"y has no {width}, so it would name the columns of P from 0, but it matches them "
+                "as if counted from 1: pass y - 1"
+            )
         classes, columns = np.arange(width), y
     if len(classes) != width:
         raise ValueError(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from univfast.common.arrays import Array, on_host
 from univfast.common.checks import check_choice
-from univfast.estimators._predictions import as_columns, as_predictions
+from univfast.estimators._predictions import as_columns, as_predictions, is_clearly_more
 from univfast.estimators.storage import Stored
 from univfast.estimators.validation import like
 
@@ -82,12 +82,12 @@ class WeightedFusion(ClassifierMixin, Stored, BaseEstimator):
 
 
 def _are_decisions(scores: Tensor, columns: Tensor) -> bool:
-    """Whether the rows' sums tell two classes apart clearly better than their two columns do."""
-    if len(present := columns.unique()) != 2:
+    """Whether the sign of a column or of their sum is right clearly more often than the argmax."""
+    if len(columns.unique()) != 2:
         return False
-    readings = [columns.to(scores), scores.sum(1), scores[:, present[1]] - scores[:, present[0]]]
-    _, summed, own = torch.stack(readings).corrcoef()[0].nan_to_num().tolist()
-    return summed > own + 2 / math.sqrt(len(scores))
+    signs = torch.column_stack([scores, scores.sum(1)]) > 0
+    hits = (signs == (columns == columns.max())[:, None]).sum(0).max()
+    return is_clearly_more(int(hits), int((scores.argmax(1) == columns).sum()), len(scores))
 
 
 def fit_temperature(logits: Tensor, columns: Tensor) -> float:
