@@ -138,6 +138,8 @@ def test_the_blacklist_drops_both_sides():
         (lambda: metrics.top_k_error([[0, np.nan]], [0]), "NaN"),
         (lambda: metrics.top_k_error([[0, 1]], [0, 1]), "one entry for each"),
         (lambda: metrics.average_precision([1, 2], [0, 0]), "at least one 1"),
+        (lambda: metrics.average_precision([1, 2], [1, -1]), "irrelevant items by 0"),
+        (lambda: metrics.average_precision([1, 2], [1, 2]), "irrelevant items by 0"),
         (lambda: metrics.corloc([NOTHING], []), "got 1 and 0"),
         (lambda: metrics.corloc([ranked([5, 0, 1, 1])], [cats(A)]), r"detections\[0\].boxes\[0\]"),
         (lambda: metrics.corloc([NOTHING], [Objects([A], [])]), r"truths\[0\].labels"),

@@ -32,6 +32,10 @@ def average_precision(scores: ArrayLike, relevant: ArrayLike, eleven_point: bool
         raise ValueError(f"relevant must have shape {list(table.shape)}, got {list(truth.shape)}")
     if not (truth == 1).any():
         raise ValueError("relevant must hold at least one 1, got none")
+    if truth.all() and (others := truth[truth != 1]).size:
+        raise ValueError(
+            f"relevant must mark irrelevant items by 0, and has none: {others[0]} leaves one out"
+        )
     precisions = []
     for column, own in zip(np.atleast_2d(table.T), np.atleast_2d(truth.T), strict=True):
         judged, hits = np.isin(own, (0, 1)), own == 1
