@@ -53,6 +53,11 @@ def test_groups_may_be_given_by_name():
     problem = labelled(["猫", "é", "a/b", "é"])
     grouped = problem.grouped({"é": "x", "猫": "y", "a/b": "y"}, "mine")
     assert grouped.members(problem) == {"x": ["é"], "y": ["a/b", "猫"]}
+    assert labelled([1, 2, 10]).grouped({1: "x", 2: "y", 10: "y"}, "mine").labels.tolist() == [
+        0,
+        1,
+        1,
+    ]
 
 
 @pytest.mark.usefixtures("wordnet")

@@ -103,7 +103,7 @@ class ConceptBank(StoredModule):
         others = own < _SAME_IMAGE
         if others.sum() < MIN_NEGATIVES:
             raise ValueError(
-                f"{name!r} needs {MIN_NEGATIVES} negatives that are not its own images, "
+                f"{str(name)!r} needs {MIN_NEGATIVES} negatives that are not its own images, "
                 f"and has {int(others.sum())}: make the bank with more diverse negatives"
             )
         negatives = pool if others.all() else pool[others]
@@ -141,7 +141,7 @@ class ConceptBank(StoredModule):
         planes = torch.cat(parts)
         if flat := (~planes.isfinite().all(dim=1)).nonzero().flatten().tolist():
             raise ValueError(
-                f"{names[flat[0]]!r} gives all negatives one score, so it cannot be calibrated: "
+                f"{str(names[flat[0]])!r} gives all negatives one score, so it cannot be calibrated: "
                 "are the negatives all alike, or its weights all zero?"
             )
         self.names += tuple(map(str, names))

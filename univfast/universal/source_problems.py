@@ -64,6 +64,7 @@ class SourceProblem:
     def grouped(self, groups: Any, name: str) -> Self:
         """The same images, each with its class's group: by name, or in the order of `classes`."""
         if isinstance(groups, Mapping):
+            groups = {str(label): group for label, group in groups.items()}
             if missing := [label for label in self.classes if label not in groups]:
                 raise ValueError(f"groups lacks {len(missing)} classes, such as {missing[0]!r}")
             groups = [groups[label] for label in self.classes]
