@@ -141,8 +141,8 @@ class ConceptBank(StoredModule):
         planes = torch.cat(parts)
         if flat := (~planes.isfinite().all(dim=1)).nonzero().flatten().tolist():
             raise ValueError(
-                f"{str(names[flat[0]])!r} gives all negatives one score, so it cannot be calibrated: "
-                "are the negatives all alike, or its weights all zero?"
+                f"{str(names[flat[0]])!r} gives all negatives one score, so it cannot be "
+                "calibrated: are the negatives all alike, or its weights all zero?"
             )
         self.names += tuple(map(str, names))
         self.weight = torch.cat([self.weight, planes[:, :-1].to(self.weight)])
