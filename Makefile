@@ -27,12 +27,12 @@ fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz
 
 arm-check: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu neoverse-n1
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu cortex-a53
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu neoverse-n1 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu cortex-a53 $(ARGS)
 
 old-x86-check: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu Haswell tests/ops/test_fuzz.py tests/ops/test_rules.py
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu Nehalem tests/ops/test_fuzz.py tests/ops/test_rules.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu Haswell $(ARGS) tests/ops/test_fuzz.py tests/ops/test_rules.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.qemu.run --cpu Nehalem $(ARGS) tests/ops/test_fuzz.py tests/ops/test_rules.py
 
 # The oldest compilers, and the nearest to a Mac's that Linux has. Unoptimised, to be quick.
 COMPILERS := g++-11 clang++-16 'clang++-19 -stdlib=libc++' 'clang++-19 --target=aarch64-linux-gnu'

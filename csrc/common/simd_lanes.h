@@ -86,8 +86,7 @@ UNIVFAST_INLINE void store_within(T* row, int64_t d, int64_t dim, Vector<Real<T>
 }
 
 // Lane i of the result is lane places[i] of `vector`.
-template <class V>
-UNIVFAST_INLINE V permute(V vector, Vector<IntegerLike<Element<V>>> places) {
+UNIVFAST_INLINE Vector<int32_t> permute(Vector<int32_t> vector, Vector<int32_t> places) {
 #if defined(__clang__)
   return __builtin_shufflevector(vector, places);
 #else
@@ -114,10 +113,11 @@ UNIVFAST_INLINE void store_picked(T* target, Vector<T> vector, uint32_t mask) {
   }();
   store_bits(target, vqtbl1q_u8(uint8x16_t(vector), vld1q_u8(kBytesPicked[mask].data())));
 #else
+  // A wide lane moves as two words. AVX2 has no other shuffle, and Clang 19 miscompiles SSE2's.
+  if (sizeof(T) == 8) mask = (mask & 1) * 3 | (mask & 2) * 6 | (mask & 4) * 12 | (mask & 8) * 24;
   int32_t order[kLanes<int32_t>];
   list_lanes(order, mask, 0);
-  const auto lanes = load_bits<Vector<int32_t, kLanes<T>>>(order);
-  store(target, permute(vector, __builtin_convertvector(lanes, Vector<IntegerLike<T>>)));
+  store_bits(target, permute(bit_cast<Vector<int32_t>>(vector), load(order)));
 #endif
 }
 

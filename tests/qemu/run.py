@@ -32,12 +32,16 @@ TESTS = [
 class OtherCpu:
     def pytest_addoption(self, parser):
         parser.addoption("--cpu", choices=CPUS, default="neoverse-n1")
+        parser.addoption("--clang", help="a Clang to build with, in place of GCC")
 
     def pytest_load_initial_conftests(self, early_config):
         self.cpu = early_config.known_args_namespace.cpu
         architecture, expected = CPUS[self.cpu]
         folder, triple = ROOT / "build" / f"qemu-{architecture}", f"{architecture}-linux-gnu"
         options = {"CMAKE_BUILD_TYPE": "Release", "CMAKE_CXX_COMPILER": f"{triple}-g++"}
+        if clang := early_config.known_args_namespace.clang:
+            folder = folder.with_name(f"{folder.name}-{clang}")
+            options |= {"CMAKE_CXX_COMPILER": clang, "CMAKE_CXX_COMPILER_TARGET": triple}
         build_module(ROOT / "tests/qemu", folder, **options)
         kernels = RemoteKernels(
             [f"qemu-{architecture}", "-cpu", self.cpu, "-L", f"/usr/{triple}", folder / "server"]
